@@ -1,0 +1,64 @@
+"""Workflows for Slurm GPU clusters.
+
+Each name is imported when it is first used, because a login node's filesystem is slow.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hpckit.model import VERSION
+
+if TYPE_CHECKING:
+    from hpckit.cluster.halo import Halo
+    from hpckit.cluster.team import Team
+    from hpckit.engine.prepare import Plan, plan
+    from hpckit.engine.run import Run, open_run, runs, submit
+    from hpckit.model.errors import HpckitError, InputError, StoreError, UnreachableError
+    from hpckit.model.params import Param
+    from hpckit.model.profile import Profile
+    from hpckit.model.resources import Resources
+    from hpckit.model.workflow import Step, Workflow, load
+    from hpckit.node.context import Context
+    from hpckit.store.layout import ArraySpec
+    from hpckit.store.manifest import FileRecord
+    from hpckit.store.staging import stage
+    from hpckit.store.verify import open_store, verify
+    from hpckit.store.writer import StoreWriter
+
+__version__ = VERSION
+__all__ = [
+    "ArraySpec", "Context", "FileRecord", "Halo", "HpckitError", "InputError", "Param", "Plan", "Profile", "Resources",
+    "Run", "Step", "StoreError", "StoreWriter", "Team", "UnreachableError", "Workflow", "load", "open_run",
+    "open_store", "plan", "runs", "stage", "submit", "verify",
+]  # fmt: skip
+
+_HOMES = {
+    "cluster.halo": "Halo",
+    "cluster.team": "Team",
+    "engine.prepare": "Plan plan",
+    "engine.run": "Run open_run runs submit",
+    "model.errors": "HpckitError InputError StoreError UnreachableError",
+    "model.params": "Param",
+    "model.profile": "Profile",
+    "model.resources": "Resources",
+    "model.workflow": "Step Workflow load",
+    "node.context": "Context",
+    "store.layout": "ArraySpec",
+    "store.manifest": "FileRecord",
+    "store.staging": "stage",
+    "store.verify": "open_store verify",
+    "store.writer": "StoreWriter",
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"hpckit.{home}"), name)
+    raise AttributeError(f"module 'hpckit' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

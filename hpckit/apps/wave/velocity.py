@@ -1,0 +1,198 @@
+"""Velocity models: the built-in one, a user's own, and their resampling onto the grid."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hpckit
+from hpckit.store.metadata import read_fill_attribute
+
+Floats = NDArray[np.float32]
+
+#: The edge of the cube, in metres, for a model that gives no depth in units of length.
+DEFAULT_EXTENT = 3000.0
+_VELOCITY_NAMES = ("velocity", "vp", "v", "vel", "data")
+_DEPTH_NAMES = ("depth", "z", "level", "lev", "height", "altitude", "elevation", "radius")
+_UPWARD_NAMES = ("height", "altitude", "elevation", "radius")
+_METRES = {
+    "m": 1,
+    "meter": 1,
+    "metre": 1,
+    "km": 1000,
+    "kilometer": 1000,
+    "kilometre": 1000,
+    "ft": 0.3048,
+    "feet": 0.3048,
+}
+#: No rock or fluid is slower than this in m/s, or faster in km/s.
+_KILOMETRES_BELOW = 100
+
+
+@dataclass(frozen=True)
+class Model:
+    """A velocity array in a store. Each of z, y and x is one of its axes, or None where the model does not vary."""
+
+    store: str
+    variable: str
+    axes: tuple[int | None, ...]
+    #: For each of z, y and x: where each of the model's samples lies, rising with depth for z.
+    positions: tuple[NDArray[np.float64], ...]
+    #: Multiplies the stored values to give m/s.
+    scale: float
+    slowest: float
+    fastest: float
+    #: The edge of the cube that the model is stretched over, in metres.
+    extent: float
+
+    def resample(self, grid: int, planes: range) -> Floats:
+        """Those planes of a cubic grid, in m/s. A plane's values do not depend on which others are asked for."""
+        array = hpckit.open_store(self.store, check=False)[self.variable]
+        weights = [_weights(positions, grid) for positions in self.positions]
+        lower, upper, fraction = (part[planes.start : planes.stop] for part in weights[0])
+        first, last = int(min(lower.min(), upper.min())), int(max(lower.max(), upper.max()))
+        block = _unpack(array, _select(array, self.axes, slice(first, last + 1))) * np.float32(self.scale)
+        for axis, (below, above, part) in enumerate([(lower - first, upper - first, fraction), *weights[1:]]):
+            part = part.reshape([-1 if other == axis else 1 for other in range(3)])
+            block = block.take(below, axis) * (1 - part) + block.take(above, axis) * part
+        return np.ascontiguousarray(block, np.float32)
+
+
+def prepare_model(out: str, model: str | None = None, variable: str | None = None) -> dict[str, float]:
+    """Stage the file `model` as the store `out`, or write a layered model with a salt dome there. Checks it too."""
+    if model:
+        hpckit.stage(model, out, variables=variable, overwrite=True)
+    else:
+        _write_salt_dome(Path(out))
+    checked = open_model(out, variable)
+    print(f"velocities from {checked.slowest:,.0f} to {checked.fastest:,.0f} m/s, over {checked.extent / 1000:,.1f} km")
+    return {"slowest": checked.slowest, "fastest": checked.fastest, "extent": checked.extent}
+
+
+def open_model(store: str, variable: str | None = None) -> Model:
+    group = hpckit.open_store(store)
+    name = _choose_variable(dict(group.arrays()), variable)
+    array = group[name]
+    dims = array.metadata.dimension_names or [""] * array.ndim
+    varying = [axis for axis, length in enumerate(array.shape) if length > 1]
+    coordinates = {axis: group[dims[axis]] for axis in varying if dims[axis] in group and group[dims[axis]].ndim == 1}
+    vertical = (
+        a
+        for a in varying
+        if dims[a].lower() in _DEPTH_NAMES or (a in coordinates and "positive" in coordinates[a].attrs)
+    )
+    depth = next(vertical, varying[0])
+    across = [axis for axis in varying if axis != depth]
+    if dims[across[0]].lower().startswith(("x", "lon")):
+        across.reverse()
+    axes = (depth, *([None] * (2 - len(across))), *across)
+    positions = [
+        _positions(coordinates[axis], dims[axis])
+        if axis in coordinates
+        else np.arange(1.0 if axis is None else array.shape[axis])
+        for axis in axes
+    ]
+    extent, attrs = DEFAULT_EXTENT, coordinates[depth].attrs if depth in coordinates else {}
+    if attrs.get("positive", "up" if dims[depth].lower() in _UPWARD_NAMES else "down").lower() == "up":
+        positions[0] = -positions[0]
+    if metres := _METRES.get(str(attrs.get("units", "")).lower().removesuffix("s")):
+        extent = float(np.ptp(positions[0])) * metres
+    slowest, fastest = _range(array, name, axes)
+    stated = _METRES.get(
+        str(array.attrs.get("units", "")).lower().replace("/", " ").replace(".", " ").partition(" ")[0]
+    )
+    scale = stated or (1000 if fastest < _KILOMETRES_BELOW else 1)
+    return Model(store, name, axes, tuple(positions), scale, slowest * scale, fastest * scale, extent)
+
+
+def _choose_variable(arrays: dict[str, Any], wanted: str | None) -> str:
+    usable = [
+        n
+        for n, a in arrays.items()
+        if sum(length > 1 for length in a.shape) in (2, 3) and a.dtype.kind in "iuf" and a.size
+    ]
+    named = [name for name in usable if (name == wanted if wanted else name.lower() in _VELOCITY_NAMES)]
+    if len(named) == 1 or (len(usable) == 1 and not wanted):
+        return (named or usable)[0]
+    if usable:
+        raise hpckit.InputError(
+            "it is not clear which array is the velocity", f"Set variable to one of: {', '.join(usable)}."
+        )
+    found = ", ".join(f"{name} {array.shape}" for name, array in arrays.items()) or "no array"
+    raise hpckit.InputError(f"the model has no 2-D or 3-D array of numbers; it holds {found}", "Give a velocity model.")
+
+
+def _positions(coordinate: Any, name: str) -> NDArray[np.float64]:
+    values = (
+        np.asarray(coordinate[:], np.float64) if coordinate.dtype.kind in "iuf" else np.arange(float(coordinate.size))
+    )
+    if not np.isfinite(values).all() or not np.ptp(values):
+        raise hpckit.InputError(
+            f"the coordinate {name} has a gap or spans nothing", "Mend it, or remove it from the file."
+        )
+    return values
+
+
+def _weights(positions: NDArray[np.float64], grid: int) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+    """For each grid point, the samples on either side and the weight of the second. A repeated position is a jump."""
+    order = np.arange(len(positions))[:: 1 if positions[-1] >= positions[0] else -1]
+    order = order[np.argsort(positions[order], kind="stable")]
+    rising = positions[order]
+    points = np.linspace(rising[0], rising[-1], grid)
+    lower = np.searchsorted(rising, points, side="right") - 1
+    lower[-1] = np.searchsorted(rising, rising[-1])  # a jump at the very bottom lies outside the model
+    upper = np.minimum(lower + 1, len(rising) - 1)
+    gap = rising[upper] - rising[lower]
+    fraction = np.divide(points - rising[lower], gap, out=np.zeros(grid), where=gap > 0)
+    return order[lower], order[upper], fraction.astype(np.float32)
+
+
+def _select(array: Any, axes: tuple[int | None, ...], depths: slice) -> NDArray[Any]:
+    """Some depths of the array, as (z, y, x)."""
+    block = np.asarray(array[tuple(depths if axis == axes[0] else slice(None) for axis in range(array.ndim))])
+    order = [axis for axis in axes if axis is not None]
+    block = block.transpose(*order, *(axis for axis in range(array.ndim) if axis not in order))
+    return block.reshape(block.shape[0], -1 if len(order) == 3 else 1, block.shape[len(order) - 1])
+
+
+def _unpack(array: Any, stored: NDArray[Any]) -> Floats:
+    """Apply netCDF's conventions for packed and missing values."""
+    attrs = array.attrs
+    markers = np.hstack([read_fill_attribute(attrs.get(key, np.nan)) for key in ("_FillValue", "missing_value")])
+    values = stored * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
+    return np.where(np.isin(stored, markers), np.nan, values).astype(np.float32)
+
+
+def _range(array: Any, name: str, axes: tuple[int | None, ...]) -> tuple[float, float]:
+    depths = array.shape[axes[0]]
+    step = max(2**24 * depths // array.size, 1)
+    slowest, fastest = np.inf, 0.0
+    for first in range(0, depths, step):
+        block = _unpack(array, _select(array, axes, slice(first, first + step)))
+        if (bad := np.argwhere(~(np.isfinite(block) & (block > 0)))).size:
+            z, y, x = bad[0]
+            cause = f"{name} is {block[z, y, x]} at z={first + z}, y={y}, x={x}, and a velocity must be positive"
+            raise hpckit.InputError(cause, "Fill the gaps in the model, or choose another variable.")
+        slowest, fastest = min(slowest, float(block.min())), max(fastest, float(block.max()))
+    return slowest, fastest
+
+
+def _write_salt_dome(path: Path, points: int = 128) -> None:
+    z, y, x = np.meshgrid(*[np.linspace(0, 1, points, dtype=np.float32)] * 3, indexing="ij", sparse=True)
+    radius = np.hypot(x - 0.42, y - 0.45)
+    # The sediments dip, and the rising salt has dragged them up around itself.
+    burial = z + 0.08 * (x - 0.5) + 0.25 * z * np.exp(-((radius / 0.3) ** 2))
+    layers = np.array([1800, 2200, 2600, 3000, 3400], np.float32)[np.digitize(burial, [0.22, 0.42, 0.62, 0.82])]
+    velocity = np.where(z > 0.52 + 0.5 * (radius / 0.27) ** 4, np.float32(4500), layers)
+    axis = np.linspace(0, DEFAULT_EXTENT, points)
+    arrays = [hpckit.ArraySpec(name, axis.shape, axis.dtype, (name,), {"units": "m"}) for name in "zyx"]
+    arrays.append(hpckit.ArraySpec("velocity", velocity.shape, velocity.dtype, ("z", "y", "x"), {"units": "m/s"}))
+    writer = hpckit.StoreWriter(path, arrays, {"": {"title": "Layered sediments with a salt dome"}}, overwrite=True)
+    writer.begin()
+    writer.publish(
+        [*writer.write_array("velocity", velocity), *(r for n in "zyx" for r in writer.write_array(n, axis))]
+    )

@@ -1,0 +1,20 @@
+"""The places where jobs run, behind one small protocol."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from hpckit.backends.base import Backend
+from hpckit.backends.local import LocalBackend
+from hpckit.backends.slurm.client import SlurmBackend
+from hpckit.model.profile import Profile
+
+
+def default_backend() -> str:
+    return "slurm" if shutil.which("sbatch") else "local"
+
+
+def open_backend(kind: str, profile: Profile, folder: Path | None = None) -> Backend:
+    """`folder` is where local jobs are kept; without it the local back end can only describe the machine."""
+    return SlurmBackend(profile) if kind == "slurm" else LocalBackend(profile, folder)

@@ -1,0 +1,54 @@
+"""The job that this process runs in, and how to start processes on its nodes."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpckit.model.errors import InputError
+from hpckit.placement import hostlist
+
+
+@dataclass(frozen=True)
+class Allocation:
+    backend: str
+    job: str
+    index: int
+    #: This node, as the back end names it, and then the others.
+    nodes: tuple[str, ...]
+    cluster: str = ""
+    #: When the back end will end the job, if it says.
+    deadline: float | None = None
+
+
+def current_allocation() -> Allocation:
+    env = os.environ
+    if local := env.get("HPCKIT_LOCAL_JOB"):
+        job, _, index = local.partition(".")
+        return Allocation("local", job, int(index), (socket.gethostname(),))
+    if "SLURM_JOB_ID" not in env:
+        raise InputError("this must run inside a job", "Submit the script with sbatch.")
+    here = env["SLURMD_NODENAME"]
+    return Allocation(
+        "slurm",
+        env.get("SLURM_ARRAY_JOB_ID") or env["SLURM_JOB_ID"],
+        int(env.get("SLURM_ARRAY_TASK_ID", 0)),
+        (here, *(node for node in hostlist.expand(env["SLURM_JOB_NODELIST"]) if node != here)),
+        env.get("SLURM_CLUSTER_NAME", ""),
+        float(env["SLURM_JOB_END_TIME"]) if "SLURM_JOB_END_TIME" in env else None,
+    )
+
+
+def srun(hosts: Sequence[str], cpus: int, hostfile: Path, mpi: str | None) -> tuple[list[str], dict[str, str]]:
+    """The words and the environment that start one process for each of `hosts`, in that rank order."""
+    hostfile.write_text("".join(f"{host}\n" for host in hosts))
+    # srun reads the job's own counts as options, and they would contradict these.
+    inherited = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NNODES")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    command = ["srun", f"--ntasks={len(hosts)}", f"--cpus-per-task={cpus}", "--distribution=arbitrary"]
+    # hpckit binds CPUs and GPUs itself. Slurm's binding of GPUs to tasks would cut the NVLinks between them.
+    command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", *([f"--mpi={mpi}"] if mpi else [])]
+    return command, env | {"SLURM_HOSTFILE": str(hostfile)}

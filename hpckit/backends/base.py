@@ -1,0 +1,104 @@
+"""What a back end is asked, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from hpckit.model.errors import InputError
+from hpckit.model.site import Site
+from hpckit.records.batch import Job
+
+#: Set by a back end in a job, and by the user's shell; a new job must get its own.
+DEVICE_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    *("ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"),
+)
+
+
+class RefusedError(InputError):
+    """The back end certainly did not take the job. If `for_now`, the same job may be taken later."""
+
+    for_now = False
+
+
+class BusyError(RefusedError):
+    for_now = True
+
+
+@dataclass(frozen=True)
+class Directive:
+    """An sbatch flag, and why it has this value."""
+
+    name: str
+    value: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    name: str
+    #: Lines of bash.
+    body: tuple[str, ...]
+    directives: tuple[Directive, ...] = ()
+    #: A job writes to this file, with its index in the array for `{index}` in the file's name.
+    log: Path | None = None
+    jobs: int = 1
+    cpus: int = 1
+    gpus: int = 0
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A request, with all that differs from one submission of it to the next."""
+
+    request: JobRequest
+    #: Where the script is kept.
+    script: Path
+    #: Ends the job's name, and is the script's argument.
+    token: str
+    #: (kind, job id) with the kinds afterok, afternotok, afterany and aftercorr.
+    waits: tuple[tuple[str, str], ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """When and where a job would start if it were submitted now."""
+
+    start: float
+    nodes: tuple[str, ...]
+
+
+class Backend(Protocol):
+    """Methods raise UnreachableError when there is no answer. After that, a submission's fate is unknown."""
+
+    def site(self) -> Site: ...
+
+    def estimate(self, request: JobRequest) -> Estimate | None:
+        """Raises RefusedError for a job that would be refused."""
+
+    def submit(self, submission: Submission) -> str:
+        """Gives the job's id. A job whose dependency can no longer be met is cancelled."""
+
+    def jobs(self, known: Collection[str] = ()) -> list[Job]:
+        """The user's jobs, with those that ended lately. `known` ids say which clusters to ask."""
+
+    def past(self, ids: Collection[str], since: float) -> list[Job]:
+        """What is still known of jobs that `jobs` no longer gives; possibly nothing."""
+
+    def cancel(self, jobs: Sequence[tuple[str, int | None]]) -> None:
+        """Cancel (id, index) pairs; no index means the whole array. A job that has ended is no error."""
+
+    def confine(self, job: str, exclude: str, switches: str | None = None) -> None:
+        """Change the nodes that a waiting job may not use."""
+
+    def close(self) -> None:
+        """Stop whatever cannot outlive this process."""
+
+
+def token_of(job: Job) -> str:
+    return job.name.rpartition(".")[2]

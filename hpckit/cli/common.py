@@ -1,0 +1,97 @@
+"""Options and output that several verbs share."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from hpckit.model.errors import InputError
+from hpckit.model.resources import RESOURCE_KEYS, Resources
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+site_option = click.option("--site", metavar="PROFILE", help="A site profile, by name or by file.")
+run_argument = click.argument("run", required=False)
+
+_RESOURCE_HELP = {
+    "gpus": "GPUs in all.",
+    "gpus_per_node": "GPUs on each node.",
+    "nodes": "Nodes.",
+    "processes": "Processes in all; by default one for each GPU.",
+    "gpu_type": "A GPU model, such as a100.",
+    "gpu_memory": "The least memory of each GPU.",
+    "gpu_share": "A part of one GPU, such as 1/4.",
+    "cpus": "CPUs for each process.",
+    "memory": "Memory for each process, such as 8G.",
+    "time": "The time limit, such as 90m or 12:00:00.",
+    "placement": "any, compact or strict.",
+    "patience": "How long to wait for a compact place.",
+}
+
+
+def _stack(command: F, options: Iterable[Callable[[F], F]]) -> F:
+    for option in reversed(list(options)):
+        command = option(command)
+    return command
+
+
+def workflow_options(command: F) -> F:
+    return _stack(
+        command,
+        [
+            click.argument("file"),
+            click.option(
+                "-p", "--param", "params", multiple=True, metavar="KEY=VALUE", callback=_params, help="Set a param."
+            ),
+            click.option("--label", help="Name the run; by default its params do."),
+            site_option,
+            click.option("--local", is_flag=True, help="Use this machine, not Slurm."),
+            click.option("--retry", is_flag=True, help="Run failed tasks again too."),
+        ],
+    )
+
+
+def resource_options(command: F) -> F:
+    def option(key: str) -> Callable[[F], F]:
+        flag = f"--{key.replace('_', '-')}"
+        if key == "exclusive":
+            return click.option(flag, is_flag=True, default=None, help="Take whole nodes.")
+        if key == "sbatch":
+            return click.option(flag, multiple=True, metavar="--FLAG=VALUE", help="Any other sbatch flag.")
+        return click.option(flag, metavar="VALUE", help=_RESOURCE_HELP.get(key, "As for sbatch."))
+
+    return _stack(command, map(option, RESOURCE_KEYS))
+
+
+def resources_from(options: dict[str, Any]) -> Resources:
+    return Resources(**{key: value for key, value in options.items() if value not in (None, (), False)})
+
+
+def _params(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError("a param needs a value", f"Write -p {pair}=VALUE.", f"-p {pair}")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def say(text: str) -> None:
+    """Talk goes to stderr, so that stdout holds data alone."""
+    click.echo(text, err=True)
+
+
+def print_json(data: object) -> None:
+    click.echo(json.dumps(data, indent=2 if sys.stdout.isatty() else None))
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    widths = [max(len(click.unstyle(str(cell))) for cell in column) for column in zip(*rows, strict=True)]
+    padded = (
+        [f"{cell}{' ' * (width - len(click.unstyle(str(cell))))}" for cell, width in zip(row, widths, strict=True)]
+        for row in rows
+    )
+    return "\n".join("  ".join(row).rstrip() for row in padded)

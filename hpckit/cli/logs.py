@@ -1,0 +1,87 @@
+"""`hpckit logs`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from hpckit.cli.common import json_option, print_json, run_argument, say, site_option
+from hpckit.cli.views import task_title
+from hpckit.engine.run import Run, open_run
+from hpckit.engine.state import RunState, TaskState
+from hpckit.engine.status import logs_of
+from hpckit.model.errors import InputError
+
+
+@click.command()
+@run_argument
+@click.argument("step", required=False)
+@click.option("--step", "named_step", help="Only this step.")
+@click.option("--task", type=int, metavar="INDEX", help="Only this task of each step.")
+@click.option("--failed", is_flag=True, help="Only the tasks that failed.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@site_option
+@json_option
+def logs(
+    run: str | None,
+    step: str | None,
+    named_step: str | None,
+    task: int | None,
+    failed: bool,
+    follow: bool,
+    site: str | None,
+    as_json: bool,
+) -> None:
+    """Print what a run's tasks printed. A step's name alone means that step of the latest run.
+
+    Example: hpckit logs simulate -f
+    """
+    handle, step = _open(run, step or named_step, site)
+    state = handle.observe()
+    if as_json:
+        chosen = _chosen(state, step, task, failed)
+        print_json(
+            [{"step": name, "index": t.index, "state": t.state, "logs": [*map(str, logs_of(t))]} for name, t in chosen]
+        )
+        return
+    printed: dict[Path, int] = {}
+    current = None
+    while True:
+        for name, own in _chosen(state, step, task, failed):
+            for number, log in enumerate(logs_of(own), 1):
+                with log.open("rb") as file:
+                    file.seek(printed.get(log, 0))
+                    while block := file.read(1 << 20):
+                        if current != log:
+                            title = task_title(name, own.index, dict(own.task.params))
+                            say(f"==> {title}{f', attempt {number}' * (number > 1)} <==")
+                        sys.stdout.buffer.write(block)
+                        sys.stdout.flush()
+                        current, printed[log] = log, file.tell()
+        if not follow or state.finished:
+            break
+        time.sleep(1)
+        state = handle.observe(shared=True)
+    if not printed:
+        say("no such task has printed anything")
+
+
+def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str | None]:
+    try:
+        return open_run(run, site=site), step
+    except InputError:
+        if step is None and run in (latest := open_run(site=site)).observe().tasks:
+            return latest, run
+        raise
+
+
+def _chosen(state: RunState, step: str | None, index: int | None, failed: bool) -> Iterator[tuple[str, TaskState]]:
+    steps = {step: state.tasks_of(step)} if step else state.tasks
+    if index is not None and not 0 <= index < (most := max(map(len, steps.values()))):
+        raise InputError(f"there is no task {index}", f"Tasks are numbered from 0 to {most - 1}.", "--task")
+    for name, tasks in steps.items():
+        yield from ((name, t) for t in tasks if index in (None, t.index) and (not failed or t.state == "failed"))

@@ -1,0 +1,38 @@
+"""`hpckit retry`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from hpckit.cli.common import json_option, resource_options, resources_from, run_argument, say, site_option
+from hpckit.cli.views import report, wait_and_report
+from hpckit.engine.run import open_run
+from hpckit.model.units import plural
+
+
+@click.command()
+@run_argument
+@click.option("--step", "steps", multiple=True, help="Only this step.")
+@click.option("--wait", is_flag=True, help="Follow the run to its end.")
+@resource_options
+@site_option
+@json_option
+def retry(
+    run: str | None, steps: tuple[str, ...], wait: bool, site: str | None, as_json: bool, **resources: Any
+) -> int:
+    """Run failed and cancelled tasks again, optionally with other resources.
+
+    The code stays as it was submitted; after an edit, use submit.
+
+    Example: hpckit retry --step simulate --memory 16G
+    """
+    handle = open_run(run, site=site)
+    count = handle.retry(steps, resources_from(resources))
+    say(f"{handle.name}: {plural(count, 'task')} to run again" if count else f"{handle.name}: nothing has failed")
+    if wait or (count and handle.is_local):
+        return wait_and_report(handle, as_json)
+    if as_json:
+        report(handle.observe(), as_json)
+    return 0

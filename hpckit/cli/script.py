@@ -1,0 +1,50 @@
+"""`hpckit script`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+import click
+
+from hpckit.backends import open_backend
+from hpckit.backends.slurm.script import render
+from hpckit.cli.common import json_option, print_json, resource_options, resources_from, site_option
+from hpckit.model.profile import find_profile
+from hpckit.model.resources import parse_needs
+from hpckit.model.where import Where
+from hpckit.planning.fit import fit
+from hpckit.planning.place import place
+from hpckit.planning.requests import command_request
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@resource_options
+@click.option(
+    "--launch",
+    type=click.Choice(["single", "ranks"]),
+    help="By default ranks, if there are several GPUs, nodes or processes.",
+)
+@click.option("--name", help="The job's name.")
+@site_option
+@json_option
+@click.argument("command", nargs=-1, required=True)
+def script(
+    command: tuple[str, ...], launch: str | None, name: str | None, site: str | None, as_json: bool, **options: Any
+) -> None:
+    """Print a stand-alone sbatch script for a command, sized for this cluster and its network.
+
+    Example: hpckit script --gpus 8 --time 2h -- python train.py | sbatch
+    """
+    needs = parse_needs(resources_from(options).given(), Where())
+    several = max(needs.gpus or 1, needs.gpus_per_node or 1, needs.nodes or 1, needs.processes or 1) > 1
+    snapshot = open_backend("slurm", find_profile(site)).site()
+    sized = fit(needs, launch or ("ranks" if several else "single"), snapshot, Where())
+    name = name or re.sub(r"[^\w.-]+", "-", PurePath(command[0]).name)[:40] or "job"
+    # The script may be submitted at any time and nothing will look after it, so today's free nodes play no part.
+    text = render(command_request(name, command, sized, place(sized, snapshot, pool=False), snapshot))
+    if as_json:
+        print_json({"script": text, **vars(sized.shape)})
+    else:
+        click.echo(text, nl=False)

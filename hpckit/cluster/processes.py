@@ -1,0 +1,142 @@
+"""A Dask scheduler, a worker and a client that talk over TLS alone and open no other port."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import dask.config
+from distributed import Client, Scheduler, Security, Worker
+
+from hpckit.cluster.tls import CERTIFICATE_FILE, KEY_FILE
+from hpckit.model.errors import HpckitError
+from hpckit.model.units import plural
+
+#: Seconds that the parts of a cluster wait for each other at its start. Imports are slow on a busy filesystem.
+START_TIMEOUT = 600
+
+_SETTINGS = {
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    # A kernel may hold the GIL for long. A worker that really died is noticed by the process that started it.
+    "distributed.scheduler.worker-ttl": None,
+    "distributed.admin.tick.limit": "1h",
+}
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    rank: int
+    host: str
+    threads: int
+    has_gpu: bool
+    #: Bytes; None for no limit.
+    memory: int | None
+    scratch: str
+
+
+def security(keys: Path) -> Security:
+    certificate, key = str(keys / CERTIFICATE_FILE), str(keys / KEY_FILE)
+    roles = {
+        f"tls_{role}_{part}": file
+        for role in ("client", "scheduler", "worker")
+        for part, file in (("cert", certificate), ("key", key))
+    }
+    return Security(require_encryption=True, tls_ca_file=certificate, **roles)
+
+
+def run_scheduler(address: str, keys: Path) -> int:
+    """Serve until killed."""
+
+    async def serve() -> None:
+        url = urlsplit(address)
+        options: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0", "security": security(keys)}
+        async with Scheduler(host=url.hostname, port=url.port, protocol="tls", **options) as scheduler:
+            _close_http(scheduler)
+            await scheduler.finished()
+
+    _configure()
+    asyncio.run(serve())
+    return 0
+
+
+def run_worker(scheduler: str, keys: Path, spec: WorkerSpec) -> int:
+    """Serve until the client has finished."""
+
+    async def serve() -> None:
+        worker = await Worker(
+            scheduler,
+            name=spec.rank,
+            host=spec.host,
+            protocol="tls",
+            security=security(keys),
+            nthreads=spec.threads,
+            resources={"GPU": 1} if spec.has_gpu else None,
+            memory_limit=spec.memory or 0,
+            local_directory=spec.scratch,
+            dashboard=False,
+            dashboard_address="127.0.0.1:0",
+            death_timeout=START_TIMEOUT,
+        )
+        _close_http(worker)
+        await worker.finished()
+
+    _configure()
+    asyncio.run(serve())
+    return 0
+
+
+@contextmanager
+def connect(address: str, keys: Path, workers: int) -> Iterator[Client]:
+    """A client of the cluster, once all its workers are there. Dask's collections use it by default."""
+    dask.config.refresh()  # the environment now names the keys, for any other Client that the task makes
+    _configure()
+    deadline = time.monotonic() + START_TIMEOUT
+    with Client(address, security=security(keys), timeout=START_TIMEOUT) as client:
+        while (present := len(client.nthreads())) < workers:
+            if time.monotonic() > deadline:
+                cause = f"only {present} of {workers} Dask workers reached the scheduler at {address}"
+                raise HpckitError(cause, "Set `interface` in the site profile to a network that all nodes share.")
+            time.sleep(0.05)
+        try:
+            yield client
+        finally:
+            # An orderly close waits for running tasks and fills the log with lost connections, below the real error.
+            with suppress(Exception):
+                client.run_on_scheduler(logging.disable)
+                client.run(_quit, on_error="ignore", callback_timeout=10)
+
+
+def describe(client: Client) -> str:
+    places = client.run(_whereabouts)
+    lines = [f"\n  worker {rank}: {host}{f', GPU {gpu}' if gpu else ''}" for rank, host, gpu in sorted(places.values())]
+    nodes = len({host for _, host, _ in places.values()})
+    return f"{plural(len(places), 'Dask worker')} on {plural(nodes, 'node')}, over TLS{''.join(lines)}"
+
+
+def _whereabouts(dask_worker: Worker) -> tuple[int, str, str | None]:
+    return dask_worker.name, os.uname().nodename, os.environ.get("HPCKIT_GPU")
+
+
+def _quit() -> None:
+    logging.disable()
+    asyncio.get_running_loop().call_later(0.05, os._exit, 0)
+
+
+def _close_http(server: Any) -> None:
+    """Dask always opens an HTTP port that asks for no credentials, and other users share this node's loopback."""
+    server.http_server.stop()
+
+
+def _configure() -> None:
+    dask.config.set(_SETTINGS)
+    logging.getLogger("distributed").setLevel(logging.WARNING)

@@ -1,0 +1,227 @@
+"""Plans a workflow against a site and an existing run. It reads files and asks the back end, and submits nothing."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hpckit.backends import default_backend, open_backend
+from hpckit.backends.base import Backend, BusyError, Estimate
+from hpckit.backends.slurm.script import render
+from hpckit.engine.drafts import Draft, Drafter
+from hpckit.engine.observe import observe
+from hpckit.engine.preview import describe_plan, plan_json, plan_notes
+from hpckit.engine.state import RunState, TaskState
+from hpckit.model import VERSION
+from hpckit.model.errors import InputError
+from hpckit.model.params import resolve_params
+from hpckit.model.profile import Profile, find_profile
+from hpckit.model.resources import Resources
+from hpckit.model.secrets import conceal
+from hpckit.model.site import Site
+from hpckit.model.table import read_table
+from hpckit.model.workflow import Step, Workflow, load
+from hpckit.planning.scope import Scope
+from hpckit.planning.steps import Outside, blame, plan_steps
+from hpckit.planning.sweep import digest, slug
+from hpckit.records import files
+from hpckit.records.code import Code, gather_code, module_source
+from hpckit.records.layout import RunDir, place_run, run_root
+from hpckit.records.plan import Head, RunPlan, StepPlan
+from hpckit.records.stamps import stamp
+
+#: Slurm is asked to try out at most this many of a step's different jobs.
+MAX_TRIALS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `submit` would do now. Print it, or hand it to `hpckit.submit`."""
+
+    state: RunState = field(repr=False)
+    site: Site = field(repr=False)
+    jobs: tuple[Draft, ...] = field(repr=False)
+    #: By step: how many tasks run for each reason.
+    reasons: Mapping[str, Mapping[str, int]]
+    #: By step and batch number.
+    estimates: Mapping[tuple[str, int], Estimate] = field(repr=False)
+    codes: tuple[Code, ...] = field(repr=False)
+    secrets: Mapping[str, str] = field(repr=False)
+    #: The params that are paths.
+    paths: tuple[str, ...] = field(repr=False)
+
+    @property
+    def gpu_hours(self) -> float:
+        """The most that the jobs can use, if each runs to its time limit."""
+        return sum(job.request.gpus * job.pack.jobs * job.pack.fit.shape.time for job in self.jobs) / 3600
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know before walking away."""
+        return plan_notes(self)
+
+    def scripts(self) -> list[str]:
+        return [render(job.request) for job in self.jobs]
+
+    def to_json(self) -> dict[str, Any]:
+        return plan_json(self)
+
+    def __str__(self) -> str:
+        return describe_plan(self)
+
+
+def plan(
+    workflow: Workflow | str | os.PathLike[str],
+    params: Mapping[str, Any] | None = None,
+    *,
+    label: str | None = None,
+    site: Profile | str | os.PathLike[str] | None = None,
+    local: bool = False,
+    retry: bool = False,
+) -> Plan:
+    """Check a workflow, and work out the jobs that its run still needs. With `retry`, failed tasks are among them."""
+    workflow = workflow if isinstance(workflow, Workflow) else load(workflow)
+    profile = site if isinstance(site, Profile) else find_profile(site)
+    secrets: dict[str, str] = {}
+    values = resolve_params(workflow.params, params or {}, workflow.directory, workflow.where / "params")
+    values = conceal(values, secrets)
+    workflow = replace(workflow, steps={name: _concealed(step, secrets) for name, step in workflow.steps.items()})
+    source = workflow.where.file or str(workflow.directory)
+    label = _check_label(label) if label is not None else _label(workflow, values)
+    run = place_run(run_root(profile), workflow.name, label, source)
+    kind = "local" if local else default_backend()
+    base = RunPlan(workflow.name, label, str(workflow.directory), values, {}, kind, "", profile, sys.executable)
+    stamps: dict[str, str] = {}
+    outside = Outside(
+        table=lambda path: conceal(read_table(path), secrets),
+        stamp=lambda location: stamps.get(location) or stamps.setdefault(location, stamp(location)),
+        source=module_source,
+        code=gather_code,
+    )
+    planned, codes = plan_steps(workflow, base, run, outside)
+    paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
+    inputs = tuple(sorted(filter(os.path.isabs, {*stamps, *(values[name] or "" for name in paths)})))
+
+    backend = open_backend(kind, profile, run.local_jobs)
+    snapshot = backend.site()
+    versions = {"python": sys.version.split()[0], "hpckit": VERSION, **planned.versions}
+    planned = replace(
+        planned, cluster=snapshot.name, versions=versions, commit=_commit(workflow.directory), inputs=inputs
+    )
+    state, reasons = _compare(run, planned, source, backend, retry)
+    drafts = tuple(Drafter(state, snapshot, backend.estimate, where=workflow.where).drafts())
+    return Plan(state, snapshot, drafts, reasons, _try_out(drafts, backend, workflow), tuple(codes), secrets, paths)
+
+
+def _concealed(step: Step, secrets: dict[str, str]) -> Step:
+    keys = {key: conceal(value, secrets) for key, value in vars(step).items() if not isinstance(value, Resources)}
+    return replace(step, **keys)
+
+
+def _label(workflow: Workflow, values: Mapping[str, Any]) -> str:
+    """The params that differ from their defaults, to read, and a digest of them all, to tell runs apart."""
+    if not values:
+        return "default"
+    required = {name: values[name] for name, p in workflow.params.items() if p.default is None and not p.optional}
+    defaults = conceal(resolve_params(workflow.params, required, workflow.directory, workflow.where), {})
+    changed = {
+        name: Path(value).stem if workflow.params[name].type == "path" and value else value
+        for name, value in sorted(values.items())
+        if name in required or value != defaults[name]
+    }
+    words = re.sub(r"[^\w-]+", "-", slug(changed).replace("=", ""))[:32].strip("-") if changed else "default"
+    return f"{words}-{digest(values)[:8]}"
+
+
+def _check_label(label: str) -> str:
+    if not re.fullmatch(r"\w[\w.:=,+@ -]{0,79}", label):
+        raise InputError(f"{label!r} cannot name a run", "Use up to 80 letters, digits and . _ - : = , +", "--label")
+    return label
+
+
+def _compare(
+    run: RunDir, planned: RunPlan, source: str, backend: Backend, retry: bool
+) -> tuple[RunState, dict[str, dict[str, int]]]:
+    """The run as it would be under the new plan, and why each of its due tasks is due."""
+    before = files.read(run.head, Head)
+    old = run.read_plan(before.plan) if before else planned
+    moved = old.backend != planned.backend
+    if moved and not observe(run, open_backend(old.backend, old.profile, run.local_jobs)).finished:
+        cause = f"the run {run.name} is still under way {'on this machine' if old.backend == 'local' else 'on Slurm'}"
+        raise InputError(cause, "Wait for it, cancel it, or give another --label.")
+    head = Head(source, "", time.time(), redo=before.redo if before else {})
+    state = observe(run, backend, draft=(head, planned))
+    if state.unreachable:
+        raise state.unreachable
+    redo = {step: dict(keys) for step, keys in head.redo.items()}
+    why: dict[tuple[str, int], str] = {}
+    for name, step in planned.steps.items():
+        for task in state.tasks[name]:
+            if reason := _redo_reason(state, step, task, retry):
+                why[name, task.index] = reason
+                redo.setdefault(name, {})[task.task.key] = task.history[-1].entry.batch.number
+    state.head = replace(head, redo=redo)
+    reasons: dict[str, dict[str, int]] = {name: {} for name in planned.steps}
+    for name, tasks in state.derive().tasks.items():
+        for task in (task for task in tasks if task.due):
+            reason = why.get((name, task.index)) or _due_reason(state, planned.steps[name], task)
+            reasons[name][reason] = reasons[name].get(reason, 0) + 1
+    return state, reasons
+
+
+def _redo_reason(state: RunState, step: StepPlan, task: TaskState, retry: bool) -> str | None:
+    if task.state == "succeeded":
+        outputs = Scope(state.run, state.plan, step, task.index).outputs()
+        return next((f"its output {name} is gone" for name, path in outputs.items() if not os.path.exists(path)), None)
+    if task.state == "cancelled" and task.history:
+        return "it was cancelled"
+    return "it failed" if retry and task.state == "failed" else None
+
+
+def _due_reason(state: RunState, step: StepPlan, task: TaskState) -> str:
+    if not task.history:
+        return "new"
+    if task.own:
+        return "it has not finished"
+    old = state.run.read_plan(task.history[-1].entry.batch.plan).steps[step.name]
+    changed = [part for part, value in step.parts.items() if old.parts.get(part) != value]
+    return f"{' and '.join(changed) or 'a task before it'} changed"
+
+
+def _try_out(drafts: tuple[Draft, ...], backend: Backend, workflow: Workflow) -> dict[tuple[str, int], Estimate]:
+    """Let the back end judge each step's job, so that none is refused after others were submitted."""
+    estimates = {}
+    tried: dict[str, int] = {}
+    answers: dict[object, Estimate | None] = {}
+    for draft in drafts:
+        render(draft.request)  # refuses what cannot stand in a script
+        # One job of an array says as much, and does not count the whole array against the user's limit.
+        directives = tuple(directive for directive in draft.request.directives if directive.name != "array")
+        tried[draft.step] = tried.get(draft.step, 0) + (directives not in answers)
+        if directives not in answers and tried[draft.step] <= MAX_TRIALS:
+            with blame(workflow.where / "steps" / draft.step / "resources"):
+                try:
+                    answers[directives] = backend.estimate(replace(draft.request, directives=directives))
+                except BusyError:
+                    answers[directives] = None
+        if estimate := answers.get(directives):
+            estimates[draft.step, draft.number] = estimate
+    return estimates
+
+
+def _commit(directory: Path) -> str | None:
+    """The git commit of the workflow's directory, with -dirty if tracked files differ from it."""
+    if not any((folder / ".git").exists() for folder in (directory, *directory.parents)):
+        return None
+    command = ["git", "-C", str(directory), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout.strip() or None
+    except (OSError, subprocess.TimeoutExpired):
+        return None

@@ -1,0 +1,66 @@
+"""Errors that give a place, a cause and a remedy, and the exit code of each."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class HpckitError(Exception):
+    """The work failed."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, remedy: str = "", place: str = "") -> None:
+        super().__init__(cause, remedy, place)
+        self.cause = cause
+        self.remedy = remedy
+        self.place = place
+
+    def __str__(self) -> str:
+        text = f"{self.place}: {self.cause}" if self.place else self.cause
+        return f"{text}\n  {self.remedy}" if self.remedy else text
+
+
+class InputError(HpckitError):
+    """The input is wrong, and nothing was changed."""
+
+    exit_code = 2
+
+
+class StoreError(HpckitError):
+    """A store is incomplete or damaged."""
+
+
+class UnreachableError(HpckitError):
+    """Slurm does not answer for now."""
+
+    exit_code = 75
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A remedy for a misspelt name: the nearest one, or else what there is."""
+    import difflib
+
+    names = list(known)
+    if close := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
+        return f"Did you mean '{close[0]}'?"
+    if not names:
+        return "There is none to choose from."
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(module, extra) from error
+
+
+def missing_extra(module: str, extra: str) -> InputError:
+    return InputError(
+        f"this needs the Python package '{module}', which is not installed",
+        f"Install hpckit with the extra '{extra}': pip install 'PATH/TO/CHECKOUT[{extra}]'",
+    )

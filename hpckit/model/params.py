@@ -1,0 +1,125 @@
+"""A workflow's params: their types, and the conversion of what a user gives for them."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpckit.model.errors import suggest
+from hpckit.model.where import Where, parse_flag
+from hpckit.model.yamlfile import plain_value
+
+PARAM_TYPES = ("path", "str", "int", "float", "bool", "list")
+
+
+@dataclass(frozen=True)
+class Param:
+    """A param with no default must be given, unless it is `optional`, as `default: null` makes it."""
+
+    type: str
+    default: Any = None
+    optional: bool = False
+
+
+def declare(value: object, where: Where) -> Param:
+    """A param from its default, or from `{type: ..., default: ...}`."""
+    if isinstance(value, Param):
+        value = {"type": value.type} | (
+            {"default": value.default} if value.optional or value.default is not None else {}
+        )
+    if not isinstance(value, Mapping):
+        kind = _type_of(value, where)
+        return Param(kind, _convert(kind, value, where), optional=value is None)
+    keys = where.mapping(value, ("type", "default"))
+    default = keys.get("default")
+    kind = (where / "type").choice(keys["type"], PARAM_TYPES) if "type" in keys else _type_of(default, where)
+    return Param(kind, _convert(kind, default, where / "default"), optional="default" in keys and default is None)
+
+
+def resolve_params(declared: Mapping[str, Param], given: Mapping[str, Any], home: Path, where: Where) -> dict[str, Any]:
+    """Every param's value. A default path is relative to `home`, and a given one to the current directory."""
+    for name in given:
+        if name not in declared:
+            raise where.error(f"the workflow has no param '{name}'", suggest(name, declared))
+    values = {}
+    for name, param in declared.items():
+        if name in given:
+            value = _convert(param.type, given[name], Where(f"-p {name}"), like=param.default)
+        elif param.default is None and not param.optional:
+            raise (where / name).error("this param has no default", f"Give it with -p {name}=VALUE.")
+        else:
+            value = param.default
+        if param.type == "path":
+            value = locate(value, Path.cwd() if name in given else home) if value else None
+        values[name] = value
+    return values
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", text, re.IGNORECASE) is not None
+
+
+def locate(path: str, base: Path) -> str:
+    """An absolute path; a URL passes unchanged."""
+    return path if is_url(path) else os.path.abspath(base / os.path.expanduser(path))
+
+
+def _type_of(default: object, where: Where) -> str:
+    kinds: dict[Any, str] = {bool: "bool", int: "int", float: "float", list | tuple: "list", os.PathLike: "path"}
+    for kind, name in (*kinds.items(), (str | None, "str")):
+        if isinstance(default, kind):
+            return name
+    raise where.expected("text, a number, true, false or a list", default)
+
+
+def _convert(kind: str, value: Any, where: Where, like: Any = None) -> Any:
+    if value is None:
+        return None
+    if kind in ("path", "str"):
+        return where.text(value)
+    if kind == "list":
+        return _list(value, where, like)
+    return where.parse({"int": _int, "float": _float, "bool": parse_flag}[kind], value)
+
+
+def _int(value: object) -> int:
+    if not re.fullmatch(r"[-+]?\d{1,30}(\.0*)?", text := str(value).strip()):
+        raise ValueError("a whole number")
+    return int(text.partition(".")[0])
+
+
+def _float(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError("a number")
+    return number
+
+
+def _list(value: object, where: Where, like: Any) -> list[Any]:
+    """From `a,b,c` or JSON. Items stay text if the default's are text, and must be numbers if those are."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, str):
+        raise where.expected("a list", value)
+    if value.startswith("["):
+        try:
+            return list(json.loads(value))
+        except ValueError:
+            raise where.expected('a list, as a,b,c or ["a", "b"]', value) from None
+    items = [item.strip() for item in value.split(",")] if value else []
+    kinds = {type(item) for item in like or ()}
+    if str in kinds:
+        return items
+    if kinds and kinds <= {int, float}:
+        numbers = [where.parse(_float, item) for item in items]
+        return [int(n) if int in kinds and n.is_integer() else n for n in numbers]
+    return [item if plain_value(item) is None else plain_value(item) for item in items]

@@ -1,0 +1,118 @@
+"""The site profile: facts about a cluster that Slurm does not tell."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hpckit.model.errors import InputError, suggest
+from hpckit.model.params import locate
+from hpckit.model.resources import parse_flags
+from hpckit.model.units import parse_size, parse_time
+from hpckit.model.where import Where, parse_count, parse_flag, parse_line
+from hpckit.model.yamlfile import read_yaml
+
+PROFILE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Every key is optional; docs/sites.md describes them. Times are seconds and sizes are bytes."""
+
+    name: str = ""
+    run_root: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    partitions: tuple[str, ...] = ()
+    service_partition: str | None = None
+    default_time: int = 3600
+    max_jobs: int | None = None
+    submit_from_nodes: bool = True
+    gpu_flag: str = "gpus-per-node"
+    memory_flag: str = "mem"
+    sbatch: tuple[tuple[str, str], ...] = ()
+    drop: tuple[str, ...] = ()
+    mpi: str | None = None
+    interface: str | None = None
+    scratch: str | None = None
+    container_command: tuple[str, ...] = ()
+    gpu_memory: Mapping[str, int] = field(default_factory=dict)
+    simulated_gpus: bool = False
+    gpu_check: str | None = None
+    topology_file: str | None = None
+    rack_features: tuple[str, ...] = ()
+    poll_interval: int = 30
+    file_latency: int = 30
+    submit_grace: int = 180
+    query_timeout: int = 30
+    #: The file that this was read from.
+    file: str | None = None
+
+
+def profile_folders() -> list[Path]:
+    return [Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "hpckit", Path("/etc/hpckit")]
+
+
+def find_profile(site: str | os.PathLike[str] | None = None) -> Profile:
+    """The profile that `site` or $HPCKIT_SITE names, or else the first site.yaml of the profile folders."""
+    wanted = os.fspath(site or os.environ.get("HPCKIT_SITE", ""))
+    if os.path.isfile(wanted) or os.sep in wanted or wanted.endswith((".yaml", ".yml")):
+        return read_profile(Path(os.path.abspath(wanted)))
+    for folder in profile_folders():
+        if os.path.isfile(file := folder / f"{wanted or 'site'}.yaml"):
+            return read_profile(file)
+    if wanted:
+        known = [file.stem for folder in profile_folders() for file in sorted(folder.glob("*.yaml"))]
+        remedy = f"{suggest(wanted, known)} Or give a file; `hpckit site detect` writes one."
+        raise InputError(f"there is no site profile '{wanted}'", remedy)
+    return Profile()
+
+
+def read_profile(file: Path) -> Profile:
+    data, where = read_yaml(file)
+    readers = _readers(file.parent)
+    keys = where.mapping(data, ("version", *readers))
+    if (version := (where / "version").parse(parse_count, keys.pop("version", 1))) > PROFILE_VERSION:
+        raise (where / "version").error(f"this is a version {version} profile", "Upgrade hpckit to read it.")
+    values = {key: readers[key](where / key, value) for key, value in keys.items() if value is not None}
+    return Profile(**{"name": file.stem} | values, file=str(file))
+
+
+def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
+    def by(parser: Callable[[Any], Any]) -> Callable[[Where, Any], Any]:
+        return lambda where, value: where.parse(parser, value)
+
+    def path(where: Where, value: Any) -> str:
+        text = os.path.expandvars(where.text(value))
+        if "$" in text:
+            raise where.error(f"a variable in '{text}' is not set", "Set it, or write the path out.")
+        return locate(text, folder)
+
+    def words(where: Where, value: Any) -> tuple[str, ...]:
+        return tuple(where.parse(parse_line, word) for word in where.texts(value))
+
+    return {
+        **dict.fromkeys(("name", "account", "qos", "constraint", "service_partition"), by(parse_line)),
+        **dict.fromkeys(("mpi", "interface", "scratch"), by(parse_line)),
+        **dict.fromkeys(("run_root", "topology_file"), path),
+        **dict.fromkeys(("partitions", "rack_features"), words),
+        **dict.fromkeys(("default_time", "poll_interval", "file_latency"), by(parse_time)),
+        **dict.fromkeys(("submit_grace", "query_timeout"), by(parse_time)),
+        **dict.fromkeys(("submit_from_nodes", "simulated_gpus"), by(parse_flag)),
+        "max_jobs": by(parse_count),
+        "gpu_flag": lambda where, value: where.choice(value, ("gpus-per-node", "gres", "none")),
+        "memory_flag": lambda where, value: where.choice(value, ("mem", "mem-per-cpu", "none")),
+        "sbatch": lambda where, value: parse_flags(value, where),
+        "drop": lambda where, value: tuple(word.removeprefix("--") for word in words(where, value)),
+        "container_command": lambda where, value: (
+            tuple(value.split()) if isinstance(value, str) else words(where, value)
+        ),
+        "gpu_memory": lambda where, value: {
+            k: (where / k).parse(parse_size, v) for k, v in where.mapping(value).items()
+        },
+        "gpu_check": Where.text,
+    }

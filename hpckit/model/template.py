@@ -1,0 +1,73 @@
+"""`{{ name }}` placeholders. They are replaced once, and hold no logic."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from hpckit.model.where import Where
+
+Lookup = Callable[[str], Any]
+
+_TOKEN = re.compile(r"""\{\{\s*(?:([^\W\d][\w-]*(?:\.[\w-]+)*)|(['"])\{\{\2)\s*\}\}|\{\{(?!\{)""")
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    name: str
+
+
+@lru_cache(maxsize=4096)
+def split(text: str) -> tuple[str | Placeholder, ...]:
+    """Literal text and placeholders, in order."""
+    parts: list[str | Placeholder] = []
+    literal, end = "", 0
+    for match in _TOKEN.finditer(text):
+        literal += text[end : match.start()]
+        end = match.end()
+        if match[1]:
+            parts += [literal, Placeholder(match[1])]
+            literal = ""
+        elif match[2]:
+            literal += "{{"
+        else:
+            raise ValueError("only a name between {{ and }}; logic belongs in Python, and {{ '{{' }} gives two braces")
+    return tuple(part for part in (*parts, literal + text[end:]) if part != "")
+
+
+def names_in(value: object, where: Where) -> Iterator[tuple[str, Where]]:
+    """Every placeholder's name in a nested value, and where it stands."""
+    if isinstance(value, str):
+        yield from ((part.name, where) for part in where.parse(split, value) if isinstance(part, Placeholder))
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from names_in(item, where / key)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from names_in(item, where / index)
+
+
+def as_text(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list | tuple):
+        return " ".join(map(as_text, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def fill(value: Any, lookup: Lookup) -> Any:
+    """Replace the placeholders in a nested value. A lone placeholder keeps its value's type."""
+    if isinstance(value, str):
+        parts = split(value)
+        if len(parts) == 1 and isinstance(parts[0], Placeholder):
+            return lookup(parts[0].name)
+        return "".join(part if isinstance(part, str) else as_text(lookup(part.name)) for part in parts)
+    if isinstance(value, Mapping):
+        return {key: fill(item, lookup) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [fill(item, lookup) for item in value]
+    return value

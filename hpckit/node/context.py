@@ -1,0 +1,93 @@
+"""What a task's function is told about where it runs."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hpckit.records import files
+from hpckit.records.batch import Progress
+
+#: Seconds between two visits to the shared filesystem, however often a loop asks.
+_INTERVAL = 0.5
+
+
+class Paused(BaseException):
+    """Raised by `Context.pause`. It is no Exception, so that an `except Exception` does not swallow it."""
+
+
+@dataclass
+class Context:
+    """A function with a parameter named `ctx` is given one. `Context()` serves for calling that function by hand."""
+
+    rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+    #: This process's own GPU, as the device variable names it; None if it has none.
+    gpu: str | None = None
+    #: True where the site's profile says that no hardware stands behind the GPUs.
+    simulated_gpus: bool = False
+    cpus: int = 1
+    #: This node's address on the network that the job's processes share.
+    address: str = "127.0.0.1"
+    #: Under `launch: dask`, a `distributed.Client` whose workers are named by their ranks.
+    client: Any = None
+    _directory: Path = field(default_factory=Path.cwd, repr=False)
+    _checkpoints: Path = field(default=Path("checkpoints"), repr=False)
+    _stop_file: Path | None = field(default=None, repr=False)
+    _progress_file: Path | None = field(default=None, repr=False)
+    _stopping: bool = field(default=False, repr=False)
+    _looked: float = field(default=0.0, repr=False)
+    _reported: float = field(default=0.0, repr=False)
+
+    @classmethod
+    def current(cls) -> Context:
+        """The context of this process: a task, a rank, a Dask worker, or a script that one of them started."""
+        env = os.environ
+        if "HPCKIT_TASK_DIR" not in env:
+            return cls()
+        return cls(
+            rank=int(env.get("HPCKIT_RANK", 0)),
+            local_rank=int(env.get("HPCKIT_LOCAL_RANK", 0)),
+            world_size=int(env["HPCKIT_WORLD_SIZE"]),
+            gpu=env.get("HPCKIT_GPU"),
+            simulated_gpus="HPCKIT_SIMULATED_GPUS" in env,
+            cpus=int(env.get("HPCKIT_CPUS", 1)),
+            address=env.get("HPCKIT_ADDRESS", "127.0.0.1"),
+            _directory=Path(env["HPCKIT_TASK_DIR"]),
+            _checkpoints=Path(env["HPCKIT_CHECKPOINT_DIR"]),
+            _stop_file=Path(env["HPCKIT_STOP_FILE"]),
+            _progress_file=Path(env["HPCKIT_PROGRESS_FILE"]),
+        )
+
+    @property
+    def directory(self) -> Path:
+        """The task's own directory, which holds its outputs."""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        return self._directory
+
+    @property
+    def checkpoint_dir(self) -> Path:
+        """Outlives the attempt, and is removed once the task succeeds. A changed task gets an empty one."""
+        self._checkpoints.mkdir(parents=True, exist_ok=True)
+        return self._checkpoints
+
+    @property
+    def stop_soon(self) -> bool:
+        """True once the time limit is near or the job is being preempted: save, then call `pause`."""
+        if not self._stopping and self._stop_file and time.monotonic() - self._looked > _INTERVAL:
+            self._looked, self._stopping = time.monotonic(), self._stop_file.exists()
+        return self._stopping
+
+    def pause(self) -> NoReturn:
+        """End this attempt. The task goes on in a new job, and its dependants wait."""
+        raise Paused
+
+    def progress(self, done: float, total: float | None = None, note: str = "") -> None:
+        """Tell `status` and `wait` how far the task is. It is cheap enough for an inner loop."""
+        if self._progress_file and self.rank == 0 and (time.monotonic() - self._reported > _INTERVAL or done == total):
+            self._reported = time.monotonic()
+            files.publish(self._progress_file, Progress(float(done), total and float(total), note))

@@ -1,0 +1,111 @@
+"""Forks processes and waits for them, without missing a signal."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Collection
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+class Signals:
+    """Notes a request to stop, and wakes a sleeper for that or for a child's end. One to a process."""
+
+    def __init__(self) -> None:
+        #: When this process was first asked to stop.
+        self.stopped: float | None = None
+        self._wakeups, alarm = os.pipe()
+        os.set_blocking(alarm, False)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        self.stopped = self.stopped or time.time()
+
+    def sleep(self, seconds: float | None) -> None:
+        """Returns early on any signal."""
+        if select.select([self._wakeups], [], [], None if seconds is None else max(seconds, 0))[0]:
+            os.read(self._wakeups, 4096)
+
+    def await_stop(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self.stopped and time.monotonic() < deadline:
+            self.sleep(deadline - time.monotonic())
+        return self.stopped is not None
+
+
+def fork(main: Callable[[], int], own_group: bool = False) -> int:
+    """Run `main` in a child that dies with this process, and give the child's id."""
+    _flush()
+    if pid := os.fork():
+        if own_group:
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # here too, so that the group exists whichever of the two runs first
+        return pid
+    code = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        if own_group:
+            os.setpgid(0, 0)
+        if _prctl:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        code = main()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _flush()
+        os._exit(code)
+
+
+def reap(pids: Collection[int]) -> dict[int, int]:
+    """The exit code of each of these children that has ended; minus the signal if one killed it."""
+    polled = (os.waitpid(pid, os.WNOHANG) for pid in pids)
+    return {pid: os.waitstatus_to_exitcode(status) for pid, status in polled if pid}
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, or with a negative id its group, if it is still there."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def supervise(pids: Collection[int], leader: int | None = None, patience: float = 5) -> int:
+    """Wait for children that work together. Once one fails, or the `leader` ends, the others are stopped.
+
+    Gives the exit code, as a shell would, of the first that failed.
+    """
+    signals, running, code = Signals(), set(pids), 0
+    relayed, deadline = False, None
+    while running:
+        for pid, own in reap(running).items():
+            running.remove(pid)
+            if deadline is None and (own or pid == leader):
+                code, deadline = 128 - own if own < 0 else own, time.monotonic() + patience
+        if deadline is not None and time.monotonic() > deadline:
+            for pid in running:
+                send(pid, signal.SIGKILL)
+        elif not relayed and (signals.stopped or (deadline is not None and code)):
+            relayed = True
+            for pid in running:
+                send(pid, signal.SIGTERM)
+        if running:
+            signals.sleep(None if deadline is None else 0.2)
+    return code
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

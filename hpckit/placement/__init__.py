@@ -1,0 +1,1 @@
+"""Topology, node choice, rank order, and GPU and CPU maps. Pure."""

@@ -1,0 +1,69 @@
+"""Slurm's host lists: `gpu[01-04],login1`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+
+MAX_HOSTS = 1_000_000
+
+_ITEM = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
+
+
+def expand(text: str) -> list[str]:
+    """Every name, in the order given."""
+    if _ITEM.sub("", text).replace(",", "").strip():
+        raise ValueError(f"the brackets of '{text[:60]}' do not match")
+    names: list[str] = []
+    for item in _ITEM.findall(text):
+        pieces = [_numbers(piece) if index % 2 else [piece] for index, piece in enumerate(re.split(r"[\[\]]", item))]
+        if len(names) + math.prod(map(len, pieces)) > MAX_HOSTS:
+            raise ValueError(f"'{text[:60]}' names more than the limit of {MAX_HOSTS:,} hosts")
+        names += map("".join, itertools.product(*pieces))
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        match = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(f"'{part}' is not a number or a rising range")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if len(numbers) + last - first >= MAX_HOSTS:
+            raise ValueError(f"[{ranges[:60]}] names more than the limit of {MAX_HOSTS:,} hosts")
+        numbers += (str(number).zfill(len(match[1])) for number in range(first, last + 1))
+    return numbers
+
+
+def compress(names: Iterable[str]) -> str:
+    """The names in their order, as short as Slurm writes them."""
+    groups: list[tuple[str, list[list[str]]]] = []
+    for name in names:
+        stem = name.rstrip("0123456789")
+        number = name[len(stem) :]
+        if not number or not groups or groups[-1][0] != stem or not groups[-1][1][-1][0]:
+            groups.append((stem, [[number, number]]))
+            continue
+        run = groups[-1][1][-1]
+        if number == str(int(run[1]) + 1).zfill(len(run[0])):
+            run[1] = number
+        else:
+            groups[-1][1].append([number, number])
+    return ",".join(_group(stem, runs) for stem, runs in groups)
+
+
+def _group(stem: str, runs: list[list[str]]) -> str:
+    ranges = ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
+    return stem + ranges if ranges == runs[0][0] else f"{stem}[{ranges}]"
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts gpu2 before gpu10."""
+    return [(int(part), part) if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)]
+
+
+def describe(names: Iterable[str]) -> str:
+    return compress(sorted(names, key=natural))

@@ -1,0 +1,209 @@
+"""Reads a network from `scontrol show topology`, topology.conf or topology.yaml, or from node features."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hpckit.model.errors import InputError, suggest
+from hpckit.model.site import Domain, Node, Topology
+from hpckit.model.where import Where, parse_count, parse_flag
+from hpckit.model.yamlfile import parse_yaml
+from hpckit.placement import hostlist
+
+_KEYS = (
+    *("SwitchName", "Level", "LinkSpeed", "Nodes", "Switches"),
+    *("BlockName", "AggregatedBlock", "BlockIndex", "BlockSize", "BlockSizes", "BlockLevels"),
+)
+_FORMATS = "Give the output of `scontrol show topology`, a topology.conf or a topology.yaml."
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    nodes: list[str]
+    children: list[str]
+    place: str
+    level: int = 0
+    size: int = 0
+
+
+def parse_topologies(text: str, file: str) -> list[Topology]:
+    """Every topology in the text, the default one first."""
+    if re.search(r"^\s*-?\s*topology\s*:", text, re.MULTILINE):
+        return _from_yaml(text, file)
+    return [_from_lines(text, file)]
+
+
+def from_features(nodes: Iterable[Node], patterns: Sequence[str]) -> Topology:
+    """A tree with a leaf for each node feature that matches a pattern."""
+    racks: dict[str, list[str]] = {}
+    for node in nodes:
+        matching = (name for name in node.hardware.features if any(fnmatch.fnmatchcase(name, p) for p in patterns))
+        if rack := next(matching, None):
+            racks.setdefault(rack, []).append(node.name)
+    leaves = [_Entry(name, racks[name], [], "") for name in sorted(racks, key=hostlist.natural)]
+    return replace(_tree(leaves), source="features")
+
+
+def _from_lines(text: str, file: str) -> Topology:
+    switches: list[_Entry] = []
+    blocks: list[_Entry] = []
+    groups: list[_Entry] = []
+    sizes: list[int] = []
+    for number, line in _logical_lines(text):
+        place = f"{file}:{number}"
+        keys = _pairs(line, place)
+        nodes = _expand(keys.get("nodes", ""), place)
+        if "switchname" in keys:
+            children = _expand(keys.get("switches", ""), place)
+            switches.append(_Entry(keys["switchname"], nodes, children, place, level=_number(keys, "level", place)))
+        elif "blockname" in keys:
+            blocks.append(_Entry(keys["blockname"], nodes, [], place, size=_number(keys, "blocksize", place)))
+        elif name := keys.get("aggregatedblock"):
+            groups.append(_Entry(name, nodes, _expand(name, place), place, size=_number(keys, "blocksize", place)))
+        elif listed := keys.get("blocksizes") or keys.get("blocklevels"):
+            sizes = [Where(place).parse(parse_count, size) for size in listed.split(",")]
+        else:
+            raise InputError(
+                "this line names no switch and no block", "Start it with SwitchName= or BlockName=.", place
+            )
+        if switches and blocks:
+            raise InputError(
+                "switches and blocks are mixed", "Keep one topology to a file, or use topology.yaml.", place
+            )
+    return _blocks(blocks, groups, sizes) if blocks else _tree(switches)
+
+
+def _logical_lines(text: str) -> Iterable[tuple[int, str]]:
+    joined, start = "", 0
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        start = start if joined else number
+        joined += line.partition("#")[0].strip()
+        if joined.endswith("\\"):
+            joined = joined[:-1]
+        elif joined:
+            yield start, joined
+            joined = ""
+
+
+def _pairs(line: str, place: str) -> dict[str, str]:
+    pairs = {}
+    for word in re.sub(r"\s*=\s*(?!\w+=)", "=", line).split():
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise InputError(f"'{word[:40]}' is not Key=Value", _FORMATS, place)
+        if key.lower() not in map(str.lower, _KEYS):
+            raise InputError(f"unknown key '{key[:40]}'", suggest(key, _KEYS), place)
+        pairs[key.lower()] = value.strip('"')
+    return pairs
+
+
+def _number(keys: Mapping[str, str], key: str, place: str) -> int:
+    return Where(place).parse(lambda value: parse_count(value, least=0), keys.get(key, "0"))
+
+
+def _expand(text: str, place: str) -> list[str]:
+    try:
+        return [] if text == "(null)" else hostlist.expand(text)
+    except ValueError as error:
+        raise InputError(str(error), "Write a host list, such as gpu[01-04].", place) from None
+
+
+def _by_name(entries: Sequence[_Entry]) -> dict[str, _Entry]:
+    named: dict[str, _Entry] = {}
+    for entry in entries:
+        if (first := named.setdefault(entry.name, entry)) is not entry:
+            raise InputError(f"'{entry.name}' is defined twice, first at {first.place}", "Remove one.", entry.place)
+    return named
+
+
+def _tree(entries: Sequence[_Entry]) -> Topology:
+    named = _by_name(entries)
+    domains: dict[str, Domain] = {}
+
+    def build(entry: _Entry, above: tuple[str, ...]) -> Domain:
+        if entry.name in above or len(above) > 100:
+            loop = " -> ".join((*above, entry.name)[-8:])
+            raise InputError(f"the switches form a loop: {loop}", "Remove one of those links.", entry.place)
+        if entry.name not in domains:
+            for child in entry.children:
+                # scontrol repeats the nodes on upper switches, so an excerpt of its output can still be read.
+                if child not in named and not entry.nodes:
+                    raise InputError(f"the switch '{child}' is not defined", suggest(child, named), entry.place)
+            below = [build(named[child], (*above, entry.name)) for child in entry.children if child in named]
+            nodes = dict.fromkeys([*(node for child in below for node in child.nodes), *entry.nodes])
+            level = max([entry.level, *(child.level + 1 for child in below)])
+            domains[entry.name] = Domain(entry.name, level, tuple(nodes), tuple(child.name for child in below))
+        return domains[entry.name]
+
+    built = tuple(build(entry, ()) for entry in entries)
+    return Topology("tree" if built else "flat", built)
+
+
+def _blocks(blocks: Sequence[_Entry], groups: Sequence[_Entry], sizes: Sequence[int]) -> Topology:
+    _by_name(blocks)
+    sizes = sorted(set(sizes or [entry.size for entry in (*blocks, *groups) if entry.size]))
+    base = sizes[0] if sizes else min((len(block.nodes) for block in blocks if block.nodes), default=1)
+    if not groups:
+        # Slurm joins neighbouring base blocks, in the order of the file, into each larger size.
+        groups = [
+            _Entry(
+                hostlist.compress(names := [b.name for b in run]),
+                [n for b in run for n in b.nodes],
+                names,
+                "",
+                size=size,
+            )
+            for size in sizes[1:]
+            for start in range(0, len(blocks), max(size // base, 1))
+            if len(run := blocks[start : start + max(size // base, 1)]) > 1
+        ]
+    domains = {block.name: Domain(block.name, 0, tuple(dict.fromkeys(block.nodes))) for block in blocks}
+    top = {block.name: block.name for block in blocks}
+    for level, size in enumerate(sorted({group.size for group in groups}), 1):
+        for group in (group for group in groups if group.size == size and group.name not in domains):
+            members = [name for name in group.children if name in top]
+            children = tuple(dict.fromkeys(top[name] for name in members))
+            nodes = dict.fromkeys([*(node for child in children for node in domains[child].nodes), *group.nodes])
+            domains[group.name] = Domain(group.name, level, tuple(nodes), children)
+            top |= dict.fromkeys(members, group.name)
+    return Topology("block", tuple(domains.values()), block_sizes=tuple(sizes or [base]))
+
+
+def _from_yaml(text: str, file: str) -> list[Topology]:
+    data, where = parse_yaml(text, file)
+    if not isinstance(data, list):
+        raise where.expected("a list of topologies, each starting with `- topology: NAME`", data)
+    found = []
+    for index, item in enumerate(data):
+        at = where / index
+        keys = at.mapping(item, ("topology", "cluster_default", "tree", "block", "flat"))
+        if keys.get("tree"):
+            tree = (at / "tree").mapping(keys["tree"], ("switches",))
+            topology = _tree(_yaml_entries(tree.get("switches"), "switch", at / "tree" / "switches"))
+        elif keys.get("block"):
+            block = (at / "block").mapping(keys["block"], ("blocks", "block_sizes"))
+            listed = (at / "block" / "block_sizes").texts(block.get("block_sizes"))
+            sizes = [(at / "block" / "block_sizes").parse(parse_count, size) for size in listed]
+            topology = _blocks(_yaml_entries(block.get("blocks"), "block", at / "block" / "blocks"), [], sizes)
+        else:
+            topology = Topology()
+        is_default = (at / "cluster_default").parse(parse_flag, keys.get("cluster_default", False))
+        found.append((not is_default, replace(topology, name=(at / "topology").text(keys.get("topology")))))
+    return [topology for _, topology in sorted(found, key=lambda pair: pair[0])]
+
+
+def _yaml_entries(items: Any, kind: str, where: Where) -> list[_Entry]:
+    if not isinstance(items, list):
+        raise where.expected(f"a list, each item starting with `- {kind}: NAME`", items)
+    entries = []
+    for index, item in enumerate(items):
+        at = where / index
+        keys = at.mapping(item, (kind, "nodes", "children"))
+        nodes, children = (_expand(",".join((at / k).texts(keys.get(k))), str(at / k)) for k in ("nodes", "children"))
+        entries.append(_Entry((at / kind).text(keys.get(kind)), nodes, children, str(at)))
+    return entries

@@ -1,0 +1,87 @@
+"""Spells a fitted and placed job as sbatch directives, in the dialect that the site's profile asks for."""
+
+from __future__ import annotations
+
+from hpckit.backends.base import Directive
+from hpckit.model.site import Site
+from hpckit.model.units import slurm_size, slurm_time
+from hpckit.placement import hostlist
+from hpckit.planning.fit import Fit
+from hpckit.planning.place import Placement
+
+
+def directives(fit: Fit, placement: Placement, site: Site, *extra: Directive) -> tuple[Directive, ...]:
+    needs, shape, why = fit.needs, fit.shape, fit.reasons
+    per_node = shape.processes_per_node * shape.slots
+    named = {"account": needs.account, "qos": needs.qos, "licenses": needs.licenses}
+    found = [
+        Directive("partition", shape.partition, why.get("partition", "")),
+        *(Directive(name, value) for name, value in named.items() if value),
+        Directive("nodes", str(shape.nodes), why.get("nodes", "")),
+        *_gpus(fit, site),
+        Directive("ntasks-per-node", str(per_node), _why_processes(fit)),
+        Directive("cpus-per-task", str(shape.cpus), why.get("cpus", "")),
+        *_memory(fit, site, per_node),
+        Directive("time", slurm_time(-(-shape.time // 60) * 60), why.get("time", "")),
+        *([Directive("exclusive")] if needs.exclusive else []),
+        *_constraint(fit, placement),
+        *placement.directives,
+        *extra,
+    ]
+    own = dict((*site.profile.sbatch, *needs.sbatch))
+    if exclude := excluded(fit, placement, site):
+        reason = (
+            "; ".join(placement.notes) if placement.exclude else "an earlier attempt failed there" * bool(fit.avoid)
+        )
+        found.append(Directive("exclude", exclude, reason))
+    own.pop("exclude", None)
+    found = [directive for directive in found if directive.name not in own]
+    found += (Directive(name, value) for name, value in own.items())
+    return tuple(directive for directive in found if directive.name not in site.profile.drop)
+
+
+def excluded(fit: Fit, placement: Placement, site: Site) -> str:
+    users = dict((*site.profile.sbatch, *fit.needs.sbatch)).get("exclude", "")
+    return ",".join(filter(None, (hostlist.describe({*placement.exclude, *fit.avoid}), users)))
+
+
+def _why_processes(fit: Fit) -> str:
+    if fit.shape.slots > 1:
+        return "tasks that run side by side"
+    if fit.shape.launch == "single" or fit.needs.processes != fit.needs.gpus:
+        return ""
+    return f"one {'Dask worker' if fit.shape.launch == 'dask' else 'rank'} for each GPU"
+
+
+def _gpus(fit: Fit, site: Site) -> list[Directive]:
+    offer, flag = fit.offer, site.profile.gpu_flag
+    if offer is None or flag == "none":
+        return []
+    nodes = (site.nodes[name].hardware for name in fit.partition.nodes if name in site.nodes)
+    models = {gres.model for hardware in nodes for gres in hardware.gres if gres.name == offer.gres and gres.count}
+    # Naming the model keeps one job on one kind of GPU. Some sites refuse it, so it is left out where it says nothing.
+    count = fit.shape.gpus_per_node * fit.shape.slots * offer.units
+    value = f"{offer.model}:{count}" if offer.model and len(models) > 1 else str(count)
+    reason = fit.reasons.get("gpus", "")
+    if flag == "gres" or offer.gres != "gpu":
+        return [Directive("gres", f"{offer.gres}:{value}", reason)]
+    return [Directive(flag, value, reason)]
+
+
+def _memory(fit: Fit, site: Site, processes: int) -> list[Directive]:
+    memory, flag = fit.shape.memory, site.profile.memory_flag
+    if memory is None or flag == "none":
+        return []
+    memory *= fit.shape.slots
+    if flag == "mem-per-cpu":
+        memory = max(memory // (processes * fit.shape.cpus) >> 20, 1) << 20
+    return [Directive(flag, slurm_size(memory), fit.reasons.get("memory", ""))]
+
+
+def _constraint(fit: Fit, placement: Placement) -> list[Directive]:
+    feature = fit.offer.feature if fit.offer else ""
+    terms = list(filter(None, (fit.needs.constraint, feature, placement.constraint)))
+    if len(terms) > 1:
+        terms = [f"({term})" if "|" in term and "[" not in term else term for term in terms]
+    reason = "; ".join(placement.notes) if placement.constraint else "selects the GPU model" * bool(feature)
+    return [Directive("constraint", "&".join(terms), reason)] if terms else []

@@ -1,0 +1,74 @@
+"""Divides a step's tasks among jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from hpckit.model.site import Site
+from hpckit.model.units import human_time, plural
+from hpckit.planning.fit import Fit
+from hpckit.records.plan import StepPlan
+
+#: Tasks up to this long are packed unasked.
+SHORT = 300
+#: An automatic pack is this many jobs, unless they would each run longer than LONGEST_PACK.
+PACK_JOBS = 4
+LONGEST_PACK = 4 * 3600
+#: Up to this many multi-node tasks get a job and a pool each. More become an array, which shares its directives.
+PLACED_JOBS = 32
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One submission: tasks by index, the jobs of the array, and each job's share (None: all pull from all)."""
+
+    fit: Fit
+    indices: tuple[int, ...]
+    jobs: int
+    share: int | None = 1
+
+
+def divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iterator[Pack]:
+    count, shape, time = len(indices), fit.shape, fit.needs.time
+    can_pack = count > 1 and shape.launch == "single" and not step.checkpoint and not fit.needs.exclusive
+    if can_pack and step.pack is None and (time is None or time <= SHORT or site.backend == "local"):
+        yield _pull(indices, fit, site)
+        return
+    share = min(step.pack or 1, count) if can_pack else 1
+    if share > 1:
+        fit = _packed(fit, min(fit.room, share), share)
+    placed = shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
+    width = 1 if placed else site.max_array
+    for first in range(0, count, width * share):
+        own = tuple(indices[first : first + width * share])
+        yield Pack(fit, own, -(-len(own) // share), share)
+
+
+def narrow(pack: Pack, jobs: int) -> Pack:
+    """The part of a pack that fits into this many jobs; the rest stays due."""
+    if pack.jobs <= jobs:
+        return pack
+    return replace(pack, jobs=jobs, indices=pack.indices if pack.share is None else pack.indices[: jobs * pack.share])
+
+
+def _pull(indices: Sequence[int], fit: Fit, site: Site) -> Pack:
+    count = len(indices)
+    jobs = 1 if site.backend == "local" else min(PACK_JOBS, count, site.max_array)
+    slots = min(fit.room, -(-count // jobs))
+    jobs = min(jobs, -(-count // slots))
+    if fit.needs.time and site.backend != "local":
+        longest = min(LONGEST_PACK, fit.partition.max_time or LONGEST_PACK)
+        jobs = min(max(jobs, -(-count * fit.shape.time // (slots * longest))), site.max_array, count)
+    return Pack(_packed(fit, slots, -(-count // jobs)), tuple(indices), jobs, None)
+
+
+def _packed(fit: Fit, slots: int, tasks: int) -> Fit:
+    shape, rounds = fit.shape, -(-tasks // slots)
+    if fit.needs.time is None:
+        why = "the default; a job that nears it hands its other tasks on"
+        return replace(fit, shape=replace(shape, slots=slots), reasons={**fit.reasons, "time": why})
+    time = min(shape.time * rounds + 60, fit.partition.max_time or shape.time * rounds + 60)
+    why = f"{plural(rounds, 'round')} of {human_time(shape.time)}, and a minute to start"
+    packed = replace(shape, slots=slots, time=time, task_time=shape.time)
+    return replace(fit, shape=packed, reasons={**fit.reasons, "time": why})

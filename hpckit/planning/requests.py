@@ -1,0 +1,108 @@
+"""The job requests that hpckit makes: for a batch, for a helper, and for a user's own command."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hpckit.backends.base import Directive, JobRequest
+from hpckit.model.errors import InputError
+from hpckit.model.resources import Needs
+from hpckit.model.site import Site
+from hpckit.model.units import MIB, plural
+from hpckit.model.where import Where
+from hpckit.planning.directives import directives
+from hpckit.planning.fit import Fit, fit
+from hpckit.planning.packing import Pack
+from hpckit.planning.place import Placement
+from hpckit.records.layout import RunDir
+from hpckit.records.plan import RunPlan
+
+
+def batch_request(
+    run: RunDir, plan: RunPlan, step: str, number: int, pack: Pack, placement: Placement, site: Site
+) -> JobRequest:
+    shape = pack.fit.shape
+    extra = [Directive("no-requeue", reason="hpckit retries by itself, and knows why")]
+    if pack.jobs > 1:
+        why = "one job for each task" if pack.share == 1 else f"{len(pack.indices):,} tasks, packed"
+        extra.insert(0, Directive("array", f"0-{pack.jobs - 1}", why))
+    told = placement.notes if not (placement.exclude or placement.constraint) else ()
+    return JobRequest(
+        name=f"{plan.name}.{step}",
+        body=(f'{_runtime(plan)} job {shlex.join([str(run.path), step, str(number)])} "$@"',),
+        directives=directives(pack.fit, placement, site, *extra),
+        log=run.batch(step, number).path / "job-{index}.log",
+        jobs=pack.jobs,
+        cpus=shape.cpus * shape.processes * shape.slots,
+        gpus=shape.gpus_per_node * shape.nodes * shape.slots,
+        notes=(
+            f"hpckit run {run.name}, step {step}: {plural(len(pack.indices), 'task')}",
+            *_noted(*pack.fit.notes, *told),
+        ),
+    )
+
+
+def helper_fit(site: Site, like: Needs) -> Fit | None:
+    """Where a tiny job can advance the run. None if there is no such place, or it would be billed a whole node."""
+    profile = site.profile
+    if site.backend == "local" or not profile.submit_from_nodes:
+        return None
+    needs = Needs(cpus=1, memory=512 * MIB, time=300, account=like.account, partition=profile.service_partition)
+    shared = tuple(partition for partition in site.partitions if not partition.whole_nodes)
+    try:
+        return fit(needs, "single", site if profile.service_partition else replace(site, partitions=shared), Where())
+    except InputError:
+        return None
+
+
+def helper_request(run: RunDir, plan: RunPlan, helper: Fit, site: Site, delay: int = 0, due: float = 0) -> JobRequest:
+    """With a `delay`, the helper starts that much later, and acts as if it were at least `due`."""
+    extra = [Directive("begin", f"now+{delay}", "when the waiting job's pool is due for another look")] if delay else []
+    return JobRequest(
+        name=f"{plan.name}.helper",
+        body=(f"{_runtime(plan)} advance {shlex.quote(str(run.path))} {due:.0f}",),
+        directives=directives(replace(helper, reasons={}), Placement(), site, *extra),
+        log=run.helper_log,
+        notes=(f"hpckit run {run.name}: submits whatever is due, and exits",),
+    )
+
+
+def command_request(name: str, command: Sequence[str], sized: Fit, placement: Placement, site: Site) -> JobRequest:
+    """A script that needs nothing of hpckit."""
+    shape = sized.shape
+    body = ["set -euo pipefail", 'export OMP_NUM_THREADS="${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}"']
+    if shape.launch == "single":
+        body.append(shlex.join(command))
+    else:
+        # Slurm 22.05 and 23.02 do not pass --cpus-per-task on to srun.
+        launcher = f"srun --ntasks={shape.processes} --cpus-per-task={shape.cpus} --kill-on-bad-exit=1"
+        launcher += f" --mpi={shlex.quote(site.profile.mpi)}" if site.profile.mpi else ""
+        body += ["", *_RANKS, "", f'{launcher} bash -c "$rank" rank {shlex.join(command)}']
+    told = placement.notes if not (placement.exclude or placement.constraint) else ()
+    return JobRequest(name, tuple(body), directives(sized, placement, site), notes=_noted(*sized.notes, *told))
+
+
+_RANKS = (
+    'MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)',
+    "export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))",
+    "# Each rank sees all of its node's GPUs, which keeps NVLink usable, and has its own one first.",
+    "rank='export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS",
+    'IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-}"',
+    "if ((${#gpus[@]})); then",
+    "    first=$((LOCAL_RANK % ${#gpus[@]}))",
+    '    gpus=("${gpus[@]:first}" "${gpus[@]:0:first}")',
+    '    CUDA_VISIBLE_DEVICES=$(IFS=,; echo "${gpus[*]}")',
+    "fi",
+    'exec "$@"\'',
+)
+
+
+def _runtime(plan: RunPlan) -> str:
+    # -P keeps the submitting directory, and any module of the user's in it, off the import path.
+    return f"exec {shlex.quote(plan.python)} -P -m hpckit.runtime"
+
+
+def _noted(*notes: str) -> tuple[str, ...]:
+    return tuple(f"Note: {note}." for note in notes)

@@ -1,0 +1,269 @@
+"""Turns a workflow into the steps and tasks of a plan, checking all of it on the way."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hpckit.model.errors import InputError
+from hpckit.model.params import locate
+from hpckit.model.resources import Resources, parse_needs
+from hpckit.model.shell import fill_command
+from hpckit.model.template import as_text, fill, names_in
+from hpckit.model.textfile import missing_file
+from hpckit.model.where import Where, parse_count, parse_whole
+from hpckit.model.workflow import LAUNCHES, Step, Workflow, parse_checkpoint
+from hpckit.planning import graph
+from hpckit.planning.calls import check_call, split_call
+from hpckit.planning.scope import Scope
+from hpckit.planning.sweep import MAX_TASKS, check_room, digest, expand_sweep, task_keys
+from hpckit.records.code import Code
+from hpckit.records.layout import RunDir
+from hpckit.records.plan import RunPlan, StepPlan, TaskPlan, Variant
+
+STAGE_OPTIONS = ("variables", "chunks", "shards")
+
+
+@dataclass(frozen=True)
+class Outside:
+    """The only ways in which planning learns of files."""
+
+    table: Callable[[Path], list[dict[str, Any]]]
+    stamp: Callable[[str], str]
+    source: Callable[[Path, str], ast.Module | None]
+    code: Callable[[Path, Sequence[str], Sequence[str]], Code]
+
+
+def plan_steps(workflow: Workflow, base: RunPlan, run: RunDir, outside: Outside) -> tuple[RunPlan, list[Code]]:
+    """`base` with the workflow's steps, and the code that they need copied."""
+    steps: dict[str, StepPlan] = {}
+    plan = replace(base, steps=steps)
+    codes = []
+    for name, edges in graph.order_steps(workflow, plan.params).items():
+        planner = _StepPlanner(workflow, name, edges, plan, run, outside)
+        steps[name], code = planner.build()
+        codes.append(code)
+    versions = {name: version for code in codes for name, version in code.versions.items()}
+    return replace(plan, versions={**plan.versions, **versions}), codes
+
+
+@contextmanager
+def blame(where: Where) -> Iterator[None]:
+    """Give an error that has no place this one."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(error.cause, error.remedy, error.place or str(where)) from None
+
+
+@dataclass
+class _StepPlanner:
+    workflow: Workflow
+    name: str
+    edges: graph.Edges
+    plan: RunPlan
+    run: RunDir
+    outside: Outside
+
+    @property
+    def step(self) -> Step:
+        return self.workflow.steps[self.name]
+
+    @property
+    def where(self) -> Where:
+        return self.workflow.where / "steps" / self.name
+
+    def early(self, key: str) -> Any:
+        return graph.early_value(getattr(self.step, key), self.plan.params, self.where / key)
+
+    def build(self) -> tuple[StepPlan, Code]:
+        draft = self.draft()
+        graph.check_names(self.workflow, self.name, [*self.plan.params, *draft.tasks[0].params])
+        scopes = [Scope(self.run, self.plan, draft, index) for index in range(len(draft.tasks))]
+        self.check_outputs(scopes)
+        if draft.kind == "run":
+            self.check_command(draft.action, scopes)
+        elif draft.kind == "stage":
+            (self.where / "args").mapping(draft.args, STAGE_OPTIONS)
+        code = self.code(draft, scopes)
+        variants, chosen = self.variants(scopes)
+        parts, fingerprints = self.fingerprints(draft, code, scopes)
+        tasks = tuple(
+            TaskPlan(t.key, t.params, *rest) for t, *rest in zip(draft.tasks, fingerprints, chosen, strict=True)
+        )
+        return replace(draft, tasks=tasks, variants=variants, code=code.digest, parts=parts), code
+
+    def draft(self) -> StepPlan:
+        step, edges, steps = self.step, self.edges, self.plan.steps
+        room = MAX_TASKS - sum(len(other.tasks) for other in steps.values())
+        family: str | None = None
+        tasks: tuple[TaskPlan, ...] = (TaskPlan("", {}),)
+        if edges.each:
+            family, tasks = steps[edges.each].family, steps[edges.each].tasks
+            check_room(len(tasks), room, self.where / "each")
+        elif step.sweep is not None:
+            with blame(self.where / "sweep"):
+                rows = expand_sweep(self.early("sweep"), self.table, room, self.where / "sweep")
+            family, tasks = self.name, tuple(map(TaskPlan, task_keys(rows), rows))
+        kind = next(kind for kind in ("run", "call", "stage") if getattr(step, kind) is not None)
+        return StepPlan(
+            name=self.name,
+            kind=kind,
+            action=getattr(step, kind),
+            tasks=tasks,
+            args=step.args,
+            inputs=dict(step.inputs),  # type: ignore[arg-type]  # a checked step holds a mapping
+            outputs=step.outputs,
+            env=step.env,
+            modules=tuple(step.modules),
+            container=step.container,
+            python=step.python,
+            devices=(self.where / "devices").choice(self.early("devices"), ("rotated", "fixed")),
+            pack=(self.where / "pack").parse(_pack, self.early("pack")),
+            checkpoint=parse_checkpoint(self.early("checkpoint"), self.where / "checkpoint"),
+            family=family,
+            parents=edges.parents,
+            paired=tuple(p for p in edges.parents if family and steps[p].family == family and p not in edges.after),
+        )
+
+    def table(self, file: str) -> list[dict[str, Any]]:
+        return self.outside.table(Path(locate(file, self.workflow.directory)))
+
+    def distinct(self, template: object, scopes: Sequence[Scope]) -> Sequence[Scope]:
+        """One scope for each different way in which the template is filled in."""
+        varying = [
+            n for n, _ in names_in(template, self.where) if n in scopes[0].step.tasks[0].params or n == "task.index"
+        ]
+        return (
+            list({repr([scope(name) for name in varying]): scope for scope in scopes}.values())
+            if varying
+            else scopes[:1]
+        )
+
+    def check_outputs(self, scopes: Sequence[Scope]) -> None:
+        for name, template in self.step.outputs.items():
+            for scope in self.distinct(template, scopes):
+                path = scope.text(template)
+                if not path or os.path.isabs(path) or os.path.normpath(path).split(os.sep)[0] == "..":
+                    wanted = "a path inside the task's own directory, such as result.dat"
+                    raise (self.where / "outputs" / name).expected(wanted, path)
+
+    def check_command(self, command: str, scopes: Sequence[Scope]) -> None:
+        if "((" in command or "<<" in command:  # only these can refuse a value
+            with blame(self.where / "run"):
+                for scope in self.distinct(command, scopes):
+                    fill_command(command, lambda name, scope=scope: 0 if "." in name else scope(name))  # type: ignore[misc]
+
+    def code(self, draft: StepPlan, scopes: Sequence[Scope]) -> Code:
+        directory, where = self.workflow.directory, self.where
+        listed = [
+            *graph.early_value(self.workflow.code, self.plan.params, self.workflow.where / "code"),
+            *self.early("code"),
+        ]
+        paths = [locate(as_text(path), directory) for path in listed]
+        targets = (
+            {scope.text(draft.action) for scope in self.distinct(draft.action, scopes)} if draft.kind == "call" else ()
+        )
+        modules = []
+        for target in sorted(targets):
+            modules.append(module := split_call(target, where / "call")[0])
+            own_software = draft.python or draft.container or draft.modules or "PYTHONPATH" in draft.env or paths
+            try:
+                source = self.outside.source(directory, module)
+            except ModuleNotFoundError:
+                if own_software:
+                    continue
+                remedy = f"Put {module.replace('.', '/')}.py beside the workflow, or install its package."
+                raise (where / "call").error(f"there is no module '{module}'", remedy) from None
+            if source:
+                check_call(source, target, draft.args, where)
+        with blame(where / "code"):
+            return self.outside.code(directory, modules, paths)
+
+    def variants(self, scopes: Sequence[Scope]) -> tuple[tuple[Variant, ...], list[int]]:
+        step, where = self.step, self.where
+        assert isinstance(step.resources, Resources)
+        template = {"resources": step.resources.given(), "launch": step.launch, "retries": step.retries}
+        names = [name for name, _ in names_in(template, where)]
+        numbers: dict[Variant, int] = {}
+        known: dict[str, int] = {}
+        chosen = []
+        for scope in scopes:
+            if (values := repr([scope(name) for name in names])) not in known:
+                filled = fill(template, scope)
+                variant = Variant(
+                    parse_needs(filled["resources"], where / "resources"),
+                    (where / "launch").choice(filled["launch"], LAUNCHES),
+                    (where / "retries").parse(parse_whole, filled["retries"]),
+                )
+                if step.stage is not None and variant.launch == "ranks":
+                    raise (where / "launch").error("a stage step cannot run as ranks", "Remove launch.")
+                known[values] = numbers.setdefault(variant, len(numbers))
+            chosen.append(known[values])
+        return tuple(numbers), chosen
+
+    def fingerprints(self, draft: StepPlan, code: Code, scopes: Sequence[Scope]) -> tuple[dict[str, str], list[str]]:
+        used, swept = graph.names_used(self.step), draft.tasks[0].params
+        parts = {
+            "its command": digest(
+                [draft.kind, draft.action, draft.args, draft.inputs, draft.outputs, self.step.launch]
+            ),
+            "its software": digest([draft.env, draft.modules, draft.container, draft.python]),
+            # Upgrading hpckit must not rerun finished work.
+            "its code": digest([code.digest, {name: v for name, v in code.versions.items() if name != "hpckit"}]),
+            **{
+                f"the param {name}": digest(v)
+                for name, v in self.plan.params.items()
+                if name in used and name not in swept
+            },
+        }
+        per_task = []
+        for name in filter(None, dict.fromkeys((self.edges.each, *self.edges.references))):
+            upstream = [task.fingerprint for task in self.plan.steps[name].tasks]
+            if draft.family and self.plan.steps[name].family == draft.family:
+                per_task.append(upstream)
+            else:
+                parts[f"the step {name}"] = digest(upstream)
+        stamps = [self.stamps(draft, scope) for scope in scopes]
+        common = digest(parts)
+        fingerprints = [
+            digest([common, task.params, stamps[i], [column[i] for column in per_task], "task.index" in used and i])
+            for i, task in enumerate(draft.tasks)
+        ]
+        return parts | {"an input": digest(sorted({stamp for own in stamps for stamp in own}))}, fingerprints
+
+    def stamps(self, draft: StepPlan, scope: Scope) -> list[str]:
+        wanted: list[tuple[Any, tuple[str, ...]]] = [(scope.input(name), ("inputs", name)) for name in draft.inputs]
+        if draft.kind == "stage" and not re.search(r"\{\{\s*(steps|task|outputs)\.", draft.action):
+            if not isinstance(source := scope.located(draft.action), str):
+                raise (self.where / "stage").expected("one file or URL", source)
+            wanted.append((source, ("stage",)))
+        stamps = []
+        for value, keys in wanted:
+            for location in _flat(value):
+                try:
+                    stamps.append(self.outside.stamp(location))
+                except OSError as error:
+                    at = replace(self.where, keys=(*self.where.keys, *keys))
+                    if isinstance(error, FileNotFoundError):
+                        raise missing_file(Path(location), str(at)) from None
+                    raise at.error(f"cannot read {location}: {error.strerror}", "Check its permissions.") from None
+        return stamps
+
+
+def _flat(value: Any) -> list[str]:
+    return [path for item in value for path in _flat(item)] if isinstance(value, list) else [value] if value else []
+
+
+def _pack(value: object) -> int | None:
+    words: Mapping[str, int | None] = {"auto": None, "true": None, "false": 1, "no": 1}
+    try:
+        return words[str(value).lower()] if str(value).lower() in words else parse_count(value)
+    except ValueError:
+        raise ValueError("auto, false, or the number of tasks for each job") from None

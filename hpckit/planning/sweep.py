@@ -1,0 +1,78 @@
+"""Expands a sweep into tasks, and gives each a lasting key."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hpckit.model.template import as_text
+from hpckit.model.where import Where, parse_whole
+from hpckit.model.workflow import check_variable
+
+#: For a whole workflow.
+MAX_TASKS = 200_000
+
+Table = Callable[[str], list[dict[str, Any]]]
+
+
+def expand_sweep(sweep: Any, table: Table, room: int, where: Where) -> list[dict[str, Any]]:
+    """Each task's values. `room` is how many more tasks the workflow may have."""
+    if isinstance(sweep, str):
+        rows = table(sweep)
+        check_room(len(rows), room, where)
+        for name in rows[0]:
+            check_variable(name, where)
+        return rows
+    if not isinstance(sweep, Mapping) or not sweep:
+        raise where.expected("names with their values, as in {depth: [2, 5]}, or a CSV file", sweep)
+    axes = {check_variable(name, where / name): _axis(values, where / name) for name, values in sweep.items()}
+    check_room(math.prod(map(len, axes.values())), room, where)
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def check_room(tasks: int, room: int, where: Where) -> None:
+    if tasks > room:
+        cause = f"{tasks:,} tasks here take the workflow past the limit of {MAX_TASKS:,}"
+        raise where.error(cause, "Let each task do more of the work, or split the sweep over several runs.")
+
+
+def task_keys(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    seen: Counter[str] = Counter()
+    keys = []
+    for row in rows:
+        key = slug(row)
+        seen[key.lower()] += 1  # some filesystems ignore case
+        keys.append(key if seen[key.lower()] == 1 else f"{key}+{seen[key.lower()]}")
+    return keys
+
+
+def slug(values: Mapping[str, Any]) -> str:
+    """`depth=2,mode=fast` where that is short and safe in a path; else what is safe of it, and a digest."""
+    plain = ",".join(f"{name}={as_text(value)}" for name, value in values.items())
+    if re.fullmatch(r"[\w.,=-]{1,64}", plain, re.ASCII):
+        return plain
+    return f"{re.sub(r'[^A-Za-z0-9_.,=-]+', '_', plain)[:40]}-{digest(values)[:8]}"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _axis(values: Any, where: Where) -> Sequence[Any]:
+    if isinstance(values, Mapping):
+        bounds = where.mapping(values, ("range",)).get("range")
+        numbers = [(where / "range").parse(parse_whole, n) for n in (bounds if isinstance(bounds, list) else [bounds])]
+        if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
+            raise (where / "range").expected("N, [start, stop] or [start, stop, step]", bounds)
+        values = range(*numbers)
+    if not isinstance(values, list | range):
+        raise where.expected("a list, or {range: N}", values)
+    if not values:
+        raise where.error("this sweep has no values", "Give it at least one.")
+    return values

@@ -1,0 +1,1 @@
+"""Every path and record of a run directory."""

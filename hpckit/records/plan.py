@@ -1,0 +1,103 @@
+"""What a run is to do, as it is stored.
+
+Steps keep their placeholders and each task keeps only its own values, so a sweep's record stays small however long
+the lists that its tasks refer to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpckit.model.profile import Profile
+from hpckit.model.resources import Needs
+from hpckit.model.workflow import Checkpointing
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How some of a step's tasks run. A step has several if these depend on its sweep."""
+
+    needs: Needs
+    launch: str = "single"
+    retries: int = 0
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    #: Names the task's directory. It comes from `params`, so it survives edits to the rest of the sweep.
+    key: str
+    params: Mapping[str, Any]
+    fingerprint: str = ""
+    variant: int = 0
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    name: str
+    #: run, call or stage.
+    kind: str
+    #: The command, the function or the source.
+    action: str
+    tasks: tuple[TaskPlan, ...]
+    variants: tuple[Variant, ...] = ()
+    args: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    modules: tuple[str, ...] = ()
+    container: str | None = None
+    python: str | None = None
+    devices: str = "rotated"
+    #: Tasks to a job; None lets the planner choose.
+    pack: int | None = None
+    checkpoint: Checkpointing | None = None
+    #: The step whose sweep gives this one its tasks, if there is a sweep.
+    family: str | None = None
+    #: Every step that this one waits for, and those among them of which task i waits for task i alone.
+    parents: tuple[str, ...] = ()
+    paired: tuple[str, ...] = ()
+    #: Names the run's copy of this step's code.
+    code: str | None = None
+    #: A digest of each thing that its fingerprints cover, to tell what changed.
+    parts: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """`steps` has parents before their children."""
+
+    name: str
+    label: str
+    directory: str
+    params: Mapping[str, Any]
+    steps: Mapping[str, StepPlan]
+    backend: str
+    cluster: str
+    profile: Profile
+    #: The Python that runs hpckit in the jobs.
+    python: str
+    versions: Mapping[str, str] = field(default_factory=dict)
+    commit: str | None = None
+    #: The outside files and folders that the run reads.
+    inputs: tuple[str, ...] = ()
+
+    def parents_of(self, step: StepPlan, index: int) -> Iterator[tuple[StepPlan, range]]:
+        """The tasks that one task waits for."""
+        for name in step.parents:
+            parent = self.steps[name]
+            yield parent, range(index, index + 1) if name in step.paired else range(len(parent.tasks))
+
+
+@dataclass(frozen=True)
+class Head:
+    """The one record of a run that the user's commands replace."""
+
+    #: The workflow file, or the directory of a workflow that was built in Python.
+    source: str
+    plan: str
+    submitted: float
+    cancelled: bool = False
+    #: Step, then task key, then a batch number: attempts up to that batch no longer count.
+    redo: Mapping[str, Mapping[str, int]] = field(default_factory=dict)

@@ -1,0 +1,96 @@
+"""Starts an attempt's processes on the nodes of its job, in rank order, and waits for them."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from hpckit.backends.allocation import srun
+from hpckit.node import hardware, health
+from hpckit.node.signals import fork, send, supervise
+from hpckit.placement.devices import Binding, nearest_interface
+from hpckit.records import files
+from hpckit.records.batch import End, Start
+from hpckit.runtime.task import Task, deal_ranks
+
+Play = Callable[[str, Task], int]
+
+
+def run_ranks(task: Task, play: Play) -> int:
+    shape = task.batch.shape
+    address = take_address(task)
+    port = str(_free_port(address))
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=port, JAX_COORDINATOR_ADDRESS=f"{address}:{port}")
+    dealt = zip(_nodes(task), deal_ranks(shape.processes, shape.nodes), strict=True)
+    hosts = [node for node, ranks in dealt for _ in ranks]
+    started = _start(task, "rank", hosts, shape.cpus, task.plan.profile.mpi, play)
+    if saving := task.step.checkpoint:
+        # The runner's warning reaches this process alone. srun passes USR1 and USR2 on to every rank.
+        number = signal.Signals[f"SIG{saving.signal}"]
+        signal.signal(signal.SIGUSR1, lambda *_: [send(pid, number) for pid in started])
+    return supervise(started)
+
+
+def run_dask(task: Task, play: Play) -> int:
+    from hpckit.cluster.tls import write_keys
+
+    shape = task.batch.shape
+    write_keys(task.private)
+    address = take_address(task)
+    # The address is fixed first, so that the scheduler and the workers can start side by side.
+    os.environ["DASK_SCHEDULER_ADDRESS"] = f"tls://{address}:{_free_port(address)}"
+    nodes = _start(task, "node", _nodes(task), shape.cpus * shape.processes_per_node, "none", play)
+    head = fork(lambda: play("head", task))
+    return supervise([head, *nodes], leader=head)
+
+
+def take_address(task: Task, binding: Binding | None = None) -> str:
+    """Choose this process's interface, on its own node, since names differ from node to node."""
+    if task.plan.backend == "local":
+        return "127.0.0.1"
+    gpu = binding.gpus[0] if binding and binding.gpus else None
+    interface = nearest_interface(hardware.find_interfaces(task.plan.profile.interface), gpu)
+    os.environ.update(HPCKIT_INTERFACE=interface.name, HPCKIT_ADDRESS=interface.address)
+    return interface.address
+
+
+def gpu_fault(task: Task) -> End | None:
+    """The end of an attempt whose node fails the site's GPU check."""
+    check = task.plan.profile.gpu_check
+    if not check or not task.batch.shape.gpus_per_node or (said := health.gpu_fault(check)) is None:
+        return None
+    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    return End("failed", time.time(), "gpu", f"the GPU check failed on {node}: {said}", node)
+
+
+def check_gpus(task: Task) -> bool:
+    if fault := gpu_fault(task):
+        files.claim(task.mark("fault"), fault)
+    return fault is None
+
+
+def _nodes(task: Task) -> Sequence[str]:
+    return files.read_existing(task.mark("started"), Start).nodes
+
+
+def _start(task: Task, role: str, hosts: Sequence[str], cpus: int, mpi: str | None, play: Play) -> list[int]:
+    def here(index: int) -> int:
+        os.environ["HPCKIT_PROCESS"] = str(index)
+        return play(role, task)
+
+    def through_slurm() -> int:
+        command, env = srun(hosts, cpus, task.private / "hosts", mpi)
+        os.execvpe(command[0], [*command, task.plan.python, *task.argv(role)], env)
+
+    if task.plan.backend == "local":
+        return [fork(partial(here, index)) for index in range(len(hosts))]
+    return [fork(through_slurm)]
+
+
+def _free_port(address: str) -> int:
+    with socket.create_server((address, 0)) as probe:
+        return int(probe.getsockname()[1])

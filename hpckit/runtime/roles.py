@@ -1,0 +1,147 @@
+"""The processes of an attempt.
+
+task        the first one. It is the task itself, or it starts the others and waits for them
+rank        one of the processes of `launch: ranks`
+head, node  under `launch: dask`, the one that becomes the driver, and one on each node that becomes its workers
+call, driver, workers
+            the function, the scheduler with its client, and a node's workers, inside the step's own software
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from hpckit.model.errors import HpckitError
+from hpckit.model.secrets import redact
+from hpckit.node.binding import Share, apply_binding, set_threads
+from hpckit.node.context import Paused
+from hpckit.runtime import call, launch, software
+from hpckit.runtime.task import Task, deal_ranks, own_index
+
+#: The exit code of a task that paused.
+PAUSED = 75
+
+
+def play(role: str, task: Task) -> int:
+    """Play a role, tell the job's runner why if it fails, and give the exit code."""
+    try:
+        return _ROLES[role](task)
+    except Paused:
+        task.report("paused", "checkpoint", "saved a checkpoint")
+        # A rank that failed would take the others down before they have saved.
+        return 0 if task.batch.shape.launch == "ranks" else PAUSED
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr)
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except HpckitError as error:
+        print(redact(f"error: {error}"), file=sys.stderr)
+        task.report("failed", "error", str(error).partition("\n")[0])
+    except Exception as error:
+        print(redact(_traceback(error)), end="", file=sys.stderr)
+        reason = "out_of_memory" if isinstance(error, MemoryError) else "error"
+        task.report("failed", reason, f"{type(error).__name__}: {error}".partition("\n")[0][:500])
+    return 1
+
+
+def play_forked(task: Task) -> int:
+    """A forked process skips Python's own exit, on which a function's threads and exit handlers count."""
+    code = play("task", task)
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    return code
+
+
+def _traceback(error: BaseException) -> str:
+    """Without the frames that only led to the user's function."""
+    frames = error.__traceback__
+    while (
+        frames and frames.tb_next and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__)
+    ):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _task(task: Task) -> int:
+    os.environ.update(task.environment())
+    os.chdir(task.plan.directory)
+    os.environ["PWD"] = task.plan.directory
+    if task.batch.shape.launch == "ranks":
+        return launch.run_ranks(task, play)
+    if task.batch.shape.launch == "dask":
+        return launch.run_dask(task, play)
+    return _act(task)
+
+
+def _rank(task: Task) -> int:
+    shape, rank = task.batch.shape, own_index()
+    ranks = next(ranks for ranks in deal_ranks(shape.processes, shape.nodes) if rank in ranks)
+    local_rank, rotate = rank - ranks.start, task.step.devices == "rotated"
+    if local_rank == 0 and not launch.check_gpus(task):
+        return 1
+    launch.take_address(task, apply_binding(Share(local_rank, len(ranks), shape.cpus), together=True, rotate=rotate))
+    told = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": shape.processes, "LOCAL_WORLD_SIZE": len(ranks)}
+    told |= {"HPCKIT_RANK": rank, "HPCKIT_LOCAL_RANK": local_rank, "JAX_LOCAL_DEVICE_IDS": 0 if rotate else local_rank}
+    os.environ.update({name: str(value) for name, value in told.items()})
+    return _act(task)
+
+
+def _act(task: Task) -> int:
+    software.set_environment(task)
+    if task.step.kind == "run":
+        software.exec_command(task)
+    return _enter("call", task)
+
+
+def _node(task: Task) -> int:
+    if not launch.check_gpus(task):
+        return 1
+    set_threads(task.batch.shape.cpus)
+    software.set_environment(task)
+    return _enter("workers", task)
+
+
+def _head(task: Task) -> int:
+    software.set_environment(task)
+    return _enter("driver", task)
+
+
+def _enter(role: str, task: Task) -> int:
+    if software.has_own_python(task):
+        software.exec_python(task, role)
+    return _ROLES[role](task)
+
+
+def _call(task: Task) -> int:
+    call.open_imports(task)
+    call.heed_termination(task)
+    call.call(task)
+    return 0
+
+
+def _driver(task: Task) -> int:
+    from hpckit.runtime.on_dask import drive
+
+    return drive(task)
+
+
+def _workers(task: Task) -> int:
+    from hpckit.runtime.on_dask import serve
+
+    return serve(task)
+
+
+_ROLES: dict[str, Callable[[Task], int]] = {
+    "task": _task,
+    "rank": _rank,
+    "node": _node,
+    "head": _head,
+    "call": _call,
+    "driver": _driver,
+    "workers": _workers,
+}

@@ -1,0 +1,115 @@
+"""Enters a step's software: its `env`, `modules`, `container` and `python`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from hpckit.model.errors import InputError
+from hpckit.model.params import is_url, locate
+from hpckit.model.secrets import reveal
+from hpckit.model.shell import fill_command
+from hpckit.runtime.task import Task
+
+# A job has the `module` function only if the submitting shell exported it, and cron's does not.
+_LOAD_MODULES = """\
+if ! type module &>/dev/null; then
+    for init in "${MODULESHOME:-/usr/share/modules}/init/bash" /etc/profile.d/{modules,lmod,z00_lmod}.sh; do
+        [ -f "$init" ] && . "$init" && break
+    done
+fi
+"""
+
+
+def has_own_python(task: Task) -> bool:
+    """Whether the step's Python must be started afresh. Variables such as LD_LIBRARY_PATH act only at a start."""
+    step = task.step
+    return bool(step.python or step.container or step.modules or step.env)
+
+
+def set_environment(task: Task) -> None:
+    if task.step.code:
+        _extend_python_path(str(task.run.code(task.step.code)))
+    os.environ.update({name: task.text(template) for name, template in task.step.env.items()})
+
+
+def exec_python(task: Task, role: str) -> NoReturn:
+    """Become the step's own Python, playing `role`."""
+    python = task.text(task.step.python)
+    if python or task.step.container:
+        _extend_python_path(str(_library(task)))
+    if os.sep in python and not task.step.container:
+        python = locate(python, Path(task.plan.directory))
+    _exec(task, [python or ("python3" if task.step.container else task.plan.python), *task.argv(role)])
+
+
+def exec_command(task: Task) -> NoReturn:
+    """Become the bash that runs the step's command."""
+    with bash_command(task) as (command, _):
+        _exec(task, command)
+
+
+@contextmanager
+def bash_command(task: Task) -> Iterator[tuple[list[str], int]]:
+    """The words that run the step's command, and the descriptor that they read it from."""
+    if os.sep in (python := task.text(task.step.python)):
+        folder = os.path.dirname(locate(python, Path(task.plan.directory)))
+        os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", os.defpath)
+    # The script may hold credentials and be longer than an argument can, so it lives in a file with no name.
+    with tempfile.TemporaryFile() as script:
+        script.write(os.fsencode(fill_command(reveal(task.step.action), task.lookup) + "\n"))
+        script.seek(0)
+        os.set_inheritable(script.fileno(), True)
+        yield ["bash", "-euo", "pipefail", "-c", f". /dev/fd/{script.fileno()}", task.step.name], script.fileno()
+
+
+def _exec(task: Task, command: Sequence[str]) -> NoReturn:
+    if image := task.text(task.step.container):
+        command = [*_container(task), image if is_url(image) else locate(image, Path(task.plan.directory)), *command]
+    if modules := " ".join(map(task.text, task.step.modules)).split():
+        command = ["bash", "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a command would inherit that
+    sys.stdout.flush()
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as error:
+        raise InputError(
+            f"cannot start {command[0]}: {error.strerror}", "Check that the compute nodes have it."
+        ) from None
+
+
+def _container(task: Task) -> list[str]:
+    if task.plan.profile.container_command:
+        return list(task.plan.profile.container_command)
+    command = [next(filter(shutil.which, ("apptainer", "singularity")), "apptainer"), "exec"]
+    if task.batch.shape.gpus_per_node:
+        command.append("--rocm" if os.path.exists("/dev/kfd") else "--nv")
+    for folder in (task.run.path, task.plan.directory, _package().resolve()):
+        command += ["--bind", str(folder)]
+    return command
+
+
+def _package() -> Path:
+    return Path(__file__).parent.parent
+
+
+def _library(task: Task) -> Path:
+    """A folder that holds hpckit alone, so that another Python finds it without meeting this one's packages."""
+    library = task.run.library
+    library.mkdir(parents=True, exist_ok=True)
+    link = library / f".{os.urandom(4).hex()}"
+    link.symlink_to(_package().resolve())
+    link.replace(library / "hpckit")
+    return library
+
+
+def _extend_python_path(folder: str) -> None:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))

@@ -1,0 +1,1 @@
+"""Zarr stores: their layout, writing, staging and verifying. Nothing here knows of Slurm."""
