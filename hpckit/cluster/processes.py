@@ -60,7 +60,7 @@ def run_scheduler(address: str, keys: Path) -> int:
     async def serve() -> None:
         url = urlsplit(address)
         options: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0", "security": security(keys)}
-        async with Scheduler(host=url.hostname, port=url.port, protocol="tls", **options) as scheduler:
+        async with Scheduler(host=url.hostname, port=url.port or 0, protocol="tls", **options) as scheduler:
             _close_http(scheduler)
             await scheduler.finished()
 
@@ -140,3 +140,5 @@ def _close_http(server: Any) -> None:
 def _configure() -> None:
     dask.config.set(_SETTINGS)
     logging.getLogger("distributed").setLevel(logging.WARNING)
+    # A task's exception reaches the client, which prints it once and legibly.
+    logging.getLogger("distributed.worker").addFilter(lambda record: not str(record.msg).startswith("Compute Failed"))

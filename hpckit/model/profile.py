@@ -79,7 +79,8 @@ def read_profile(file: Path) -> Profile:
     if (version := (where / "version").parse(parse_count, keys.pop("version", 1))) > PROFILE_VERSION:
         raise (where / "version").error(f"this is a version {version} profile", "Upgrade hpckit to read it.")
     values = {key: readers[key](where / key, value) for key, value in keys.items() if value is not None}
-    return Profile(**{"name": file.stem} | values, file=str(file))
+    values.setdefault("name", file.stem)
+    return Profile(**values, file=str(file))
 
 
 def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:

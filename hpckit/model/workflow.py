@@ -103,7 +103,8 @@ def load(path: str | os.PathLike[str]) -> Workflow:
     keys = {key: value for key, value in where.mapping(data).items() if not key.startswith("x-")}
     where.mapping(keys, ("name", "params", "steps", "code"))
     default_name = re.sub(r"[^\w.-]+", "-", file.stem).strip(".-")[:64] or "workflow"
-    return Workflow(**{"name": default_name, "steps": {}} | keys, directory=file.parent, where=where)
+    keys = {"name": default_name, "steps": {}, **keys}
+    return Workflow(**keys, directory=file.parent, where=where)
 
 
 def check_variable(name: str, where: Where) -> str:

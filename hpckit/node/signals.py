@@ -82,27 +82,29 @@ def send(pid: int, number: int) -> None:
 
 
 def supervise(pids: Collection[int], leader: int | None = None, patience: float = 5) -> int:
-    """Wait for children that work together. Once one fails, or the `leader` ends, the others are stopped.
+    """Wait for children that work together, and give the exit code, as a shell would, of the first that failed.
 
-    Gives the exit code, as a shell would, of the first that failed.
+    When one fails, the others are asked to stop. When the `leader` ends, they have a while to do so unasked.
     """
     signals, running, code = Signals(), set(pids), 0
-    relayed, deadline = False, None
-    while running:
+    #: The signals still to send, each with its time.
+    due: list[tuple[float, int]] | None = None
+    relayed = False
+    while True:
         for pid, own in reap(running).items():
             running.remove(pid)
-            if deadline is None and (own or pid == leader):
-                code, deadline = 128 - own if own < 0 else own, time.monotonic() + patience
-        if deadline is not None and time.monotonic() > deadline:
+            if due is None and (own or pid == leader):
+                code, first = 128 - own if own < 0 else own, time.monotonic() + patience * (pid == leader)
+                due = [(first, signal.SIGTERM), (first + patience, signal.SIGKILL)]
+        if not running:
+            return code
+        number = due.pop(0)[1] if due and time.monotonic() >= due[0][0] else None
+        if signals.stopped and not relayed:
+            relayed, number = True, number or signal.SIGTERM
+        if number:
             for pid in running:
-                send(pid, signal.SIGKILL)
-        elif not relayed and (signals.stopped or (deadline is not None and code)):
-            relayed = True
-            for pid in running:
-                send(pid, signal.SIGTERM)
-        if running:
-            signals.sleep(None if deadline is None else 0.2)
-    return code
+                send(pid, number)
+        signals.sleep(due[0][0] - time.monotonic() if due else None)
 
 
 def _flush() -> None:

@@ -61,7 +61,7 @@ def fit(needs: Needs, launch: str, site: Site, where: Where, boost: Boost | None
         try:
             fits += _fits(needs, launch, partition, site, boost or Boost())
         except _UnfitError as error:
-            problems.append((partition.name, *error.args))
+            problems.append((partition.name, error.args[0], error.args[1]))
     if not fits:
         raise _impossible(problems, launch, where)
     best = min(fits, key=lambda option: _merit(option, site))

@@ -94,9 +94,8 @@ class _StepPlanner:
         code = self.code(draft, scopes)
         variants, chosen = self.variants(scopes)
         parts, fingerprints = self.fingerprints(draft, code, scopes)
-        tasks = tuple(
-            TaskPlan(t.key, t.params, *rest) for t, *rest in zip(draft.tasks, fingerprints, chosen, strict=True)
-        )
+        rows = zip(draft.tasks, fingerprints, chosen, strict=True)
+        tasks = tuple(TaskPlan(task.key, task.params, fingerprint, variant) for task, fingerprint, variant in rows)
         return replace(draft, tasks=tasks, variants=variants, code=code.digest, parts=parts), code
 
     def draft(self) -> StepPlan:

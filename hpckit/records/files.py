@@ -56,7 +56,7 @@ def read(path: Path, kind: type[T]) -> T | None:
             data = json.loads(path.read_bytes())
             if data["format"] > FORMAT:
                 raise HpckitError("a newer hpckit wrote this run", "Upgrade hpckit to open it.", str(path))
-            return typing.cast(T, _decoder(kind)(data))
+            return typing.cast(T, _decoder(typing.cast(Any, kind))(data))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (ValueError, KeyError, TypeError, AttributeError):

@@ -31,7 +31,12 @@ def run_ranks(task: Task, play: Play) -> int:
     if saving := task.step.checkpoint:
         # The runner's warning reaches this process alone. srun passes USR1 and USR2 on to every rank.
         number = signal.Signals[f"SIG{saving.signal}"]
-        signal.signal(signal.SIGUSR1, lambda *_: [send(pid, number) for pid in started])
+
+        def relay(*_: object) -> None:
+            for pid in started:
+                send(pid, number)
+
+        signal.signal(signal.SIGUSR1, relay)
     return supervise(started)
 
 

@@ -66,7 +66,7 @@ class StoreWriter:
 
     def write_array(self, name: str, data: NDArray[Any]) -> list[FileRecord]:
         spec = self.array(name)
-        return [self.write_shard(name, index, data[(*spec.region(index), ...)]) for index in spec.shard_indices()]
+        return [self.write_shard(name, index, np.asarray(data[spec.region(index)])) for index in spec.shard_indices()]
 
     def publish(self, records: Iterable[FileRecord]) -> Path:
         files: dict[str, FileRecord] = {}

@@ -75,9 +75,8 @@ def march(
     blue and the opacity of one step for values from -1 to 1.
     """
     half = (len(table) - 1) / 2
-    for row, column in np.ndindex(image.shape[:2]):
-        red = green = blue = 0.0
-        clear = 1.0
+    for row, column in np.ndindex(image.shape[0], image.shape[1]):
+        red, green, blue, clear = 0.0, 0.0, 0.0, 1.0
         origin = origins[row, column]
         distance, end = spans[row, column, 0] + STEP / 2, spans[row, column, 1]
         while distance < end and clear > _OPAQUE:
@@ -86,7 +85,8 @@ def march(
             if not visible[int(z) // BRICK, int(y) // BRICK, int(x) // BRICK]:
                 continue
             entry = int((min(max(_sample(volume, z, y, x), -1.0), 1.0) + 1) * half + 0.5)
-            if (opacity := table[entry, 3]) > 0:
+            opacity = table[entry, 3]
+            if opacity > 0:
                 weight = clear * opacity * _light(volume, z, y, x, lamp)
                 red += weight * table[entry, 0]
                 green += weight * table[entry, 1]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import av
 import numpy as np
@@ -14,7 +14,9 @@ from PIL import Image
 
 import hpckit
 from hpckit.apps import explain_device
-from hpckit.apps.render.scene import draw
+from hpckit.apps.render.scene import draw, scales, value_range
+
+R = TypeVar("R")
 
 
 def render_movie(
@@ -42,15 +44,14 @@ def render_movie(
     folder.mkdir(parents=True, exist_ok=True)
     print(explain_device(ctx))
     walls = backdrop if backdrop and backdrop in group and group[backdrop].shape == group[variable].shape[1:] else None
-    render = partial(render_frame, field, variable, walls, size, folder)
+    ranges = list(_spread(ctx, partial(_range_of, field, variable), range(count)))
+    drawn = _spread(ctx, partial(_render_frame, field, variable, walls, size, folder), range(count), scales(ranges))
     ranks: set[int] = set()
 
     def finished() -> Iterator[Path]:
-        futures = ctx.client.map(render, range(count), pure=False) if ctx.client else None
-        for index in range(count):
-            path, rank = futures[index].result() if futures else render(index)
+        for done, (path, rank) in enumerate(drawn, 1):
             ranks.add(rank)
-            ctx.progress(index + 1, count, "frames")
+            ctx.progress(done, count, "frames")
             yield path
 
     encode(finished(), Path(out), size, fps)
@@ -58,8 +59,19 @@ def render_movie(
     return {"frames": count, "workers": len(ranks)}
 
 
-def render_frame(
-    field: str, variable: str, backdrop: str | None, size: int, folder: Path, index: int
+def _spread(ctx: hpckit.Context, function: Callable[..., R], *arguments: Iterable[Any]) -> Iterator[R]:
+    """`map`, on the workers if there are any."""
+    if ctx.client is None:
+        return map(function, *arguments)
+    return (future.result() for future in ctx.client.map(function, *arguments, pure=False))
+
+
+def _range_of(field: str, variable: str, index: int) -> float:
+    return value_range(hpckit.open_store(field, check=False)[variable][index])
+
+
+def _render_frame(
+    field: str, variable: str, backdrop: str | None, size: int, folder: Path, index: int, scale: float
 ) -> tuple[Path, int]:
     """Gives the frame's file, and the rank that drew it."""
     group = hpckit.open_store(field, check=False)
@@ -67,7 +79,7 @@ def render_frame(
     if backdrop:
         walls = np.asarray(group[backdrop][:], np.float32)
         walls = (walls - walls.min()) / (np.ptp(walls) or 1)
-    image = draw(np.asarray(group[variable][index], np.float32), walls, size, _caption(group, index))
+    image = draw(np.asarray(group[variable][index], np.float32), scale, walls, size, _caption(group, index))
     path = folder / f"{index:05}.png"
     image.save(path, compress_level=1)
     return path, hpckit.Context.current().rank

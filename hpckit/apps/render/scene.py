@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,8 +67,8 @@ class Camera:
         return float(x), float(y)
 
 
-def draw(volume: Floats, backdrop: Floats | None, size: int, caption: str) -> Image.Image:
-    """`volume` is scaled to its own range and cut open. `backdrop`, from 0 to 1, shades the walls of what is left."""
+def draw(volume: Floats, scale: float, backdrop: Floats | None, size: int, caption: str) -> Image.Image:
+    """`volume` is cut open and coloured from -`scale` to `scale`. `backdrop`, from 0 to 1, shades the walls."""
     camera = Camera(volume.shape, size)
     origins, spans = camera.rays()
     forward, right, down = camera.axes
@@ -78,7 +79,7 @@ def draw(volume: Floats, backdrop: Floats | None, size: int, caption: str) -> Im
     middle = volume.shape[1] // 2
     spans[..., 0] = np.maximum(spans[..., 0], (middle - origins[..., 1]) / forward[1])
     half = np.nan_to_num(volume[:, : middle + 2], nan=0, posinf=0, neginf=0)
-    half /= value_range(half) or 1
+    half /= scale or 1
     lamp = forward + 0.6 * down + 0.4 * right
     table = _transfer_function(max(volume.shape))
     march(half, brick_peaks(half) > _THRESHOLD, table, origins, forward, spans, lamp / np.linalg.norm(lamp), pixels)
@@ -95,9 +96,18 @@ def draw(volume: Floats, backdrop: Floats | None, size: int, caption: str) -> Im
 
 def value_range(volume: Floats) -> float:
     """A magnitude that a few cells exceed. The very largest, next to a source, would leave all else dark."""
-    magnitudes = np.abs(volume[::2, ::2, ::2]).ravel()
+    magnitudes = np.abs(np.nan_to_num(volume[::2, ::2, ::2], posinf=0, neginf=0)).ravel()
     active = magnitudes[magnitudes > 0.02 * magnitudes.max()]
-    return float(np.quantile(active, 0.97)) if active.size else float(np.abs(volume).max())
+    return float(np.quantile(active, 0.97)) if active.size else 0.0
+
+
+def scales(ranges: Sequence[float]) -> list[float]:
+    """Each frame's colour scale: its own range, which follows a wave as it spreads and fades.
+
+    Spreading alone dims a wave as 1/t. A frame far dimmer than that holds only what is left over, and stays dim.
+    """
+    ages = np.arange(1, len(ranges) + 1)
+    return [float(scale) for scale in np.maximum(ranges, 0.45 * np.quantile(ages * ranges, 0.65) / ages)]
 
 
 def _transfer_function(cells: int) -> Floats:

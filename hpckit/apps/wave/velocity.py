@@ -53,7 +53,8 @@ class Model:
         """Those planes of a cubic grid, in m/s. A plane's values do not depend on which others are asked for."""
         array = hpckit.open_store(self.store, check=False)[self.variable]
         weights = [_weights(positions, grid) for positions in self.positions]
-        lower, upper, fraction = (part[planes.start : planes.stop] for part in weights[0])
+        own = slice(planes.start, planes.stop)
+        lower, upper, fraction = weights[0][0][own], weights[0][1][own], weights[0][2][own]
         first, last = int(min(lower.min(), upper.min())), int(max(lower.max(), upper.max()))
         block = _unpack(array, _select(array, self.axes, slice(first, last + 1))) * np.float32(self.scale)
         for axis, (below, above, part) in enumerate([(lower - first, upper - first, fraction), *weights[1:]]):

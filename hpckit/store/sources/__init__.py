@@ -53,7 +53,8 @@ def _open(location: str, spool: Path, stack: ExitStack) -> Dataset:
         import zarr
 
         return read_zarr(zarr.open(location, mode="r"))
-    file = stack.enter_context(_open_remote(location, spool, stack) if is_url(local) else Path(local).open("rb"))
+    file = _open_remote(location, spool, stack) if is_url(local) else Path(local).open("rb")  # noqa: SIM115
+    stack.enter_context(file)
     magic = file.read(8)
     file.seek(0)
     if magic.startswith(b"\x93NUMPY"):

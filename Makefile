@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test test-full lint bench
+
+install: .venv/installed
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[apps,nvidia,dev]'
+	touch $@
+
+demo: install
+	@$(BIN)/hpckit submit workflows/wave.yaml --local --wait --label demo >&2
+	@$(BIN)/python -c 'import hpckit; print(hpckit.open_run("wave.demo").outputs("render")[0]["movie"])'
+
+# The tests start the mini cluster themselves, and say so if they cannot.
+test: install
+	$(BIN)/python -m pytest
+
+test-full: install
+	$(BIN)/python -m pytest -m ''
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/placement.py $(CAPTURES)
