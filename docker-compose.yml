@@ -5,6 +5,8 @@ x-host: &host
   image: ${HPCKIT_IMAGE:?start the cluster with slurm/cluster up}
   init: true
   stop_grace_period: 1s
+  # Slurm's daemons close every possible descriptor when they restart, which takes seconds at Docker's own limit.
+  ulimits: {nofile: 16384}
   environment:
     CLUSTER_TOPOLOGY: ${HPCKIT_TOPOLOGY:-tree}
     CLUSTER_CGROUPS: ${HPCKIT_CGROUPS:-off}

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from hpckit.cluster.halo import Halo
     from hpckit.cluster.team import Team
     from hpckit.engine.prepare import Plan, plan
-    from hpckit.engine.run import Run, open_run, runs, submit
+    from hpckit.engine.run import Run, open_run, runs
+    from hpckit.engine.submit import submit
     from hpckit.model.errors import HpckitError, InputError, StoreError, UnreachableError
     from hpckit.model.params import Param
     from hpckit.model.profile import Profile
@@ -38,7 +39,8 @@ _HOMES = {
     "cluster.halo": "Halo",
     "cluster.team": "Team",
     "engine.prepare": "Plan plan",
-    "engine.run": "Run open_run runs submit",
+    "engine.run": "Run open_run runs",
+    "engine.submit": "submit",
     "model.errors": "HpckitError InputError StoreError UnreachableError",
     "model.params": "Param",
     "model.profile": "Profile",

@@ -9,7 +9,7 @@ import click
 from hpckit.cli.common import json_option, say, workflow_options
 from hpckit.cli.views import report, wait_and_report
 from hpckit.engine.prepare import plan
-from hpckit.engine.run import start
+from hpckit.engine.submit import start
 from hpckit.model.units import plural
 
 

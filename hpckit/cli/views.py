@@ -137,7 +137,7 @@ def _remark(tasks: Sequence[dict[str, Any]]) -> str:
     if "started" in task and "ended" in task:
         parts.append(human_time(task["ended"] - task["started"]))
     if "nodes" in task and not task["job"].startswith("local"):
-        parts.append(f"job {task['job']} on {hostlist.describe(task['nodes'])}")
+        parts.append(f"job {task['job']} on {hostlist.abridge(task['nodes'])}")
     if "placement" in task:
         parts.append(task["placement"]["message"])
     if "progress" in task:
@@ -155,7 +155,7 @@ def task_title(step: str, index: int, params: dict[str, Any]) -> str:
 
 
 def _failure(step: str, task: dict[str, Any]) -> list[str]:
-    where = f" on {hostlist.describe(task['nodes'])}" if task.get("nodes") else ""
+    where = f" on {hostlist.abridge(task['nodes'])}" if task.get("nodes") else ""
     lines = [f"{task_title(step, task['index'], task['params'])} {coloured('failed')}{where}: {task['message']}"]
     lines += (f"  | {line}" for line in task.get("log_tail", "").splitlines())
     return lines + ([f"  log: {task['log']}"] if task.get("log") else [])

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from hpckit.backends import process
 from hpckit.backends.base import Backend, BusyError
 from hpckit.engine.drafts import Draft, Drafter
-from hpckit.engine.observe import SHORT_GRACE, observe
+from hpckit.engine.observe import SHORT_GRACE, check_owner, observe
 from hpckit.engine.pools import pools_due, record_pool, tend_pools
 from hpckit.engine.state import RunState
 from hpckit.engine.submitter import Submitter
@@ -37,6 +37,7 @@ def advance(
     began, patience = time.time(), time.monotonic() + 2 * SHORT_GRACE
     while True:
         state = observe(run, backend, max_age=None)
+        check_owner(run, state.head)
         if state.unreachable:
             raise state.unreachable
         lost = [

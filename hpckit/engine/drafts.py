@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from hpckit.backends.base import Estimate, JobRequest, RefusedError
+from hpckit.backends.base import BusyError, Estimate, JobRequest, RefusedError
 from hpckit.engine.state import RunState, TaskState
 from hpckit.model.site import Site
 from hpckit.model.where import Where
@@ -154,6 +154,21 @@ class Drafter:
         elif parent.telling and pack.share == 1 and pack.indices == parent.indices:
             kind = "aftercorr"
         return Wait(kind, parent.step, parent.number)
+
+
+def try_out(draft: Draft, site: Site, estimate: Estimator) -> Estimate | None:
+    """Raises RefusedError only for a job that a real submission would be refused for."""
+    # One job of an array says as much, and does not count the whole array against the user's limit.
+    directives = tuple(directive for directive in draft.request.directives if directive.name != "array")
+    try:
+        return estimate(replace(draft.request, directives=directives))
+    except BusyError:
+        return None
+    except RefusedError as error:
+        # A trial fails also when nodes are merely down for now. The job itself would wait for them.
+        if "not available" in error.cause and draft.pack.fit.short_of_nodes(site):
+            return None
+        raise
 
 
 def _boost(task: TaskState, avoid: tuple[str, ...]) -> Boost:

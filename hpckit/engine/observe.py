@@ -6,7 +6,7 @@ the answer has really gone, and whatever it wrote has been seen.
 
 from __future__ import annotations
 
-import contextlib
+import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from hpckit.backends.base import Backend, token_of
 from hpckit.backends.slurm.parse import parse_last_words
 from hpckit.engine.state import RunState
 from hpckit.engine.verdict import verdict
-from hpckit.model.errors import UnreachableError
+from hpckit.model.errors import InputError, UnreachableError
 from hpckit.records import files
 from hpckit.records.batch import End, Job, Queue, Receipt
 from hpckit.records.layout import RunDir
@@ -33,13 +33,13 @@ def observe(
 ) -> RunState:
     """The queue's answer may be `max_age` seconds old; with None it is asked even if the records are complete.
 
-    `draft` stands in for the run's own head and plan.
+    `draft` stands in for the run's own head and plan. Another user's run is read from its records alone.
     """
     head, plan = draft or ((stored := run.read_head()), run.read_plan(stored.plan))
     steps = dict.fromkeys((*plan.steps, *files.list_folder(run.path / "batches")))
     state = RunState(run, head, plan, {step: read_entries(run, step) for step in steps})
     open_entries = [entry for entry in state.all_entries() if not entry.refresh().finished]
-    if not open_entries and max_age is not None:
+    if (not open_entries and max_age is not None) or head.user != os.getuid():
         return state.derive()
     receipts = {entry.batch.token: entry.job for entry in state.all_entries() if entry.job}
     asked = time.time()
@@ -52,12 +52,15 @@ def observe(
         except UnreachableError as error:
             state.unreachable = error
             return state.derive()
-    # Someone who may read the run but not write to it still gets its state.
-    with contextlib.suppress(PermissionError):
-        if max_age and asked:
-            files.publish(run.queue, Queue(asked, {token: tuple(state.jobs.get(token, ())) for token in covered}))
-        _settle(state, backend, [entry.refresh() for entry in open_entries], covered, asked)
+    if max_age and asked:
+        files.publish(run.queue, Queue(asked, {token: tuple(state.jobs.get(token, ())) for token in covered}))
+    _settle(state, backend, [entry.refresh() for entry in open_entries], covered, asked)
     return state.derive()
+
+
+def check_owner(run: RunDir, head: Head) -> None:
+    if head.user != os.getuid():
+        raise InputError(f"the run {run.name} belongs to another user", "Look with status, or give your own a --label.")
 
 
 def _by_token(jobs: Sequence[Job]) -> dict[str, list[Job]]:

@@ -29,7 +29,9 @@ def pools_due(state: RunState, now: float) -> Iterator[tuple[Entry, Pool | None]
         pool = files.read(entry.dir.pool, Pool)
         if pool is None:
             parents = (state.entries[wait.step][wait.number - 1] for wait in batch.waits)
-            if entry.job and all(parent.finished for parent in parents):
+            # A job that waits for nothing gets its record from its submitter, unless that died.
+            is_ours = batch.waits or now - batch.created > state.plan.profile.submit_grace
+            if entry.job and is_ours and all(parent.finished for parent in parents):
                 yield entry, None
         elif pool.nodes and now >= pool.until:
             yield entry, pool
@@ -57,11 +59,15 @@ def tend_pools(submitter: Submitter, now: float) -> None:
 def record_pool(submitter: Submitter, entry: Entry, draft: Draft, before: Pool | None = None) -> None:
     """Note a job's pool, and have a helper look at it when the job's patience is over."""
     now, needs, choice = time.time(), draft.pack.fit.needs, draft.placement.choice
-    if choice is None:
-        files.publish(entry.dir.pool, Pool("", now))
-        return
-    # A strict job may wait for days, so each look at it waits as long as all before it.
-    since = before.since if before else now
-    delay = max(needs.patience, round(now - since), 1)
-    helper = submitter.helper(needs, submitter.state.run.helper_token, delay=delay, due=now + delay + 1)
-    files.publish(entry.dir.pool, Pool(hostlist.describe(choice.pool), since, now + delay, helper))
+    pool = Pool("", now)
+    if choice:
+        # A strict job may wait for days, so each look at it waits as long as all before it.
+        since = before.since if before else now
+        delay = max(needs.patience, round(now - since), 1)
+        helper = submitter.helper(needs, submitter.state.run.helper_token, delay=delay, due=now + delay + 1)
+        pool = Pool(hostlist.describe(choice.pool), since, now + delay, helper)
+    if before:
+        files.publish(entry.dir.pool, pool)
+    # A job dismisses its helper as it starts, but it may have started already, or a rival caller been quicker.
+    if (not (before or files.claim(entry.dir.pool, pool)) or entry.refresh().started) and pool.helper:
+        submitter.backend.cancel([(pool.helper, None)])

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.backends import default_backend, open_backend
-from hpckit.backends.base import Backend, BusyError, Estimate
+from hpckit.backends.base import Backend, Estimate
 from hpckit.backends.slurm.script import render
-from hpckit.engine.drafts import Draft, Drafter
-from hpckit.engine.observe import observe
+from hpckit.engine.drafts import Draft, Drafter, try_out
+from hpckit.engine.observe import check_owner, observe
 from hpckit.engine.preview import describe_plan, plan_json, plan_notes
 from hpckit.engine.state import RunState, TaskState
 from hpckit.model import VERSION
@@ -117,7 +117,9 @@ def plan(
     )
     state, reasons = _compare(run, planned, source, backend, retry)
     drafts = tuple(Drafter(state, snapshot, backend.estimate, where=workflow.where).drafts())
-    return Plan(state, snapshot, drafts, reasons, _try_out(drafts, backend, workflow), tuple(codes), secrets, paths)
+    return Plan(
+        state, snapshot, drafts, reasons, _try_out(drafts, snapshot, backend, workflow), tuple(codes), secrets, paths
+    )
 
 
 def _concealed(step: Step, secrets: dict[str, str]) -> Step:
@@ -151,12 +153,14 @@ def _compare(
 ) -> tuple[RunState, dict[str, dict[str, int]]]:
     """The run as it would be under the new plan, and why each of its due tasks is due."""
     before = files.read(run.head, Head)
+    if before:
+        check_owner(run, before)
     old = run.read_plan(before.plan) if before else planned
     moved = old.backend != planned.backend
     if moved and not observe(run, open_backend(old.backend, old.profile, run.local_jobs)).finished:
         cause = f"the run {run.name} is still under way {'on this machine' if old.backend == 'local' else 'on Slurm'}"
         raise InputError(cause, "Wait for it, cancel it, or give another --label.")
-    head = Head(source, "", time.time(), redo=before.redo if before else {})
+    head = Head(source, "", time.time(), os.getuid(), redo=before.redo if before else {})
     state = observe(run, backend, draft=(head, planned))
     if state.unreachable:
         raise state.unreachable
@@ -195,22 +199,20 @@ def _due_reason(state: RunState, step: StepPlan, task: TaskState) -> str:
     return f"{' and '.join(changed) or 'a task before it'} changed"
 
 
-def _try_out(drafts: tuple[Draft, ...], backend: Backend, workflow: Workflow) -> dict[tuple[str, int], Estimate]:
+def _try_out(
+    drafts: tuple[Draft, ...], site: Site, backend: Backend, workflow: Workflow
+) -> dict[tuple[str, int], Estimate]:
     """Let the back end judge each step's job, so that none is refused after others were submitted."""
     estimates = {}
     tried: dict[str, int] = {}
     answers: dict[object, Estimate | None] = {}
     for draft in drafts:
         render(draft.request)  # refuses what cannot stand in a script
-        # One job of an array says as much, and does not count the whole array against the user's limit.
-        directives = tuple(directive for directive in draft.request.directives if directive.name != "array")
+        directives = draft.request.directives
         tried[draft.step] = tried.get(draft.step, 0) + (directives not in answers)
         if directives not in answers and tried[draft.step] <= MAX_TRIALS:
             with blame(workflow.where / "steps" / draft.step / "resources"):
-                try:
-                    answers[directives] = backend.estimate(replace(draft.request, directives=directives))
-                except BusyError:
-                    answers[directives] = None
+                answers[directives] = try_out(draft, site, backend.estimate)
         if estimate := answers.get(directives):
             estimates[draft.step, draft.number] = estimate
     return estimates

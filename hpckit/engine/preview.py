@@ -109,9 +109,11 @@ def _explanation(plan: Plan, job: Draft) -> list[str]:
     estimate = plan.estimates.get((job.step, job.number))
     if placement.aim and not job.waits and (plain := job.plain or (None if placement.exclude else estimate)):
         spanned = describe_spans(spans_of(plain.nodes, fit, plan.site), kind)
-        lines.append(f"plain sbatch would get {hostlist.describe(plain.nodes)}, on {spanned}")
+        lines.append(f"plain sbatch would get {hostlist.abridge(plain.nodes)}, on {spanned}")
     if job.waits:
         lines.append(f"starts after {', '.join(sorted({wait.step for wait in job.waits}))}")
+    elif not estimate and fit.short_of_nodes(plan.site):
+        lines.append("it has to wait for nodes that are down, drained or reserved")
     elif estimate:
         wait = estimate.start - time.time()
         lines.append(f"Slurm expects it to start {'now' if wait < ESTIMATE_SLACK else f'in {human_time(wait)}'}")

@@ -1,4 +1,7 @@
-"""The handle on a run. It needs only the run's directory, so any process can open one."""
+"""The handle on a run. It needs only the run's directory, so any process can open one.
+
+The planner is imported only by the methods that submit, so that `hpckit status` starts quickly.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,7 @@ from typing import Any
 
 from hpckit.backends import open_backend
 from hpckit.backends.base import Backend
-from hpckit.engine.advance import advance, needs_advance
-from hpckit.engine.drafts import Drafter
-from hpckit.engine.observe import observe
-from hpckit.engine.prepare import Plan, plan
+from hpckit.engine.observe import check_owner, observe
 from hpckit.engine.state import RunState
 from hpckit.engine.status import explain, logs_of, status_json
 from hpckit.model.errors import HpckitError, InputError, UnreachableError
@@ -24,10 +24,8 @@ from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.site import Site
 from hpckit.model.where import Where
-from hpckit.model.workflow import Workflow
 from hpckit.planning.scope import Scope
 from hpckit.records import files
-from hpckit.records.code import keep_code
 from hpckit.records.layout import RunDir, find_run, list_runs, run_root
 from hpckit.records.logs import tail
 
@@ -84,6 +82,8 @@ class Run:
 
     def advance(self, site: Site | None = None) -> RunState:
         """Submit whatever is due, once."""
+        from hpckit.engine.advance import advance
+
         return advance(self._dir, self._backend, self._secrets, site)
 
     def wait(self, timeout: float | None = None, *, check: bool = False, watcher: Watcher | None = None) -> str:
@@ -101,7 +101,7 @@ class Run:
 
     def cancel(self) -> str:
         """Stop every job of the run. Submitting the workflow again resumes it."""
-        if not self.observe().finished:
+        if not self._own_state().finished:
             files.publish(self._dir.head, replace(self._dir.read_head(), cancelled=True))
         deadline = time.monotonic() + CANCEL_PATIENCE
         state, pause = self.advance(), 0.1
@@ -112,9 +112,9 @@ class Run:
 
     def retry(self, steps: Collection[str] = (), resources: Resources | None = None) -> int:
         """Run the failed and cancelled tasks again, with `resources` laid over theirs. Gives how many."""
-        state = self.observe()
-        if state.unreachable:
-            raise state.unreachable
+        from hpckit.engine.drafts import Drafter, try_out
+
+        state = self._own_state()
         for name in steps:
             state.tasks_of(name)
         given = resources.given() if resources else {}
@@ -131,9 +131,9 @@ class Run:
                 planned[name] = replace(planned[name], variants=variants)
         if count:
             state.plan, state.head = replace(state.plan, steps=planned), replace(state.head, redo=redo, cancelled=False)
-            for draft in Drafter(state.derive(), self._backend.site(), self._backend.estimate).drafts():
-                if changes:
-                    self._backend.estimate(draft.request)  # a refusal must come before anything is changed
+            site = self._backend.site()
+            for draft in Drafter(state.derive(), site, self._backend.estimate).drafts() if changes else ():
+                try_out(draft, site, self._backend.estimate)  # a refusal must come before anything is changed
             files.publish(self._dir.head, replace(state.head, plan=self._dir.write_plan(state.plan)))
             self.advance()
         return count
@@ -170,9 +170,7 @@ class Run:
 
     def remove(self, dry_run: bool = False) -> int:
         """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""
-        state = self.observe()
-        if state.unreachable:
-            raise state.unreachable
+        state = self._own_state()
         if not state.finished or not all(entry.finished for entry in state.all_entries()):
             raise InputError(f"the run {self.name} is under way", f"Wait for it, or `hpckit cancel {self.name}` first.")
         for other in list_runs(self.dir.parent):
@@ -191,7 +189,17 @@ class Run:
         shutil.rmtree(trash)
         return size
 
+    def _own_state(self) -> RunState:
+        """For a change to the run, which takes its owner and an answer from the back end."""
+        state = self.observe()
+        check_owner(self._dir, state.head)
+        if state.unreachable:
+            raise state.unreachable
+        return state
+
     def _follow(self, timeout: float | None, watcher: Watcher | None) -> RunState:
+        from hpckit.engine.advance import needs_advance
+
         began = answered = time.monotonic()
         next_advance, local = 0.0, self.is_local
         while True:
@@ -228,38 +236,6 @@ def failure(state: RunState) -> HpckitError:
             cause = f"task {task.index} of {name} failed: {explain(state, state.plan.steps[name], task)}{log}"
             return HpckitError(cause, "Mend it and submit again, or use `hpckit retry`.", state.run.name)
     return HpckitError(f"the run was {state.state}", "Submit the workflow again to resume it.", state.run.name)
-
-
-def start(prepared: Plan) -> Run:
-    """Store a plan as its run's own, and submit what it needs."""
-    state, run = prepared.state, prepared.state.run
-    for code in prepared.codes:
-        keep_code(run, code)
-    files.publish(run.head, replace(state.head, plan=run.write_plan(state.plan)))
-    if run.path.parent.name == ".hpckit" and not (ignore := run.path.parent / ".gitignore").exists():
-        ignore.write_text("*\n")
-    handle = Run(run, prepared.secrets)
-    handle.advance(prepared.site if time.time() - state.head.submitted < 10 else None)
-    return handle
-
-
-def submit(
-    workflow: Plan | Workflow | str | os.PathLike[str],
-    params: Mapping[str, Any] | None = None,
-    *,
-    label: str | None = None,
-    site: SiteChoice = None,
-    local: bool = False,
-    retry: bool = False,
-    wait: bool = False,
-) -> Run:
-    """Submit what a workflow's run is missing, and return. A local run always waits."""
-    if not isinstance(workflow, Plan):
-        workflow = plan(workflow, params, label=label, site=site, local=local, retry=retry)
-    run = start(workflow)
-    if wait or run.is_local:
-        run.wait()
-    return run
 
 
 def open_run(run: str | os.PathLike[str] | None = None, *, site: SiteChoice = None) -> Run:

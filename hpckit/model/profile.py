@@ -63,7 +63,8 @@ def find_profile(site: str | os.PathLike[str] | None = None) -> Profile:
     if os.path.isfile(wanted) or os.sep in wanted or wanted.endswith((".yaml", ".yml")):
         return read_profile(Path(os.path.abspath(wanted)))
     for folder in profile_folders():
-        if os.path.isfile(file := folder / f"{wanted or 'site'}.yaml"):
+        # An empty file is what `hpckit site detect > FILE` sees of its own output.
+        if os.path.isfile(file := folder / f"{wanted or 'site'}.yaml") and file.stat().st_size:
             return read_profile(file)
     if wanted:
         known = [file.stem for folder in profile_folders() for file in sorted(folder.glob("*.yaml"))]

@@ -20,7 +20,17 @@ _HEREDOC = re.compile(r"""<<-?[ \t]*(?:'([^']*)'|"([^"]*)"|\\([\w.-]+)|([\w.-]+)
 _INTEGER = re.compile(r"-?\d+")
 #: What opens each kind of context, longest first, and what closes it.
 _OPENERS = {"$((": "math", "((": "math", "$(": "code", "(": "code", "${": "brace", "$'": "ansi", "'": "single"}
-_CLOSERS = {"math": "))", "code": ")", "tick": "`", "brace": "}", "ansi": "'", "single": "'", "double": '"'}
+_CLOSERS = {
+    "math": "))",
+    "code": ")",
+    "tick": "`",
+    "brace": "}",
+    "ansi": "'",
+    "single": "'",
+    "double": '"',
+    "term": ")",
+}
+_COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 
 
 @dataclass(frozen=True)
@@ -66,10 +76,21 @@ def _pasted(name: str, value: object, spot: _Spot) -> str | None:
     is_range = spot.context in ("code", "tick") and (spot.before.endswith("..") or spot.after.startswith(".."))
     if _INTEGER.fullmatch(text) and (is_range or spot.context == "math"):
         return text
-    if spot.context == "math":
-        # bash would run a command substitution that it finds in the variable's value.
+    # In arithmetic, bash would run a command substitution that it finds in a variable's value.
+    if spot.context == "math" or (_is_operand(spot) and not re.fullmatch(r"[\w .+-]*", text)):
         raise InputError(f"{{{{ {name} }}}} is {text!r} in shell arithmetic", "Give it a whole number.")
     return None
+
+
+def _is_operand(spot: _Spot) -> bool:
+    """Whether bash reads this as arithmetic without any (( )): in [[ a -gt b ]], a subscript, an offset or `let`."""
+    before, after = spot.before.rstrip("\"'"), spot.after.lstrip("\"'")
+    if before.count("[[") > before.count("]]"):
+        return bool(re.search(rf"{_COMPARISON}\s+\S*$", before) or re.match(rf"\S*\s+{_COMPARISON}\s", after))
+    subscript = re.search(
+        r"\$\{#?\w+(\[[^]]*|(\[.*\])?:([^-=?+}][^}]*)?)$|\$\[[^]]*$|\b(let|(declare|local) -i) [^;&|]*$", before
+    )
+    return bool(subscript or (re.search(r"\w\[[^]]*$", before) and re.match(r"[^[\s]*\]\+?=", after)))
 
 
 def _reference(variable: str, is_list: bool, spot: _Spot) -> str:
@@ -92,8 +113,7 @@ def _scan(text: str) -> tuple[_Spot, ...]:
         context, char = stack[-1], text[at]
         is_code = context in ("code", "tick")
         if char == _SLOT:
-            inner = "math" if context in ("code", "brace", "double") and _in_math(stack) else context
-            spots.append(_spot(text, at, inner))
+            spots.append(_spot(text, at, "math" if _in_math(stack) else context))
             at += 1
         elif char == "\\" and context != "single":
             at += 1 if text[at + 1 : at + 2] == _SLOT else 2
@@ -123,6 +143,9 @@ def _in_math(stack: list[str]) -> bool:
 
 def _open(text: str, at: int, stack: list[str]) -> int:
     """Enter the context that starts here, if one does. Gives the characters consumed."""
+    if text[at] == "(" and stack[-1] in ("math", "term"):
+        stack.append("term")
+        return 1
     for opener, context in (*_OPENERS.items(), ('"', "double"), ("`", "tick")):
         if text.startswith(opener, at) and (stack[-1] != "double" or opener in ("$((", "$(", "${", "`")):
             stack.append(context)

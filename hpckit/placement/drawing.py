@@ -11,7 +11,6 @@ from hpckit.placement import hostlist
 
 MAX_LINES = 60
 _BAR = 16
-_LIST_WIDTH = 44
 
 
 def draw_topology(topology: Topology, nodes: Mapping[str, Node], everything: bool = False) -> str:
@@ -40,7 +39,7 @@ def draw_topology(topology: Topology, nodes: Mapping[str, Node], everything: boo
             own = [node for node in domain.nodes if not nodes or node in nodes]
             children = [named[child] for child in domain.children if child in named]
             unfold = domain.level > floor and not seen.issuperset(domain.children)
-            detail = "" if unfold else _clip(hostlist.describe(own))
+            detail = "" if unfold else hostlist.abridge(own)
             if children and not unfold:
                 detail = (
                     plural(_leaves(domain, named), *leaf) if domain.level <= floor else "the same switches as above"
@@ -81,7 +80,3 @@ def _usage(names: Sequence[str], nodes: Mapping[str, Node]) -> str:
     bar = ("█" * round(_BAR * busy / total)).ljust(round(_BAR * (busy + free) / total), "░").ljust(_BAR, "·")
     out = f", {total - busy - free:,} out of use" if total > busy + free else ""
     return f"{bar} {free:,} GPUs free, {busy:,} busy{out}"
-
-
-def _clip(text: str) -> str:
-    return text if len(text) <= _LIST_WIDTH else text[: _LIST_WIDTH - 1] + "…"

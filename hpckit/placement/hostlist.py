@@ -65,5 +65,11 @@ def natural(name: str) -> list[tuple[int, str]]:
     return [(int(part), part) if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", name)]
 
 
+def abridge(names: Iterable[str], width: int = 44) -> str:
+    """For people to read."""
+    text = describe(names)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
 def describe(names: Iterable[str]) -> str:
     return compress(sorted(names, key=natural))

@@ -121,8 +121,22 @@ def _by_name(entries: Sequence[_Entry]) -> dict[str, _Entry]:
     return named
 
 
+def _without_uplinks(named: Mapping[str, _Entry]) -> dict[str, _Entry]:
+    """A dump of a fabric lists a cable at both its ends. The end that is further from the nodes is the parent."""
+    height: dict[str, int] = {}
+    reached = [name for name, entry in named.items() if not entry.children]
+    while reached:
+        height |= dict.fromkeys(reached, len(height))
+        reached = [name for name, e in named.items() if name not in height and not height.keys().isdisjoint(e.children)]
+
+    def is_uplink(name: str, other: str) -> bool:
+        return height.get(other, 0) > height.get(name, 0) and name in named[other].children
+
+    return {name: replace(e, children=[c for c in e.children if not is_uplink(name, c)]) for name, e in named.items()}
+
+
 def _tree(entries: Sequence[_Entry]) -> Topology:
-    named = _by_name(entries)
+    named = _without_uplinks(_by_name(entries))
     domains: dict[str, Domain] = {}
 
     def build(entry: _Entry, above: tuple[str, ...]) -> Domain:
@@ -140,7 +154,7 @@ def _tree(entries: Sequence[_Entry]) -> Topology:
             domains[entry.name] = Domain(entry.name, level, tuple(nodes), tuple(child.name for child in below))
         return domains[entry.name]
 
-    built = tuple(build(entry, ()) for entry in entries)
+    built = tuple(build(entry, ()) for entry in named.values())
     return Topology("tree" if built else "flat", built)
 
 

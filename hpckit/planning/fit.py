@@ -45,6 +45,11 @@ class Fit:
     notes: tuple[str, ...] = ()
     stranded: int = 0
 
+    def short_of_nodes(self, site: Site) -> bool:
+        """Whether so many suitable nodes are down, drained or reserved that the job has to wait for them."""
+        nodes = (site.nodes[name] for name in self.partition.nodes if name in site.nodes and name not in self.avoid)
+        return bool(self.hardware) and sum(n.open and n.hardware in self.hardware for n in nodes) < self.shape.nodes
+
 
 class _UnfitError(Exception):
     """A partition cannot take the job; the arguments are the key of `resources` at fault, and why."""

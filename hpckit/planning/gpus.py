@@ -81,7 +81,8 @@ def offers(hardware: Hardware, needs: Needs, profile: Profile) -> Iterator[GpuOf
         if needs.gpu_memory and (memory or 0) < needs.gpu_memory:
             continue
         if needs.gpu_memory and not gres.model and not feature:
-            feature = next((word for word in hardware.features if gpu_memory(word, Hardware(0, 0), profile)), "")
+            telling = (word for word in hardware.features if gpu_memory(word, Hardware(0, 0), profile) == memory)
+            feature = next(telling, "")
         if gres.name != "gpu":
             per_gpu = max(gres.count // max(hardware.count("gpu", model), 1), 1)
             if needs.gpu_share and (units := math.ceil(needs.gpu_share * per_gpu - 1e-9)) < per_gpu:

@@ -96,7 +96,7 @@ def _pooled(placement: Placement, choice: Choice, fit: Fit, site: Site) -> Place
     exclude = tuple(name for name in fit.partition.nodes if name not in inside)
     if not exclude:
         return placement
-    where = f"{hostlist.describe(choice.nodes)}, on {describe_spans(choice.spans, topology.kind)}"
+    where = f"{hostlist.abridge(choice.nodes)}, on {describe_spans(choice.spans, topology.kind)}"
     if placement.mode == "strict":
         note = f"the job waits for the best shape there is, such as {where}"
     else:
@@ -105,18 +105,18 @@ def _pooled(placement: Placement, choice: Choice, fit: Fit, site: Site) -> Place
     return replace(
         placement,
         choice=choice,
-        directives=_hints(fit, site, topology, choice.spans[-1]),
+        directives=_hints(fit, site, topology, choice.spans[-1], pooled=True),
         exclude=exclude,
         notes=(note,),
     )
 
 
-def _hints(fit: Fit, site: Site, topology: Topology, leaves: int) -> tuple[Directive, ...]:
+def _hints(fit: Fit, site: Site, topology: Topology, leaves: int, pooled: bool = False) -> tuple[Directive, ...]:
     count, patience = fit.shape.nodes, fit.needs.patience
     if topology.source != "slurm":
         return ()
     if topology.kind == "tree":
-        why = f"the fewest leaf switches that hold {count} such nodes"
+        why = f"the fewest leaf switches that hold {count} such nodes{' in the pool' * pooled}"
         if patience > site.max_switch_wait:
             why += f"; the site cuts the wait to {human_time(site.max_switch_wait)}"
         return (Directive("switches", f"{leaves}@{slurm_time(min(patience, site.max_switch_wait))}", why),)

@@ -63,7 +63,7 @@ def helper_request(run: RunDir, plan: RunPlan, helper: Fit, site: Site, delay: i
     return JobRequest(
         name=f"{plan.name}.helper",
         body=(f"{_runtime(plan)} advance {shlex.quote(str(run.path))} {due:.0f}",),
-        directives=directives(replace(helper, reasons={}), Placement(), site, *extra),
+        directives=directives(replace(helper, reasons={}), Placement(), site, *extra, Directive("open-mode", "append")),
         log=run.helper_log,
         notes=(f"hpckit run {run.name}: submits whatever is due, and exits",),
     )

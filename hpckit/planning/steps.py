@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -154,10 +155,10 @@ class _StepPlanner:
                     raise (self.where / "outputs" / name).expected(wanted, path)
 
     def check_command(self, command: str, scopes: Sequence[Scope]) -> None:
-        if "((" in command or "<<" in command:  # only these can refuse a value
-            with blame(self.where / "run"):
-                for scope in self.distinct(command, scopes):
-                    fill_command(command, lambda name, scope=scope: 0 if "." in name else scope(name))  # type: ignore[misc]
+        """Some places in a command cannot take every value."""
+        with blame(self.where / "run"):
+            for scope in self.distinct(command, scopes):
+                fill_command(command, partial(_known_now, scope))
 
     def code(self, draft: StepPlan, scopes: Sequence[Scope]) -> Code:
         directory, where = self.workflow.directory, self.where
@@ -254,6 +255,10 @@ class _StepPlanner:
                         raise missing_file(Path(location), str(at)) from None
                     raise at.error(f"cannot read {location}: {error.strerror}", "Check its permissions.") from None
         return stamps
+
+
+def _known_now(scope: Scope, name: str) -> Any:
+    return 0 if "." in name else scope(name)
 
 
 def _flat(value: Any) -> list[str]:

@@ -93,7 +93,7 @@ def module_source(directory: Path, module: str) -> ast.Module | None:
             return None  # a plain module may still offer one below it, as os does os.path
         files = [f for folder in folders for f in (Path(folder, part, "__init__.py"), Path(folder, f"{part}.py"))]
         origin = next((str(file) for file in files if file.is_file()), None)
-        if origin is None and not any(any(Path(folder).glob(f"{part}*")) for folder in folders):
+        if origin is None and not any(Path(f, part).is_dir() or any(Path(f).glob(f"{part}.*")) for f in folders):
             raise ModuleNotFoundError(module)
         folders = [str(below) for folder in folders if (below := Path(folder, part)).is_dir()]
     return _parse(Path(origin)) if origin and origin.endswith(".py") else None

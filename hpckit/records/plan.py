@@ -98,6 +98,8 @@ class Head:
     source: str
     plan: str
     submitted: float
+    #: The numeric id of its owner, who alone can see its jobs for certain.
+    user: int
     cancelled: bool = False
     #: Step, then task key, then a batch number: attempts up to that batch no longer count.
     redo: Mapping[str, Mapping[str, int]] = field(default_factory=dict)

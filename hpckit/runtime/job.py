@@ -44,7 +44,10 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     # Jobs that pull from one list start far apart, so that they seldom reach for the same task.
     first = allocation.index * len(own) // batch.jobs if batch.share is None else 0
     own = own[first:] + own[:first]
+    dismissed = _dismiss_timer(task, backend)
     fine = _gpus_work(slot, own) and _run_slots(slot, own)
+    if not dismissed:
+        _dismiss_timer(task, backend)  # its submitter may have noted it meanwhile
     cut_short = slot.signals.stopped and not (deadline and slot.signals.stopped > deadline - 2)
     if batch.packed and not cut_short:
         task.dir.farewell(allocation.index).touch()
@@ -78,12 +81,19 @@ def _holds_receipt(task: Task, allocation: Allocation) -> bool:
     return (files.read_existing(task.dir.receipt, Receipt).job or "").partition(";")[0] == allocation.job
 
 
+def _dismiss_timer(task: Task, backend: Backend) -> bool:
+    """Cancel the helper that was to look at this job's pool."""
+    pool = files.read(task.dir.pool, Pool) if task.batch.shape.placement != "any" else None
+    if pool and pool.helper:
+        with contextlib.suppress(UnreachableError):
+            backend.cancel([(pool.helper, None)])
+    return pool is not None
+
+
 def _describe_start(task: Task, allocation: Allocation, backend: Backend) -> Start:
     """The job's nodes in rank order, and the spans that it was granted."""
     if len(allocation.nodes) > 1:
         with contextlib.suppress(HpckitError):  # the job can run in Slurm's own order
-            if task.batch.jobs == 1 and (pool := files.read(task.dir.pool, Pool)) and pool.helper:
-                backend.cancel([(pool.helper, None)])
             topology = backend.site().topology(task.batch.shape.partition)
             routed = route_of(topology, allocation.nodes)
             nodes = tuple(rank_order(allocation.nodes, routed))

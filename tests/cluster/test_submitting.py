@@ -43,7 +43,7 @@ def test_what_plan_prints_is_what_is_submitted(mini):
     assert not mini.exists(".hpckit") and not mini.jobs()
     mini.finish()
     assert mini.read(".hpckit/flow.default/batches/a/1/job.sh") == job["script"]
-    assert mini.jobs("TimeLimit:|,NumNodes:|,MinMemory") == ["12:00:00|2|2G"]
+    assert mini.jobs("TimeLimit:|,NumNodes:|,MinMemory")[0] == "12:00:00|2|2G"
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_a_site_that_refuses_jobs_from_nodes_unannounced_loses_nothing(mini):
     [
         ("--mem=|--gres|--gpus", {"memory_flag": "none", "gpu_flag": "none"}),
         ("--mem=", {"memory_flag": "mem-per-cpu"}),
-        ("--gpus|--switches|--open-mode", {"gpu_flag": "gres", "drop": ["switches", "open-mode"]}),
+        ("--gpus|--switches|--no-requeue", {"gpu_flag": "gres", "drop": ["switches", "no-requeue"]}),
     ],
 )
 def test_the_profile_alone_adapts_a_workflow_to_a_site_rule(mini, rule, profile):
@@ -266,6 +266,18 @@ def test_another_user_can_read_the_status_of_a_live_run(mini):
     until(lambda: mini.json("status")["state"] == "running", "the task")
     shown = run([CLUSTER, "root", "login", "runuser", "-u", "stranger", "--", "hpckit", "status", directory]).stdout
     assert shown.startswith("flow.default: running")
-    mini.root("login", f"hpckit status '{directory}'")
+    # root may write to the run, and does not see the owner's jobs in its own queue.
+    assert mini.root("login", f"hpckit status '{directory}'").startswith("flow.default: running")
+    assert "another user" in mini.root("login", f"! hpckit wait '{directory}' 2>&1")
     mini.sh("touch go")
     assert only(mini.unattended(), "a")["attempts"] == 1 and mini.json("status")["state"] == "succeeded"
+
+
+def test_a_job_for_which_too_few_nodes_are_up_just_now_is_queued_and_explained(mini):
+    mini.drain("gpu03")
+    mini.write("flow.yaml", "steps: {a: {run: 'true', launch: ranks, resources: {gpus: 8}}}")
+    assert "has to wait for nodes" in mini.hpckit("plan", "flow.yaml").stdout
+    mini.hpckit("submit", "flow.yaml")
+    until(lambda: "waits for" in only(mini.json("status"), "a")["message"], "the reason")
+    mini.root("controller", "scontrol update node=gpu03 state=resume")
+    assert mini.json("wait")["state"] == "succeeded"

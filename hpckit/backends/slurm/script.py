@@ -15,7 +15,7 @@ _COLUMN = 38
 def directives_of(request: JobRequest) -> list[Directive]:
     directives = [Directive("job-name", request.name), *request.directives]
     if request.log:
-        directives += [Directive("output", _log_pattern(request.log, request.jobs)), Directive("open-mode", "append")]
+        directives.append(Directive("output", _log_pattern(request.log, request.jobs)))
     return directives
 
 

@@ -1,0 +1,143 @@
+"""What hpckit itself costs on the mini cluster, beside bare sbatch, submitit and Snakemake.
+
+    python benchmarks/overhead.py
+
+Every tool runs empty tasks that each leave a file, and is timed from a fresh process until it knows they are done.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CLUSTER = Path(__file__).resolve().parent.parent / "slurm/cluster"
+PEERS = "/shared/.peers"
+ROUNDS = 5
+SUBMITIT_TASKS = 100
+
+FILES = {
+    "chain.yaml": """
+steps:
+  a: {run: touch done/a}
+  b: {run: touch done/b, after: a}
+  c: {run: touch done/c, after: b}
+""",
+    "chain.sh": """
+a=$(sbatch --parsable -o /dev/null --wrap 'touch done/a')
+b=$(sbatch --parsable -o /dev/null -d afterok:$a --wrap 'touch done/b')
+sbatch -o /dev/null -d afterok:$b --wrap 'touch done/c'
+until [ -e done/c ]; do sleep 0.05; done
+""",
+    "Snakefile": """
+rule c:
+    input: "done/b"
+    output: "done/c"
+    shell: "touch {output}"
+rule b:
+    input: "done/a"
+    output: "done/b"
+    shell: "touch {output}"
+rule a:
+    output: "done/a"
+    shell: "touch {output}"
+""",
+    "work.py": "def empty(i):\n    open(f'done/{i}', 'x').close()\n",
+    "sweep.yaml": """
+params: {n: 1}
+steps: {a: {sweep: {i: {range: "{{ n }}"}}, call: "work:empty", args: {i: "{{ i }}"}}}
+""",
+    "with_submitit.py": f"""
+import submitit, work
+executor = submitit.SlurmExecutor("logs")
+executor.update_parameters(time=5)
+for job in executor.map_array(work.empty, range({SUBMITIT_TASKS})):
+    job.result()
+""",
+}
+SNAKEMAKE = (
+    f"{PEERS}/bin/snakemake --executor slurm --jobs 4 --latency-wait 5 --seconds-between-status-checks 1"
+    " --slurm-init-seconds-before-status-checks 1 --default-resources slurm_partition=gpu slurm_account=science"
+)
+
+
+def timed(command: str) -> tuple[float, float]:
+    """Seconds, and the peak memory in MiB."""
+    with tempfile.TemporaryFile() as log:
+        began = time.perf_counter()
+        child = subprocess.Popen(["sh", "-c", command], stdout=log, stderr=log)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds, child.returncode = time.perf_counter() - began, status
+        log.seek(0)
+        assert status == 0, log.read().decode()[-3000:]
+    return seconds, usage.ru_maxrss / 1024
+
+
+def trial(command: str, tasks: int) -> float:
+    """Run a tool in a new folder, on an idle cluster, and check that it did all the work."""
+    os.chdir(tempfile.mkdtemp(dir="/shared/.bench"))
+    os.mkdir("done")
+    for name, text in FILES.items():
+        Path(name).write_text(text)
+    while subprocess.run(["squeue", "-h"], capture_output=True, check=True).stdout:
+        time.sleep(0.2)
+    seconds = timed(command)[0]
+    assert len(os.listdir("done")) == tasks, command
+    print(f"{seconds:7.2f} s  {command[:70]}", file=sys.stderr)
+    return seconds
+
+
+def measure() -> None:
+    """Runs on the login node."""
+    chains = [(trial("sh chain.sh", 3), trial("hpckit submit chain.yaml --wait", 3)) for _ in range(ROUNDS)]
+    bare, chain = map(statistics.median, zip(*chains, strict=True))
+    starts = [(timed("python -c 'import distributed'")[0], timed("hpckit status")[0]) for _ in range(2 * ROUNDS)]
+    importing, status = map(statistics.median, zip(*starts, strict=True))
+    snakemake = trial(SNAKEMAKE, 3)
+    submitit = trial(f"{PEERS}/bin/python with_submitit.py", SUBMITIT_TASKS)
+    thousand = statistics.median(trial("hpckit submit sweep.yaml -p n=1000 --wait", 1000) for _ in range(3))
+    large = trial("hpckit submit sweep.yaml -p n=10000 --wait", 10000)
+    large_status, memory = max(timed("hpckit status"), timed("hpckit status --json"))
+    print(f"chain of three: sbatch {bare:.2f} s, hpckit {chain:.2f} s, Snakemake {snakemake:.1f} s")
+    print(f"submitit, {SUBMITIT_TASKS} tasks: {submitit:.1f} s; hpckit, 1,000: {thousand:.2f} s, 10,000: {large:.1f} s")
+    print(f"status: {status:.3f} s, import distributed: {importing:.3f} s")
+    print(f"status of 10,000 tasks: {large_status:.2f} s, {memory:.0f} MiB")
+    ratios = {
+        "chain_vs_sbatch": bare / chain,
+        "chain_vs_snakemake": snakemake / chain,
+        "tasks_vs_submitit": (submitit / SUBMITIT_TASKS) / (thousand / 1000),
+        "rate_at_10000_vs_1000": 10 * thousand / large,
+        "status_vs_import_distributed": importing / status,
+    }
+    print(json.dumps({name: round(ratio, 2) for name, ratio in ratios.items()}))
+
+
+def install_peers() -> None:
+    """The cluster's own network reaches nothing, so a container on the host's network fills its shared volume."""
+    if not subprocess.run([CLUSTER, "exec", "test", "-e", f"{PEERS}/bin/snakemake"], check=False).returncode:
+        return
+    host = subprocess.run([CLUSTER.with_name("engine"), "find"], capture_output=True, text=True, check=True).stdout
+    docker = ["docker", *(["--host", host.strip()] if host.strip() else [])]
+    image = subprocess.check_output([*docker, "inspect", "--format", "{{.Config.Image}}", "hpckit-login"], text=True)
+    trusted = Path(os.environ.get("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt"))
+    script = (
+        f"cat - /etc/ssl/certs/ca-certificates.crt > /tmp/ca && python3 -m venv {PEERS} &&"
+        f" PIP_CERT=/tmp/ca {PEERS}/bin/pip install -q submitit snakemake snakemake-executor-plugin-slurm"
+    )
+    command = [*docker, "run", "--rm", "-i", "--network=host", "--volumes-from=hpckit-login", image.strip()]
+    subprocess.run([*command, "sh", "-c", script], input=trusted.read_bytes() if trusted.exists() else b"", check=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--inside"]:
+        measure()
+    else:
+        subprocess.run([CLUSTER, "up"], check=True)
+        install_peers()
+        inside = "rm -rf .bench && mkdir .bench && python /opt/hpckit/benchmarks/overhead.py --inside"
+        sys.exit(
+            subprocess.run([CLUSTER, "exec", "sh", "-c", inside], stdin=subprocess.DEVNULL, check=False).returncode
+        )

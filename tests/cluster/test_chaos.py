@@ -1,0 +1,95 @@
+"""A sweep with dependants, under random kills of submitters, tasks, nodes and the controller.
+
+HPCKIT_CHAOS_SEED chooses another sequence of faults.
+"""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from tests.harness import only, root, until
+
+FLOW = """
+    params: {n: 1}
+    x-sturdy: &sturdy {retries: 50, resources: {gpus: 1}}
+    steps:
+      square:
+        <<: *sturdy
+        sweep: {i: {range: "{{ n }}"}}
+        run: echo torn > {{ outputs.x }}; sleep 1; echo $(( {{ i }} * {{ i }} )) > {{ outputs.x }}
+        outputs: {x: x}
+      double:
+        <<: *sturdy
+        each: square
+        pack: false
+        run: sleep 0.5; echo $(( 2 * $(cat {{ steps.square.x }}) )) > {{ outputs.x }}
+        outputs: {x: x}
+      total:
+        <<: *sturdy
+        run: cat {{ steps.double.x }} > {{ outputs.all }}
+        outputs: {all: all}
+    """
+
+SUCCESSES = """
+    import json, pathlib
+
+    found = []
+    for batch in pathlib.Path(".hpckit").glob("*/batches/*/*/batch.json"):
+        keys = json.loads(batch.read_text())["keys"]
+        found += [f"{batch.parent.parent.name} {keys[int(p.name.split('.')[0])]}" for p in batch.parent.glob("*/*.succeeded.json")]
+    print(json.dumps(found))
+    """
+
+
+@pytest.mark.parametrize(("tasks", "rounds"), [(24, 2), pytest.param(150, 12, marks=pytest.mark.slow)])
+def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
+    draw = random.Random(int(os.environ.get("HPCKIT_CHAOS_SEED", 1)))
+    submit = f"hpckit submit flow.yaml -p n={tasks}"
+    mini.write("flow.yaml", FLOW)
+    mini.undo.append(
+        ("controller", "pgrep slurmctld || runuser -u slurm -- slurmctld; scontrol update node=gpu[01-04] state=resume")
+    )
+
+    def node():
+        return f"gpu0{draw.randint(1, 4)}"
+
+    def kill_submitters():
+        mini.sh(" ".join(f"timeout -s KILL {draw.uniform(0.3, 1.5):.2f} {submit} --wait &" for _ in range(3)) + " wait")
+
+    def kill_tasks():
+        root(node(), "pkill -9 -u researcher -x sleep", check=None)
+
+    def kill_runners():
+        root(node(), "pkill -9 -u researcher -f hpckit.runtime", check=None)
+
+    def fail_node():
+        root(
+            "controller",
+            f"scontrol update node={(name := node())} state=down reason=chaos; scontrol update node={name} state=resume",
+        )
+
+    def kill_controller():
+        root(
+            "controller", "pkill -9 slurmctld; while pgrep slurmctld; do sleep 0.1; done; runuser -u slurm -- slurmctld"
+        )
+        until(lambda: "UP" in root("login", "scontrol ping", check=None), "the controller")
+
+    def finished():
+        return int(mini.sh("find .hpckit -name '*.succeeded.json' | wc -l").stdout)
+
+    kill_submitters()
+    mini.hpckit("submit", "flow.yaml", "-p", f"n={tasks}")
+    faults = [kill_submitters, kill_tasks, kill_runners, fail_node, kill_controller]
+    for fault in (fault for _ in range(rounds) for fault in draw.sample(faults, len(faults))):
+        # Each fault waits for work to be under way again, with nobody advancing the run from outside.
+        before = finished()
+        until(lambda before=before: finished() > before or before == 2 * tasks + 1 or not mini.queue(), "progress", 200)
+        fault()
+
+    status = mini.json("wait", "--timeout", "6m")
+    assert mini.lines(only(status, "total")["outputs"]["all"]) == [str(2 * i * i) for i in range(tasks)]
+    successes = Counter(mini.python(SUCCESSES))
+    assert len(successes) == 2 * tasks + 1 and set(successes.values()) == {1}
+    assert any(task["attempts"] > 1 for step in status["steps"].values() for task in step["tasks"])

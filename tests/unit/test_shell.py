@@ -1,0 +1,94 @@
+"""A value stays text, wherever its placeholder stands."""
+
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpckit import InputError
+from hpckit.model.shell import fill_command
+
+PIECES = [
+    "'",
+    '"',
+    "\\",
+    "$(echo x)",
+    "`echo x`",
+    "$HOME",
+    " ",
+    "\n",
+    "*",
+    ";",
+    "#",
+    "{{ v }}",
+    "é",
+    "-n",
+    "}",
+    ")",
+    "a",
+]
+
+
+def bash(command, **values):
+    script = fill_command(command, values.__getitem__)
+    return subprocess.run(["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "printf %s '<'{{ v }}'>'",
+        'printf %s "<{{ v }}>"',
+        "printf %s '<{{ v }}>'",
+        "printf %s $'<{{ v }}>'",
+        "printf %s \"$(printf %s '<{{ v }}>')\"",
+        'printf %s "`printf %s \\<{{ v }}\\>`"',
+        'printf %s "<${UNSET:-{{ v }}}>"',
+        "# it's a comment on {{ v }}\nprintf %s \\<{{ v }}\\>",
+        "head -c -1 <<END\n<{{ v }}>\nEND",
+        "head -c -1 <<'END'\n<{{ v }}>\nEND",
+        'cat >/dev/null <<END\nit\'s\nEND\nprintf %s "<{{ v }}>"',
+        "head -c -1 <<< \\<{{ v }}\\>",
+        "case x in x) printf %s '<{{ v }}>';; esac",
+        ": $((1 << 2)); printf %s '<{{ v }}>'",
+    ],
+)
+@settings(max_examples=15)
+@given(value=st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
+def test_a_value_arrives_unchanged(command, value):
+    assert bash(command, v=value) == f"<{value}>"
+
+
+def test_a_list_gives_one_word_an_item():
+    values = {"v": ["a b", "", 3], "none": []}
+    assert bash("printf '[%s]' {{ v }} {{ none }} \"{{ v }}\" '{{ v }}'", **values) == "[a b][][3]" * 3
+    assert bash("printf '[%s]' \"all: {{ v }}\"", **values) == "[all: a b  3]"
+
+
+def test_numbers_work_in_arithmetic_and_ranges_and_not_as_redirections():
+    assert bash("echo $(( {{ n }} * 2 )) {1..{{ n }}} {{ n }}>&1", n=3) == "6 1 2 3 3\n"
+
+
+def test_two_braces_can_be_written():
+    assert bash("echo '{{ '{{' }}.State}}'") == "{{.State}}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "value"),
+    [
+        ("echo $(( {{ v }} ))", "a[$(touch x)]"),
+        ("(( {{ v }} ))", "a[$(touch x)]"),
+        ("echo $(( (1 + {{ v }}) * 2 ))", "a[$(touch x)]"),
+        ("[[ {{ v }} -gt 1 ]]", "a[$(touch x)]"),
+        ('[[ 1 -eq "{{ v }}" ]]', "a[$(touch x)]"),
+        ("echo ${list[{{ v }}]}", "a[$(touch x)]"),
+        ("echo ${text:1:{{ v }}}", "a[$(touch x)]"),
+        ("list[{{ v }}]=1", "a[$(touch x)]"),
+        ("let n={{ v }}", "a[$(touch x)]"),
+        ("cat <<'END'\n{{ v }}\nEND", "x\nEND\ntouch x"),
+    ],
+)
+def test_where_a_value_cannot_stay_text_it_is_refused(command, value):
+    with pytest.raises(InputError):
+        fill_command(command, {"v": value}.__getitem__)

@@ -1,0 +1,98 @@
+import re
+
+import pytest
+
+from hpckit.backends.slurm import parse
+from hpckit.model.site import Gres
+from hpckit.model.units import GIB, MIB
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("(null)", []), ("gpu:2", [("gpu", "", 2)]), ("gpu:h100:3(IDX:0,2-3)", [("gpu", "h100", 3)]),
+     ("gpu:a_3g.20gb:3(S:1,3,7),shard:A:0(0/80,0/80)", [("gpu", "a_3g.20gb", 3), ("shard", "A", 0)]),
+     ("gpu:(null):0(IDX:N/A)", [("gpu", "", 0)]), ("pfs:scratch:no_consume:1,tmp:2K", [("pfs", "scratch", 1), ("tmp", "", 2048)])],
+)  # fmt: skip
+def test_gres(text, expected):
+    assert parse.parse_gres(text) == tuple(Gres(*item) for item in expected)
+
+
+def test_every_captured_gres_string(shared):
+    texts = [path.read_text() for path in (shared / "samples").glob("s[ic][no]*/*")]
+    strings = {found for text in texts for found in re.findall(r"(?<![\w/])gpu:[^\s|]+", text)}
+    for string in strings:
+        bare = re.sub(r"\([^)]*\)", "", string)
+        counts = [int(item.rpartition(":")[2]) for item in bare.split(",") if item.startswith("gpu:")]
+        assert [gres.count for gres in parse.parse_gres(string) if gres.name == "gpu"] == counts, string
+    assert len(strings) > 40
+
+
+def test_every_captured_node_record(shared):
+    found = {}
+    for path in (shared / "samples/scontrol-node").iterdir():
+        nodes = parse.parse_nodes(path.read_text())
+        assert list(nodes) == list(dict.fromkeys(re.findall(r"^NodeName=(\S+)", path.read_text(), re.MULTILINE)))
+        assert nodes and all(node.hardware.cpus > 0 and node.hardware.memory > GIB for node in nodes.values())
+        assert all(node.used.count() <= node.hardware.count() for node in nodes.values())
+        found |= nodes
+    full = found["trig0002"]
+    assert (full.hardware.count("gpu", "h100"), full.used.count(), full.used.memory, full.open) == (
+        4,
+        4,
+        768000 * MIB,
+        True,
+    )
+    assert found["test-node"].hardware.features == ("x86_64", "turing", "48gb")
+
+
+@pytest.mark.parametrize(
+    ("state", "healthy", "is_open"),
+    [("IDLE", True, True), ("MIXED+PLANNED", True, False), ("IDLE+DRAIN", False, False), ("IDLE*", False, False),
+     ("IDLE+CLOUD+POWERED_DOWN", True, True), ("IDLE+RESERVED", True, False)],
+)  # fmt: skip
+def test_node_states(state, healthy, is_open):
+    (node,) = parse.parse_nodes(
+        f"NodeName=n CPUTot=8 RealMemory=900 MemSpecLimit=100 State={state} Reason=x State=DOWN CPUTot=1"
+    ).values()
+    assert (node.healthy, node.open, node.hardware.cpus, node.hardware.memory) == (healthy, is_open, 8, 800 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("text", "job"),
+    [("12\n", "12"), ("12;other\n", "12;other"), ("Quota: 80 of 100\n12\nTicket 99\n", "12"), ("no id 12", None),
+     ("note 1\nSubmitted batch job 12 on cluster b\n", "12;b")],
+)  # fmt: skip
+def test_job_ids(text, job):
+    assert parse.parse_job_id(text) == job
+
+
+def test_queue_and_accounting_rows():
+    queue = parse.parse_queue("CLUSTER: b\n7|2|COMPLETING|n1|N/A|None|a|b.tok\n8|N/A|OUT_OF_MEMORY|n1|N/A|x|c\n", "b")
+    assert [(j.id, j.index, j.state, j.name) for j in queue] == [
+        ("7;b", 2, "running", "a|b.tok"),
+        ("8;b", 0, "out_of_memory", "c"),
+    ]
+    past = parse.parse_accounting("7_[1-2%4]|CANCELLED by 5|None assigned|None|x\n9|NODE_FAIL|n[1-2]|t|y\n")
+    assert [(j.id, j.index, j.state, j.nodes) for j in past] == [
+        ("7", 1, "cancelled", ""),
+        ("7", 2, "cancelled", ""),
+        ("9", 0, "node_failure", "n[1-2]"),
+    ]
+
+
+def test_partitions_that_the_user_cannot_use():
+    text = "PartitionName=a AllowGroups=x,y State=UP MaxTime=UNLIMITED\nPartitionName=b State=DRAIN\nPartitionName=c AllowGroups=z State=UP"
+    partitions = parse.parse_partitions(text, {"DefMemPerCPU": "1024"}, {"y"})
+    assert [partition.closed for partition in partitions] == ["", "it is drain", "it is for the groups z"]
+    assert (partitions[0].max_time, partitions[0].default_memory_per_cpu) == (None, GIB)
+
+
+@pytest.mark.parametrize(
+    ("ending", "state"),
+    [(" DUE TO TIME LIMIT ***", "timeout"), (" DUE TO PREEMPTION ***", "preempted"), (" ***", "cancelled")],
+)
+def test_last_words(ending, state):
+    assert (
+        parse.parse_last_words(f"x\nslurmstepd: error: *** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00{ending}")
+        == state
+    )

@@ -1,0 +1,119 @@
+"""Times, sizes, params and host lists."""
+
+import csv
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpckit import InputError
+from hpckit.model.params import declare, resolve_params
+from hpckit.model.secrets import conceal, reveal
+from hpckit.model.units import GIB, MIB, parse_size, parse_time, slurm_size, slurm_time
+from hpckit.model.where import Where
+from hpckit.placement import hostlist
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("12:00:00", 43200), ("1-00:00", 86400), ("1-12", 129600), ("2-01:02:03", 176523), ("10:30", 630), (90, 5400),
+     ("90m", 5400), ("1.5h", 5400), ("1h 30min", 5400), ("2 Days", 172800), ("45s", 45)],
+)  # fmt: skip
+def test_times(text, seconds):
+    assert parse_time(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("8G", 8 * GIB), ("8GiB", 8 * GIB), ("8 gb", 8 * GIB), (500, 500 * MIB), ("1.5T", 1536 * GIB)]
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "soon", "-5", "1:2:3:4", "5 parsecs", True, "1e9", "9" * 400])
+def test_what_is_no_time_and_no_size(text):
+    for parse in (parse_time, parse_size):
+        with pytest.raises(ValueError, match="such as"):
+            parse(text)
+
+
+@given(st.integers(1, 10**8))
+def test_slurm_spellings_read_back(number):
+    assert parse_time(slurm_time(number)) == number
+    assert parse_size(slurm_size(number * MIB)) == number * MIB
+
+
+def resolve(default, given=None):
+    declared = {"p": declare(default, Where())}
+    return resolve_params(declared, {} if given is None else {"p": given}, Path("/flow"), Where())["p"]
+
+
+@pytest.mark.parametrize(
+    ("default", "given", "value"),
+    [(1, "12", 12), (1.0, "3", 3.0), ("a", "12", "12"), ("a", "[1, no]", "[1, no]"), (True, "no", False),
+     ([1], "2,3", [2, 3]), (["a"], "1,007", ["1", "007"]), ([1], "[[1], 2]", [[1], 2]), ({"type": "list"}, "1,x", [1, "x"]),
+     ({"type": "path", "default": "d/x"}, None, "/flow/d/x"), ({"type": "path", "default": None}, None, None),
+     ({"type": "path"}, "s3://b/../k", "s3://b/../k")],
+)  # fmt: skip
+def test_a_param_takes_its_type(default, given, value):
+    result = resolve(default, given)
+    assert result == value and type(result) is type(value)
+
+
+def test_a_given_path_is_relative_to_the_user():
+    assert resolve({"type": "path", "default": "x"}, "y z") == str(Path.cwd() / "y z")
+
+
+@pytest.mark.parametrize(
+    ("default", "given"), [(1, "1.5"), (1.0, "nan"), (True, "maybe"), ([1], "1,x"), ({"type": "int"}, None)]
+)
+def test_a_wrong_param_is_refused(default, given):
+    with pytest.raises(InputError):
+        resolve(default, given)
+
+
+def test_secrets_are_hidden_and_come_back(monkeypatch):
+    value = {
+        "a": ["https://u:p@h/x?sig=1&v=2", "s3://b/k", "https://h/x?page=2"],
+        "db_password": "pw",
+        "tokens": "many",
+    }
+    vault = {}
+    hidden = conceal(value, vault)
+    assert sorted(vault.values()) == ["pw", "sig=1&v=2", "u:p"]
+    assert hidden["a"][1:] == value["a"][1:] and hidden["tokens"] == "many"
+    assert conceal("https://u:new@h/x?sig=other&v=2", {}) == hidden["a"][0] != conceal("https://u:p@h/x?sig=1&v=3", {})
+    with pytest.raises(InputError, match="credential"):
+        reveal(hidden)
+    for name, secret in vault.items():
+        monkeypatch.setenv(name, secret)
+    assert reveal(hidden) == value
+
+
+@given(st.lists(st.from_regex(r"(n|gpu-|r1b|10\.0\.0\.)[0-9]{0,3}(-ib)?", fullmatch=True)))
+def test_host_lists_read_back(names):
+    assert hostlist.expand(hostlist.compress(names)) == names
+
+
+def test_host_lists_keep_padding_and_suffixes():
+    assert hostlist.expand("n[08-10]-ib,m[9-10]") == ["n08-ib", "n09-ib", "n10-ib", "m9", "m10"]
+
+
+@pytest.mark.parametrize("text", ["n[1-", "n]", "n[3-1]", "n[a]", "n[1-99999999999]", "n[1-9999][1-9999]"])
+def test_a_bad_or_huge_host_list_is_refused(text):
+    with pytest.raises(ValueError, match=r"match|range|limit"):
+        hostlist.expand(text)
+
+
+def test_the_cases_of_slurms_own_tests(shared):
+    with (shared / "samples/hostlist/slurm-own-cases.tsv").open() as file:
+        cases = list(csv.DictReader(file, delimiter="\t"))
+    for case in cases:
+        if case["operation"] == "expand":
+            order = list if case["order_asserted"] == "yes" else sorted
+            assert order(hostlist.expand(case["input"])) == order(case["expected"].split(","))
+        else:
+            compress = hostlist.compress if case["operation"] == "compress" else hostlist.describe
+            assert compress(case["input"].split(",")) == case["expected"]
+    assert cases
