@@ -6,8 +6,6 @@ import shutil
 from pathlib import Path
 
 from hpckit.backends.base import Backend
-from hpckit.backends.local import LocalBackend
-from hpckit.backends.slurm.client import SlurmBackend
 from hpckit.model.profile import Profile
 
 
@@ -17,4 +15,10 @@ def default_backend() -> str:
 
 def open_backend(kind: str, profile: Profile, folder: Path | None = None) -> Backend:
     """`folder` is where local jobs are kept; without it the local back end can only describe the machine."""
-    return SlurmBackend(profile) if kind == "slurm" else LocalBackend(profile, folder)
+    if kind == "slurm":
+        from hpckit.backends.slurm.client import SlurmBackend
+
+        return SlurmBackend(profile)
+    from hpckit.backends.local import LocalBackend
+
+    return LocalBackend(profile, folder)

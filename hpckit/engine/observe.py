@@ -10,6 +10,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from hpckit.backends import process
 from hpckit.backends.base import Backend, token_of
@@ -83,7 +84,11 @@ def _settle(state: RunState, backend: Backend, entries: Sequence[Entry], covered
     # A cancel is written down before the jobs are told, so this sees any that ended them.
     cancelled = bool(ended) and (head := files.read(state.run.head, Head)) is not None and head.cancelled
     for entry, orphans in ended.items():
-        known = {job.index: job for job in (*past.get(entry.batch.token, ()), *state.jobs_of(entry)) if not job.alive}
+        recorded = past.get(entry.batch.token, ())
+        known = {job.index: job for job in (*recorded, *state.jobs_of(entry)) if not job.alive}
+        if not state.jobs_of(entry):
+            # Accounting never saw these end, so the controller lost them, as it does if it dies before it has saved.
+            known |= {job.index: replace(job, state="lost") for job in recorded if job.alive}
         _close(state, entry, orphans, known, cancelled)
 
 

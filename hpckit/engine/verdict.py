@@ -60,7 +60,7 @@ def verdict(state: RunState, attempt: Attempt, job: Job, cancelled: bool, now: f
 
 def _never_had_its_turn(state: RunState, attempt: Attempt, job: Job) -> bool:
     entry = attempt.entry
-    if job.state in ("preempted", "node_failure") or job.reason == "DependencyNeverSatisfied":
+    if job.state in ("preempted", "node_failure", "lost") or job.reason == "DependencyNeverSatisfied":
         return True
     if job.state in ("cancelled", "forgotten") and not entry.dir.job_log(job.index).exists():
         # Slurm cancels a job whose dependency failed, and does not remember why.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 CHECK_TIMEOUT = 120
@@ -21,6 +22,7 @@ def gpu_fault(check: str) -> str | None:
     return "".join(said) or f"exit code {result.returncode}" if result.returncode else None
 
 
+@cache
 def oom_counter(proc: Path = Path("/proc/self")) -> Path | None:
     """The file that counts the out-of-memory kills in this process's Slurm cgroup, of either version."""
     try:

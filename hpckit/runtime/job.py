@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import mmap
 import signal
 import sys
@@ -116,6 +117,7 @@ def _gpus_work(slot: Slot, positions: Sequence[int]) -> bool:
 
 def _run_slots(slot: Slot, positions: Sequence[int]) -> bool:
     shape = slot.template.batch.shape
+    gc.freeze()  # a collection in a forked task would copy every page of the plan
 
     def work(index: int) -> int:
         own = replace(slot, index=index, signals=Signals()) if shape.slots > 1 else slot
