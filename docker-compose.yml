@@ -5,8 +5,10 @@ x-host: &host
   image: ${HPCKIT_IMAGE:?start the cluster with slurm/cluster up}
   init: true
   stop_grace_period: 1s
-  # Slurm's daemons close every possible descriptor when they restart, which takes seconds at Docker's own limit.
-  ulimits: {nofile: 16384}
+  # A name outside the cluster takes 10 s to fail, and Slurm's daemons look up 0.0.0.0 at every start.
+  extra_hosts: ["any-address:0.0.0.0"]
+  dns: [127.0.0.1]
+  dns_opt: ["timeout:1", "attempts:1"]
   environment:
     CLUSTER_TOPOLOGY: ${HPCKIT_TOPOLOGY:-tree}
     CLUSTER_CGROUPS: ${HPCKIT_CGROUPS:-off}

@@ -15,8 +15,8 @@ from hpckit.model.where import Where
 
 @click.command()
 @click.argument("names", metavar="[RUN]...", nargs=-1)
-@click.option("--all", "everything", is_flag=True, help="Every run here that has ended.")
-@click.option("--older-than", metavar="TIME", help="Every ended run that was last submitted before, such as 30d.")
+@click.option("--all", "everything", is_flag=True, help="Every ended run of this directory.")
+@click.option("--older-than", metavar="TIME", help="Those of them that were last submitted before, such as 30d.")
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @site_option
 @json_option
@@ -32,7 +32,7 @@ def clean(
     cutoff = time.time() - (Where("--older-than").parse(parse_time, older_than) if older_than else 0)
     removed = []
     # Newest first, so that a run goes before the older one whose output it read.
-    for run in [open_run(name, site=site) for name in names] or reversed(runs(site)):
+    for run in [open_run(name, site=site) for name in names] or [run for run in reversed(runs(site)) if run.is_here]:
         if run.submitted > cutoff:
             continue
         try:

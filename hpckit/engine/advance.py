@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from hpckit.backends import process
 from hpckit.backends.base import Backend, BusyError
-from hpckit.engine.drafts import Draft, Drafter
+from hpckit.engine.drafts import Draft, Drafter, wants_guard
 from hpckit.engine.observe import SHORT_GRACE, check_owner, observe
 from hpckit.engine.pools import pools_due, record_pool, tend_pools
 from hpckit.engine.state import RunState
@@ -81,7 +81,7 @@ def _submit_due(submitter: Submitter) -> bool:
     drafter = Drafter(state, submitter.site, submitter.backend.estimate, _room(submitter))
     for draft in drafter.drafts():
         try:
-            entry = submitter.batch(draft, _has_followup(state, draft, submitter.site), _wants_guard(state, draft))
+            entry = submitter.batch(draft, _has_followup(state, draft, submitter.site), wants_guard(state, draft))
         except BusyError as error:
             # A parent that Slurm forgot since it was asked needs only another look.
             return "dependency" not in error.cause
@@ -118,17 +118,11 @@ def _guard(submitter: Submitter) -> None:
     """Put a helper behind each job whose death would otherwise leave work unsubmitted."""
     state = submitter.state
     for entry in state.all_entries():
-        if entry.batch.guarded and entry.job and not entry.finished and not entry.dir.helper.exists():
+        wanted = entry.job and not entry.finished and (entry.batch.guarded or entry.left_behind)
+        if entry.job and wanted and not entry.dir.helper.exists():
             job = submitter.helper(_needs_of(state, entry), state.run.helper_token, (("afternotok", entry.job),))
             if job and not files.claim(entry.dir.helper, Helper(job)):
                 submitter.backend.cancel([(job, None)])
-
-
-def _wants_guard(state: RunState, draft: Draft) -> bool:
-    step = state.plan.steps[draft.step]
-    retries = step.variants[step.tasks[draft.pack.indices[0]].variant].retries
-    wanted = retries or step.checkpoint or draft.pack.fit.partition.preemptible
-    return bool(wanted) and state.plan.backend != "local" and state.plan.profile.submit_from_nodes
 
 
 def _has_followup(state: RunState, draft: Draft, site: Site) -> bool:

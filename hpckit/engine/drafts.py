@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from hpckit.planning.packing import Pack, divide, narrow
 from hpckit.planning.place import ESTIMATE_SLACK, Placement, place, settle
 from hpckit.planning.requests import batch_request, helper_fit
 from hpckit.records.batch import Wait
-from hpckit.records.plan import StepPlan
+from hpckit.records.plan import StepPlan, Variant
 
 Estimator = Callable[[JobRequest], Estimate | None]
 
@@ -62,9 +63,7 @@ class Drafter:
             self._carriers[step.name] = self._live_carriers(step)
             number = len(self.state.entries.get(step.name, ()))
             for (variant, boost, parents, earlier), indices in self._groups(step).items():
-                own = step.variants[variant]
-                sized = fit(own.needs, own.launch, self.site, self.where / "steps" / step.name / "resources", boost)
-                for whole in divide(step, indices, sized, self.site):
+                for whole in self._packs(step, step.variants[variant], boost, indices):
                     if (pack := self._admit(whole)) is None:
                         continue
                     number += 1
@@ -86,6 +85,19 @@ class Drafter:
             placement = settle(placement, pack.fit, self.site, pooled, plain)
         self._taken.update(placement.choice.nodes if placement.choice and not waits else ())
         return Draft(step, number, pack, placement, waits, request(placement), plain)
+
+    def _packs(self, step: StepPlan, variant: Variant, boost: Boost, indices: Sequence[int]) -> list[Pack]:
+        """A retry gets as much of its boost as Slurm accepts: a QOS may allow less than the partition does."""
+        where = self.where / "steps" / step.name / "resources"
+        while True:
+            packs = list(divide(step, indices, fit(variant.needs, variant.launch, self.site, where, boost), self.site))
+            if boost.memory == boost.time == 1:
+                return packs
+            request = batch_request(self.state.run, self.state.plan, step.name, 0, packs[0], Placement(), self.site)
+            with contextlib.suppress(RefusedError):
+                try_out(Draft(step.name, 0, packs[0], Placement(), (), request), self.site, self.estimate)
+                return packs
+            boost = replace(boost, memory=max(boost.memory // 2, 1), time=max(boost.time // 2, 1))
 
     def _try(self, request: JobRequest) -> Estimate | None:
         try:
@@ -143,8 +155,8 @@ class Drafter:
         return None if None in carriers else tuple(dict.fromkeys(filter(None, carriers)))
 
     def _bad_nodes(self, step: StepPlan) -> tuple[str, ...]:
-        failed = (a for task in self.state.tasks[step.name] for a in task.counted if a.outcome == "failed")
-        return tuple(sorted({end.node for attempt in failed if (end := attempt.read_end()) and end.node}))
+        ended = (a for task in self.state.tasks[step.name] for a in task.counted if a.outcome in ("failed", "released"))
+        return tuple(sorted({end.node for attempt in ended if (end := attempt.read_end()) and end.node}))
 
     def _wait(self, step: StepPlan, pack: Pack, parent: _Carrier) -> Wait:
         """Where Slurm cannot judge, the job starts in any case, and each task checks its parents' records."""
@@ -169,6 +181,15 @@ def try_out(draft: Draft, site: Site, estimate: Estimator) -> Estimate | None:
         if "not available" in error.cause and draft.pack.fit.short_of_nodes(site):
             return None
         raise
+
+
+def wants_guard(state: RunState, draft: Draft) -> bool:
+    """Whether the death of its job would leave work to submit. Jobs that pull from one list cover for each other."""
+    step, pack = state.plan.steps[draft.step], draft.pack
+    retries = step.variants[step.tasks[pack.indices[0]].variant].retries
+    uncovered = pack.share != 1 and (pack.share is not None or pack.jobs == 1)
+    wanted = retries or step.checkpoint or pack.fit.partition.preemptible or uncovered
+    return bool(wanted) and state.plan.backend != "local" and state.plan.profile.submit_from_nodes
 
 
 def _boost(task: TaskState, avoid: tuple[str, ...]) -> Boost:

@@ -45,7 +45,7 @@ def observe(
     receipts = {entry.batch.token: entry.job for entry in state.all_entries() if entry.job}
     asked = time.time()
     shared = files.read(run.queue, Queue) if max_age else None
-    if shared and max_age and 0 <= asked - shared.time < max_age:
+    if shared and max_age and shared.serves(asked, max_age):
         state.jobs, covered, asked = shared.jobs, set(shared.jobs), 0
     else:
         try:
@@ -54,7 +54,8 @@ def observe(
             state.unreachable = error
             return state.derive()
     if max_age and asked:
-        files.publish(run.queue, Queue(asked, {token: tuple(state.jobs.get(token, ())) for token in covered}))
+        answer = Queue(asked, {token: tuple(state.jobs.get(token, ())) for token in covered})
+        files.publish(run.queue, shared.followed_by(answer) if shared else answer)
     _settle(state, backend, [entry.refresh() for entry in open_entries], covered, asked)
     return state.derive()
 

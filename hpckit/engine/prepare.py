@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.backends import default_backend, open_backend
-from hpckit.backends.base import Backend, Estimate
+from hpckit.backends.base import Backend, Estimate, RefusedError
 from hpckit.backends.slurm.script import render
-from hpckit.engine.drafts import Draft, Drafter, try_out
+from hpckit.engine.drafts import Draft, Drafter, try_out, wants_guard
 from hpckit.engine.observe import check_owner, observe
 from hpckit.engine.preview import describe_plan, plan_json, plan_notes
 from hpckit.engine.state import RunState, TaskState
@@ -28,14 +28,16 @@ from hpckit.model.secrets import conceal
 from hpckit.model.site import Site
 from hpckit.model.table import read_table
 from hpckit.model.workflow import Step, Workflow, load
+from hpckit.planning.requests import helper_fit, helper_request
 from hpckit.planning.scope import Scope
 from hpckit.planning.steps import Outside, blame, plan_steps
 from hpckit.planning.sweep import digest, slug
 from hpckit.records import files
 from hpckit.records.code import Code, gather_code, module_source
 from hpckit.records.layout import RunDir, place_run, run_root
+from hpckit.records.ledger import attempts_by_key, read_entries
 from hpckit.records.plan import Head, RunPlan, StepPlan
-from hpckit.records.stamps import stamp
+from hpckit.records.stamps import count_files, stamp
 
 #: Slurm is asked to try out at most this many of a step's different jobs.
 MAX_TRIALS = 3
@@ -56,6 +58,8 @@ class Plan:
     secrets: Mapping[str, str] = field(repr=False)
     #: The params that are paths.
     paths: tuple[str, ...] = field(repr=False)
+    #: Why no helper job can look after the run; "" if one can, or none is needed.
+    helperless: str = field(default="", repr=False)
 
     @property
     def gpu_hours(self) -> float:
@@ -104,6 +108,7 @@ def plan(
         stamp=lambda location: stamps.get(location) or stamps.setdefault(location, stamp(location)),
         source=module_source,
         code=gather_code,
+        keys=lambda step: attempts_by_key(read_entries(run, step)),
     )
     planned, codes = plan_steps(workflow, base, run, outside)
     paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
@@ -117,9 +122,8 @@ def plan(
     )
     state, reasons = _compare(run, planned, source, backend, retry)
     drafts = tuple(Drafter(state, snapshot, backend.estimate, where=workflow.where).drafts())
-    return Plan(
-        state, snapshot, drafts, reasons, _try_out(drafts, snapshot, backend, workflow), tuple(codes), secrets, paths
-    )
+    estimates, helperless = _try_out(drafts, snapshot, backend, workflow), _try_helper(state, drafts, snapshot, backend)
+    return Plan(state, snapshot, drafts, reasons, estimates, tuple(codes), secrets, paths, helperless)
 
 
 def _concealed(step: Step, secrets: dict[str, str]) -> Step:
@@ -160,7 +164,7 @@ def _compare(
     if moved and not observe(run, open_backend(old.backend, old.profile, run.local_jobs)).finished:
         cause = f"the run {run.name} is still under way {'on this machine' if old.backend == 'local' else 'on Slurm'}"
         raise InputError(cause, "Wait for it, cancel it, or give another --label.")
-    head = Head(source, "", time.time(), os.getuid(), redo=before.redo if before else {})
+    head = Head(source, "", time.time(), os.getuid(), redo=before.redo if before else {}, origin=os.getcwd())
     state = observe(run, backend, draft=(head, planned))
     if state.unreachable:
         raise state.unreachable
@@ -182,11 +186,19 @@ def _compare(
 
 def _redo_reason(state: RunState, step: StepPlan, task: TaskState, retry: bool) -> str | None:
     if task.state == "succeeded":
-        outputs = Scope(state.run, state.plan, step, task.index).outputs()
-        return next((f"its output {name} is gone" for name, path in outputs.items() if not os.path.exists(path)), None)
+        return _purged(task, Scope(state.run, state.plan, step, task.index).outputs())
     if task.state == "cancelled" and task.history:
         return "it was cancelled"
     return "it failed" if retry and task.state == "failed" else None
+
+
+def _purged(task: TaskState, outputs: Mapping[str, str]) -> str | None:
+    for name, path in outputs.items():
+        if not os.path.exists(path):
+            return f"its output {name} is gone"
+        if os.path.isdir(path) and (end := task.success) and count_files(path) < (end.files or {}).get(name, 0):
+            return f"its output {name} has lost files"
+    return None
 
 
 def _due_reason(state: RunState, step: StepPlan, task: TaskState) -> str:
@@ -216,6 +228,25 @@ def _try_out(
         if estimate := answers.get(directives):
             estimates[draft.step, draft.number] = estimate
     return estimates
+
+
+def _try_helper(state: RunState, drafts: tuple[Draft, ...], site: Site, backend: Backend) -> str:
+    if site.backend == "local" or not drafts:
+        return ""
+    if not site.profile.submit_from_nodes:
+        return "jobs may not submit here"
+    guarded = next((draft for draft in drafts if wants_guard(state, draft)), None)
+    why = "a helper job would be billed a whole node"
+    for borrow in (False, True):
+        if sized := helper_fit(site, (guarded or drafts[0]).pack.fit.needs, borrow):
+            try:
+                if guarded:
+                    backend.estimate(helper_request(state.run, state.plan, sized, site))
+            except RefusedError as error:
+                why = "" if error.for_now else f"no helper job is accepted ({error.cause}; try service_partition)"
+            else:
+                return ""
+    return why
 
 
 def _commit(directory: Path) -> str | None:

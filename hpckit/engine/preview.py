@@ -14,7 +14,6 @@ from hpckit.model.units import human_size, human_time, plural
 from hpckit.placement import hostlist
 from hpckit.placement.choose import describe_spans
 from hpckit.planning.place import ESTIMATE_SLACK, spans_of
-from hpckit.planning.requests import helper_fit
 
 if TYPE_CHECKING:
     from hpckit.engine.prepare import Plan
@@ -123,13 +122,8 @@ def _explanation(plan: Plan, job: Draft) -> list[str]:
 def plan_notes(plan: Plan) -> list[str]:
     site, state = plan.site, plan.state
     notes = []
-    if site.backend == "slurm" and plan.jobs and not helper_fit(site, plan.jobs[0].pack.fit.needs):
-        why = (
-            "a helper job would be billed a whole node"
-            if site.profile.submit_from_nodes
-            else "jobs may not submit here"
-        )
-        notes.append(f"{why}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`")
+    if plan.helperless:
+        notes.append(f"{plan.helperless}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`")
     if site.max_jobs and sum(job.pack.jobs for job in plan.jobs) >= site.max_jobs:
         notes.append(f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end")
     if failed := sum(task.state == "failed" for tasks in state.tasks.values() for task in tasks):
@@ -137,4 +131,6 @@ def plan_notes(plan: Plan) -> list[str]:
     for name, value in state.plan.params.items():
         if name in plan.paths and value and not is_url(value) and not os.path.exists(value):
             notes.append(f"the param {name} is {value}, which does not exist yet")
+        if isinstance(value, str) and value in plan.secrets:
+            notes.append(f"by its name the param {name} is a credential: it is not stored, and a change reruns nothing")
     return notes

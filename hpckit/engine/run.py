@@ -59,6 +59,11 @@ class Run:
         return self._dir.read_head().submitted
 
     @property
+    def is_here(self) -> bool:
+        """Whether it was submitted from the current directory, or its workflow lies there."""
+        return self._dir.is_here
+
+    @property
     def is_local(self) -> bool:
         return self._dir.read_plan(self._dir.read_head().plan).backend == "local"
 
@@ -154,8 +159,7 @@ class Run:
         for name in [step] if step else [name for name, own in state.plan.steps.items() if own.kind == "call"]:
             for task in state.tasks_of(name):
                 row = {"step": name, "index": task.index, "state": task.state, **task.task.params}
-                ends = (attempt.read_end() for attempt in task.counted if attempt.outcome == "succeeded")
-                value = next((end.value for end in ends if end), None)
+                value = end.value if (end := task.success) else None
                 rows.append(
                     row | (value if isinstance(value, dict) and row.keys().isdisjoint(value) else {"value": value})
                 )
@@ -224,7 +228,9 @@ class Run:
                 raise TimeoutError(f"the run {self.name} is still {state.state} after {timeout:g} s")
             # The records show a task's end before the queue does, and are cheap to read while a run is young.
             pause = max(0.05 if local else 0.2, (now - began) / 50, 3 * (time.monotonic() - now))
-            pause = state.plan.profile.poll_interval if state.unreachable else min(pause, 0.5 if local else 10)
+            pause = min(pause, 0.5 if local else 10)
+            if state.unreachable:
+                pause = max(state.plan.profile.poll_interval, (now - answered) / 4)
             time.sleep(pause if timeout is None else max(min(pause, began + timeout - time.monotonic()), 0))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hpckit.model.errors import InputError, UnreachableError, suggest
 from hpckit.model.workflow import Checkpointing
-from hpckit.records.batch import Job
+from hpckit.records.batch import End, Job
 from hpckit.records.layout import RunDir
 from hpckit.records.ledger import Attempt, Entry, attempts_by_key
 from hpckit.records.plan import Head, RunPlan, StepPlan, TaskPlan
@@ -34,6 +34,10 @@ class TaskState:
     def live(self) -> Attempt | None:
         """The attempt that is queued or running."""
         return self.counted[-1] if self.counted and self.counted[-1].outcome is None else None
+
+    @property
+    def success(self) -> End | None:
+        return next((attempt.read_end() for attempt in self.counted if attempt.outcome == "succeeded"), None)
 
     @property
     def attempts(self) -> int:
@@ -125,11 +129,16 @@ class RunState:
         elif outcomes and (
             outcomes.count("failed") > step.variants[task.task.variant].retries
             or outcomes.count("paused") >= (step.checkpoint or Checkpointing()).slices
-            or sum(attempt.started and attempt.outcome == "released" for attempt in task.counted) >= MAX_RELEASES
+            or (outcomes.count("released") >= MAX_RELEASES and sum(map(_was_let_go, task.counted)) >= MAX_RELEASES)
         ):
             task.state = "failed"
         else:
             task.due = True
+
+
+def _was_let_go(attempt: Attempt) -> bool:
+    """Whether a job was spent on it in vain. One that was withdrawn from the queue cost nothing, and says nothing."""
+    return attempt.outcome == "released" and (end := attempt.read_end()) is not None and bool(end.message)
 
 
 def summarise(states: Iterable[str]) -> str:

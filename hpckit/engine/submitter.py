@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hpckit.backends import process
-from hpckit.backends.base import Backend, RefusedError, Submission, token_of
+from hpckit.backends.base import Backend, BusyError, RefusedError, Submission, token_of
 from hpckit.engine.drafts import Draft
 from hpckit.engine.observe import SHORT_GRACE
 from hpckit.engine.state import RunState
@@ -78,17 +78,22 @@ class Submitter:
         self, like: Needs, token: str, waits: tuple[tuple[str, str], ...] = (), delay: int = 0, due: float = 0
     ) -> str | None:
         """A tiny job that advances the run. The run can do without one, so a refusal is no error."""
-        if (sized := helper_fit(self.site, like)) is None:
-            return None
         run = self.state.run
         script = run.path / f".helper-{os.urandom(4).hex()}.sh"
-        request = helper_request(run, self.state.plan, sized, self.site, delay, due)
-        try:
-            return self.backend.submit(Submission(request, script, token, waits, self.secrets))
-        except (RefusedError, UnreachableError):
-            return None
-        finally:
-            script.unlink(missing_ok=True)
+        for borrow in (False, True):
+            if (sized := helper_fit(self.site, like, borrow)) is None:
+                break
+            request = helper_request(run, self.state.plan, sized, self.site, delay, due)
+            try:
+                return self.backend.submit(Submission(request, script, token, waits, self.secrets))
+            except (RefusedError, UnreachableError) as error:
+                with run.helper_log.open("a") as log:
+                    print(f"hpckit: no helper job: {error.cause}", file=log)
+                if isinstance(error, BusyError | UnreachableError):
+                    break
+            finally:
+                script.unlink(missing_ok=True)
+        return None
 
     def _hand_over(self, submission: Submission) -> str | None:
         """The job's id. With no answer, the job may exist all the same, so it is looked for by its token."""

@@ -26,11 +26,14 @@ def verdict(state: RunState, attempt: Attempt, job: Job, cancelled: bool, now: f
         return End("cancelled", now, message="the run was cancelled")
     if start and start.job is None:
         return End("released", now)
-    if not start and _never_had_its_turn(state, attempt, job):
-        return End("released", now)
     shape = entry.batch.shape
     nodes = start.nodes if start else ()
     node = nodes[0] if len(nodes) == 1 else job.nodes if shape.nodes == 1 and job.nodes else None
+    if job.state == "node_failure":
+        message = f"the node {node} failed" if node else "one of its nodes failed"
+        return End("failed" if start else "released", now, "node_failure", message, node)
+    if not start and _never_had_its_turn(state, attempt, job):
+        return End("released", now)
     if job.state == "cancelled":
         return End("cancelled", now, message=f"job {job.id} was cancelled")
     if job.state == "preempted":
@@ -40,10 +43,6 @@ def verdict(state: RunState, attempt: Attempt, job: Job, cancelled: bool, now: f
     if job.state == "timeout":
         step = state.run.read_plan(entry.batch.plan).steps[entry.batch.step]
         return out_of_time(shape, step.checkpoint is not None, now)
-    if job.state == "node_failure":
-        return End(
-            "failed", now, "node_failure", f"the node {node} failed" if node else "one of its nodes failed", node
-        )
     log = entry.dir.job_log(job.index)
     if start:
         return End("failed", now, "unknown", f"job {job.id} died for an unknown reason; it may have been killed")
@@ -60,7 +59,7 @@ def verdict(state: RunState, attempt: Attempt, job: Job, cancelled: bool, now: f
 
 def _never_had_its_turn(state: RunState, attempt: Attempt, job: Job) -> bool:
     entry = attempt.entry
-    if job.state in ("preempted", "node_failure", "lost") or job.reason == "DependencyNeverSatisfied":
+    if job.state in ("preempted", "lost") or job.reason == "DependencyNeverSatisfied":
         return True
     if job.state in ("cancelled", "forgotten") and not entry.dir.job_log(job.index).exists():
         # Slurm cancels a job whose dependency failed, and does not remember why.

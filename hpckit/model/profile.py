@@ -10,7 +10,7 @@ from typing import Any
 
 from hpckit.model.errors import InputError, suggest
 from hpckit.model.params import locate
-from hpckit.model.resources import parse_flags
+from hpckit.model.resources import flag_name, parse_flags
 from hpckit.model.units import parse_size, parse_time
 from hpckit.model.where import Where, parse_count, parse_flag, parse_line
 from hpckit.model.yamlfile import read_yaml
@@ -36,6 +36,9 @@ class Profile:
     memory_flag: str = "mem"
     sbatch: tuple[tuple[str, str], ...] = ()
     drop: tuple[str, ...] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    modules: tuple[str, ...] = ()
+    container: str | None = None
     mpi: str | None = None
     interface: str | None = None
     scratch: str | None = None
@@ -100,8 +103,8 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
     return {
         **dict.fromkeys(("name", "account", "qos", "constraint", "service_partition"), by(parse_line)),
         **dict.fromkeys(("mpi", "interface", "scratch"), by(parse_line)),
-        **dict.fromkeys(("run_root", "topology_file"), path),
-        **dict.fromkeys(("partitions", "rack_features"), words),
+        **dict.fromkeys(("run_root", "topology_file", "container"), path),
+        **dict.fromkeys(("partitions", "rack_features", "modules"), words),
         **dict.fromkeys(("default_time", "poll_interval", "file_latency"), by(parse_time)),
         **dict.fromkeys(("submit_grace", "query_timeout"), by(parse_time)),
         **dict.fromkeys(("submit_from_nodes", "simulated_gpus"), by(parse_flag)),
@@ -110,6 +113,10 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
         "memory_flag": lambda where, value: where.choice(value, ("mem", "mem-per-cpu", "none")),
         "sbatch": lambda where, value: parse_flags(value, where),
         "drop": lambda where, value: tuple(word.removeprefix("--") for word in words(where, value)),
+        "rename": lambda where, value: {
+            flag_name(old, where / old): flag_name((where / old).text(new), where / old)
+            for old, new in where.mapping(value).items()
+        },
         "container_command": lambda where, value: (
             tuple(value.split()) if isinstance(value, str) else words(where, value)
         ),

@@ -110,14 +110,18 @@ def parse_flags(value: object, where: Where) -> tuple[tuple[str, str], ...]:
             pairs.append((name, item))
     flags = []
     for written, item in pairs:
-        name = written.removeprefix("--").replace("_", "-")
-        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-            raise where.expected("a long flag's name, such as mail-type", written)
-        if name in _OWN_FLAGS:
+        if (name := flag_name(written, where)) in _OWN_FLAGS:
             remedy = f"Use the key '{_OWN_FLAGS[name]}' of resources." if _OWN_FLAGS[name] else "Remove it."
             raise (where / written).error(f"hpckit sets --{name} itself", remedy)
         flags.append((name, "" if item in ("", None) else (where / written).parse(parse_line, item)))
     return tuple(flags)
+
+
+def flag_name(written: str, where: Where) -> str:
+    name = written.removeprefix("--").replace("_", "-")
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+        raise where.expected("a long flag's name, such as mail-type", written)
+    return name
 
 
 def _words(line: str) -> list[str]:

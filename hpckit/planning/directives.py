@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from hpckit.backends.base import Directive
 from hpckit.model.site import Site
 from hpckit.model.units import slurm_size, slurm_time
@@ -37,7 +39,8 @@ def directives(fit: Fit, placement: Placement, site: Site, *extra: Directive) ->
     own.pop("exclude", None)
     found = [directive for directive in found if directive.name not in own]
     found += (Directive(name, value) for name, value in own.items())
-    return tuple(directive for directive in found if directive.name not in site.profile.drop)
+    kept = (directive for directive in found if directive.name not in site.profile.drop)
+    return tuple(replace(d, name=site.profile.rename.get(d.name, d.name)) for d in kept)
 
 
 def excluded(fit: Fit, placement: Placement, site: Site) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from hpckit.model.site import Site
 from hpckit.model.units import human_time, plural
 from hpckit.planning.fit import Fit
+from hpckit.planning.sweep import MAX_FOLDERS
 from hpckit.records.plan import StepPlan
 
 #: Tasks up to this long are packed unasked.
@@ -39,7 +40,7 @@ def divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iter
     if share > 1:
         fit = _packed(fit, min(fit.room, share), share)
     placed = shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
-    width = 1 if placed else site.max_array
+    width = 1 if placed else min(site.max_array, MAX_FOLDERS)  # each job of an array has a log in its folder
     for first in range(0, count, width * share):
         own = tuple(indices[first : first + width * share])
         yield Pack(fit, own, -(-len(own) // share), share)

@@ -44,12 +44,18 @@ def batch_request(
     )
 
 
-def helper_fit(site: Site, like: Needs) -> Fit | None:
-    """Where a tiny job can advance the run. None if there is no such place, or it would be billed a whole node."""
+def helper_fit(site: Site, like: Needs, borrow: bool = False) -> Fit | None:
+    """Where a tiny job can advance the run. None if there is no such place, or it would be billed a whole node.
+
+    With `borrow` it takes the step's QOS and the like, for a site that accepts no job without them.
+    """
     profile = site.profile
     if site.backend == "local" or not profile.submit_from_nodes:
         return None
     needs = Needs(cpus=1, memory=512 * MIB, time=300, account=like.account, partition=profile.service_partition)
+    if borrow:
+        flags = tuple(flag for flag in like.sbatch if flag[0] in ("reservation", "wckey", "comment", "clusters"))
+        needs = replace(needs, qos=like.qos, constraint=like.constraint, licenses=like.licenses, sbatch=flags)
     shared = tuple(partition for partition in site.partitions if not partition.whole_nodes)
     try:
         return fit(needs, "single", site if profile.service_partition else replace(site, partitions=shared), Where())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,6 +39,8 @@ class Outside:
     stamp: Callable[[str], str]
     source: Callable[[Path, str], ast.Module | None]
     code: Callable[[Path, Sequence[str], Sequence[str]], Code]
+    #: The keys that a step's tasks have in the run so far.
+    keys: Callable[[str], Collection[str]] = lambda step: ()
 
 
 def plan_steps(workflow: Workflow, base: RunPlan, run: RunDir, outside: Outside) -> tuple[RunPlan, list[Code]]:
@@ -97,7 +99,8 @@ class _StepPlanner:
         parts, fingerprints = self.fingerprints(draft, code, scopes)
         rows = zip(draft.tasks, fingerprints, chosen, strict=True)
         tasks = tuple(TaskPlan(task.key, task.params, fingerprint, variant) for task, fingerprint, variant in rows)
-        return replace(draft, tasks=tasks, variants=variants, code=code.digest, parts=parts), code
+        action = use_copies(draft.action, code.scripts) if draft.kind == "run" else draft.action
+        return replace(draft, action=action, tasks=tasks, variants=variants, code=code.digest, parts=parts), code
 
     def draft(self) -> StepPlan:
         step, edges, steps = self.step, self.edges, self.plan.steps
@@ -110,7 +113,7 @@ class _StepPlanner:
         elif step.sweep is not None:
             with blame(self.where / "sweep"):
                 rows = expand_sweep(self.early("sweep"), self.table, room, self.where / "sweep")
-            family, tasks = self.name, tuple(map(TaskPlan, task_keys(rows), rows))
+            family, tasks = self.name, tuple(map(TaskPlan, task_keys(rows, self.outside.keys(self.name)), rows))
         kind = next(kind for kind in ("run", "call", "stage") if getattr(step, kind) is not None)
         return StepPlan(
             name=self.name,
@@ -122,7 +125,7 @@ class _StepPlanner:
             outputs=step.outputs,
             env=step.env,
             modules=tuple(step.modules),
-            container=step.container,
+            container=step.container or self.site_container(kind),
             python=step.python,
             devices=(self.where / "devices").choice(self.early("devices"), ("rotated", "fixed")),
             pack=(self.where / "pack").parse(_pack, self.early("pack")),
@@ -131,6 +134,10 @@ class _StepPlanner:
             parents=edges.parents,
             paired=tuple(p for p in edges.parents if family and steps[p].family == family and p not in edges.after),
         )
+
+    def site_container(self, kind: str) -> str | None:
+        """The profile's image is for a user's own code. Staging is hpckit's, and needs its dependencies."""
+        return self.plan.profile.container if kind != "stage" and self.plan.backend != "local" else None
 
     def table(self, file: str) -> list[dict[str, Any]]:
         return self.outside.table(Path(locate(file, self.workflow.directory)))
@@ -173,7 +180,8 @@ class _StepPlanner:
         modules = []
         for target in sorted(targets):
             modules.append(module := split_call(target, where / "call")[0])
-            own_software = draft.python or draft.container or draft.modules or "PYTHONPATH" in draft.env or paths
+            modules_load = draft.modules or self.plan.profile.modules
+            own_software = draft.python or draft.container or modules_load or "PYTHONPATH" in draft.env or paths
             try:
                 source = self.outside.source(directory, module)
             except ModuleNotFoundError:
@@ -255,6 +263,18 @@ class _StepPlanner:
                         raise missing_file(Path(location), str(at)) from None
                     raise at.error(f"cannot read {location}: {error.strerror}", "Check its permissions.") from None
         return stamps
+
+
+def use_copies(command: str, scripts: Collection[str]) -> str:
+    """Make the words that name one of the step's scripts name the run's copy of it."""
+    if re.search(r"\b(cd|pushd)\s", command):
+        return command  # a relative path may mean another file
+
+    def copied(word: re.Match[str]) -> str:
+        is_script = re.search("[./]", word[0]) and os.path.normpath(word[0]) in scripts
+        return f"{{{{ task.code }}}}/{word[0]}" if is_script else word[0]
+
+    return re.sub(r"""(?<![^\s'"(;|&])(?<!> )[\w./+-]+(?![^\s'");|&])""", copied, command)
 
 
 def _known_now(scope: Scope, name: str) -> Any:

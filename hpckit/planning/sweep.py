@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from hpckit.model.template import as_text
@@ -17,6 +17,8 @@ from hpckit.model.workflow import check_variable
 
 #: For a whole workflow.
 MAX_TASKS = 200_000
+#: Task folders side by side. Parallel filesystems slow down on many thousand.
+MAX_FOLDERS = 2000
 
 Table = Callable[[str], list[dict[str, Any]]]
 
@@ -42,13 +44,16 @@ def check_room(tasks: int, room: int, where: Where) -> None:
         raise where.error(cause, "Let each task do more of the work, or split the sweep over several runs.")
 
 
-def task_keys(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+def task_keys(rows: Sequence[Mapping[str, Any]], known: Collection[str] = ()) -> list[str]:
+    """A large sweep's keys start with one of 256 folders. A task keeps the key by which it is `known`."""
     seen: Counter[str] = Counter()
     keys = []
     for row in rows:
         key = slug(row)
         seen[key.lower()] += 1  # some filesystems ignore case
-        keys.append(key if seen[key.lower()] == 1 else f"{key}+{seen[key.lower()]}")
+        key = key if seen[key.lower()] == 1 else f"{key}+{seen[key.lower()]}"
+        filed = f"{hashlib.sha256(key.encode()).hexdigest()[:2]}/{key}"
+        keys.append(filed if filed in known or (len(rows) > MAX_FOLDERS and key not in known) else key)
     return keys
 
 

@@ -8,7 +8,7 @@ in a batch.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 #: How an attempt can end. If there are two records, the earlier kind here holds.
@@ -135,6 +135,8 @@ class End:
     #: The node at fault, where one is.
     node: str | None = None
     value: Any = None
+    #: How many files each output that is a folder held, to notice a purge that leaves the folders.
+    files: Mapping[str, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -173,3 +175,15 @@ class Queue:
     time: float
     #: By token, for every batch that had its receipt before the question was asked.
     jobs: Mapping[str, tuple[Job, ...]] = field(default_factory=dict)
+    #: Since when the answer has been the same.
+    since: float = 0.0
+
+    def serves(self, now: float, interval: float) -> bool:
+        """While nothing changes the interval grows, up to ten times."""
+        return 0 <= now - self.time < min(max((self.time - (self.since or self.time)) / 10, interval), 10 * interval)
+
+    def followed_by(self, answer: Queue) -> Queue:
+        def states(queue: Queue) -> dict[str, list[str]]:
+            return {token: [job.state for job in jobs] for token, jobs in queue.jobs.items()}
+
+        return replace(answer, since=self.since or self.time) if states(self) == states(answer) else answer

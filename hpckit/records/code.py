@@ -20,6 +20,7 @@ from hpckit.records.layout import RunDir
 from hpckit.records.stamps import files_below
 
 MAX_CODE = 256 * MIB
+_SCRIPTS = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".pl", ".m", ".js", ".lua", ".tcl", ".awk", ".x", ".exe")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Code:
     files: Mapping[str, bytes] = field(default_factory=dict)
     executable: frozenset[str] = frozenset()
     versions: Mapping[str, str] = field(default_factory=dict)
+    #: The files that a command might run, by their paths from the workflow's directory.
+    scripts: frozenset[str] = frozenset()
 
     @property
     def digest(self) -> str | None:
@@ -56,10 +59,13 @@ def gather_code(directory: Path, modules: Sequence[str], paths: Sequence[str]) -
         cause = f"the code is {human_size(size)}, over the limit of {human_size(MAX_CODE)}"
         raise InputError(cause, "Name data under `inputs`, which is not copied.")
     installed = {module.partition(".")[0] for module in modules if not _local_files(directory, module)}
+    executable = frozenset(name for name, file in found.items() if file.stat().st_mode & 0o100)
+    beside = (name for name, file in found.items() if file == directory / name)
     return Code(
         {name: file.read_bytes() for name, file in found.items()},
-        frozenset(name for name, file in found.items() if file.stat().st_mode & 0o100),
+        executable,
         {name: version for name in sorted(installed) if (version := _version(name))},
+        frozenset(name for name in beside if name.endswith(_SCRIPTS) or (name in executable and "." not in name)),
     )
 
 

@@ -134,6 +134,14 @@ class RunDir:
     def batch(self, step: str, number: int) -> BatchDir:
         return BatchDir(self.batches(step) / str(number))
 
+    @property
+    def is_here(self) -> bool:
+        """Whether it belongs to the current directory. A site's run_root holds the runs of every project."""
+        if self.path.parent == Path.cwd() / ".hpckit":
+            return True
+        head = self.read_head()
+        return Path.cwd() in (Path(head.origin), Path(head.source), Path(head.source).parent)
+
     def read_head(self) -> Head:
         return files.read_existing(self.head, Head)
 
@@ -184,11 +192,9 @@ def find_run(root: Path, wanted: str | os.PathLike[str] | None) -> RunDir:
             f"there is no run in {root}", "Start one with `hpckit submit FILE`, or give a run's directory."
         )
     if wanted is None:
-        # A site's run_root holds the runs of every project, so prefer those that were submitted from here.
-        here = (run for run in reversed(runs) if Path(run.read_head().source).is_relative_to(Path.cwd()))
-        return runs[-1] if root.parent == Path.cwd() else next(here, runs[-1])
+        return next((run for run in reversed(runs) if run.is_here), runs[-1])
     word = os.fspath(wanted)
-    for run in reversed(runs):
+    for run in sorted(runs[::-1], key=lambda run: not run.is_here):
         if run.name.startswith(f"{word}.") or run.name.endswith(f".{word}"):
             return run
         if run.read_head().source == os.path.abspath(word):

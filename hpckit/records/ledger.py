@@ -63,6 +63,12 @@ class Entry:
         return any(self.outcome(position) not in (None, "succeeded") for position in range(len(self.batch.keys)))
 
     @property
+    def left_behind(self) -> bool:
+        """Whether a job that pulls tasks has left while some were still to be taken."""
+        untaken = self.batch.share is None and len(self.started) < len(self.batch.keys)
+        return untaken and any(self.dir.farewell(job).exists() for job in range(self.batch.jobs))
+
+    @property
     def abandoned_by_its_jobs(self) -> bool:
         return self.batch.packed and all(self.dir.farewell(job).exists() for job in range(self.batch.jobs))
 

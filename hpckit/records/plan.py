@@ -103,3 +103,5 @@ class Head:
     cancelled: bool = False
     #: Step, then task key, then a batch number: attempts up to that batch no longer count.
     redo: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    #: Where the user stood, which tells one project's runs from another's in a site's `run_root`.
+    origin: str = ""

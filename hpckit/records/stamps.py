@@ -43,3 +43,7 @@ def files_below(path: Path) -> list[Path]:
         subfolders[:] = [name for name in subfolders if name not in ("__pycache__", ".git", ".hpckit", ".venv")]
         found += (file for name in names if (file := Path(folder, name)).is_file())
     return sorted(found)
+
+
+def count_files(folder: str) -> int:
+    return sum(len(names) for _, _, names in os.walk(folder))

@@ -54,7 +54,7 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
         task.dir.farewell(allocation.index).touch()
     if plan.backend != "local" and plan.profile.submit_from_nodes and not cut_short:
         entry = Entry(task.dir, batch).refresh()
-        if (entry.finished or entry.abandoned_by_its_jobs) and (batch.followup or entry.troubled or not entry.finished):
+        if (batch.followup or entry.troubled) if entry.finished else (entry.abandoned_by_its_jobs or entry.left_behind):
             advance_from_job(run, patience=0)
     return 0 if fine else 1
 

@@ -21,6 +21,7 @@ from hpckit.node.signals import Signals, fork, reap, send
 from hpckit.records import files
 from hpckit.records.batch import End, Start
 from hpckit.records.logs import tail
+from hpckit.records.stamps import count_files
 from hpckit.runtime.roles import play_forked
 from hpckit.runtime.task import Task
 
@@ -163,25 +164,28 @@ class Slot:
 
     def _judge(self, task: Task, code: int, overdue: bool, warned: bool) -> End | None:
         shape, saves = task.batch.shape, task.step.checkpoint is not None
+        # A command that was told to save cannot say whether it has finished, so it always gets another slice.
+        saved = saves and task.step.kind == "run" and task.mark("stop").exists()
         fault = files.read(task.mark("fault"), End) if code or warned or shape.launch == "ranks" else None
-        if code:
+        if code or saved:
             # Slurm signals every process at once, and the task's death may be seen before this process's own signal.
-            by_signal = code < 0 or code > 128 or shape.launch != "single" or warned
+            by_signal = code < 0 or code > 128 or shape.launch != "single" or warned or saved
             self.signals.await_stop(1 if by_signal and not overdue else 0.05)
         now = time.time()
-        missing = None if code or fault else self._missing_output(task, patient=not warned)
-        if not (code or fault or missing or overdue or (self.signals.stopped and not task.step.outputs)):
+        missing = None if code or fault or saved else self._missing_output(task, patient=not warned)
+        if not (code or fault or missing or overdue or saved or self.signals.stopped):
             if task.scope.checkpoints.exists():
                 shutil.rmtree(task.scope.checkpoints, ignore_errors=True)
             result = files.read(task.mark("result"), End)
-            return End("succeeded", now, value=result.value if result else None)
+            counts = {name: count_files(path) for name, path in task.scope.outputs().items() if os.path.isdir(path)}
+            return End("succeeded", now, value=result.value if result else None, files=counts or None)
         if self.signals.stopped and not (self.deadline and self.signals.stopped > self.deadline - 2):
             return None
         if fault and fault.outcome == "paused":
             return fault
         if self.signals.stopped and task.batch.packed and self._ran > 1:
             return End("released", now, message="its job reached its time limit")
-        if overdue or self.signals.stopped or (warned and saves and task.step.kind == "run"):
+        if overdue or self.signals.stopped or saved:
             return out_of_time(shape, saves, now)
         if missing:
             return End("failed", now, "missing_output", f"it ended well, but did not write its output {missing}")
@@ -205,12 +209,12 @@ class Slot:
 def _prepare(task: Task) -> None:
     """What an earlier attempt wrote must not pass for this one's, unless this one goes on from its checkpoint."""
     scope = task.scope
-    resuming = bool(files.list_folder(scope.checkpoints))
+    if not files.list_folder(scope.checkpoints):
+        # The checkpoints of other versions of the task go too, since they count on the files that are removed here.
+        for folder in (scope.checkpoints.parent, scope.directory):
+            if os.path.isdir(folder):
+                shutil.rmtree(folder)
     for path in scope.outputs().values():
-        if not resuming and os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        elif not resuming and os.path.lexists(path):
-            os.unlink(path)
         os.makedirs(path if path == scope.directory else os.path.dirname(path), exist_ok=True)
     # Folders are made only where they may be used, because a large sweep can exhaust a quota of files.
     if task.step.kind == "run" and "HPCKIT_TASK_DIR" in task.step.action:

@@ -32,7 +32,7 @@ fi
 def has_own_python(task: Task) -> bool:
     """Whether the step's Python must be started afresh. Variables such as LD_LIBRARY_PATH act only at a start."""
     step = task.step
-    return bool(step.python or step.container or step.modules or step.env)
+    return bool(step.python or step.container or step.env or _modules(task))
 
 
 def set_environment(task: Task) -> None:
@@ -65,16 +65,23 @@ def bash_command(task: Task) -> Iterator[tuple[list[str], int]]:
         os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", os.defpath)
     # The script may hold credentials and be longer than an argument can, so it lives in a file with no name.
     with tempfile.TemporaryFile() as script:
-        script.write(os.fsencode(fill_command(reveal(task.step.action), task.lookup) + "\n"))
+        script.write(os.fsencode(_trap(task) + fill_command(reveal(task.step.action), task.lookup) + "\n"))
         script.seek(0)
         os.set_inheritable(script.fileno(), True)
         yield ["bash", "-euo", "pipefail", "-c", f". /dev/fd/{script.fileno()}", task.step.name], script.fileno()
 
 
+def _trap(task: Task) -> str:
+    """Makes bash outlast the warning while its program saves. It exits 0, as a failed rank would end the others."""
+    if not (saving := task.step.checkpoint):
+        return ""
+    return f"""trap ': > "$HPCKIT_STOP_FILE"; exit 0' {saving.signal} TERM; """
+
+
 def _exec(task: Task, command: Sequence[str]) -> NoReturn:
     if image := task.text(task.step.container):
         command = [*_container(task), image if is_url(image) else locate(image, Path(task.plan.directory)), *command]
-    if modules := " ".join(map(task.text, task.step.modules)).split():
+    if modules := _modules(task):
         command = ["bash", "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a command would inherit that
     sys.stdout.flush()
@@ -84,6 +91,11 @@ def _exec(task: Task, command: Sequence[str]) -> NoReturn:
         raise InputError(
             f"cannot start {command[0]}: {error.strerror}", "Check that the compute nodes have it."
         ) from None
+
+
+def _modules(task: Task) -> list[str]:
+    of_site = task.plan.profile.modules if task.plan.backend != "local" else ()
+    return " ".join((*of_site, *map(task.text, task.step.modules))).split()
 
 
 def _container(task: Task) -> list[str]:

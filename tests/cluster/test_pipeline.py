@@ -151,9 +151,13 @@ def test_a_wrong_interface_lists_those_there_are(mini):
 
 def test_modules_load_even_from_a_bare_environment(mini):
     mini.write("modules/tool/1.10", "#%Module\nsetenv TOOL_VERSION 1.10\n")
-    mini.write("flow.yaml", "steps: {a: {run: 'echo $TOOL_VERSION', modules: tool/1.10, env: {MODULEPATH: modules}}}")
-    mini.sh("env -i PATH=/usr/bin:/bin /opt/venv/bin/hpckit submit flow.yaml --wait")
-    assert mini.hpckit("logs").stdout == "1.10\n"
+    mini.write("modules/base", "#%Module\nsetenv BASE site\n")
+    mini.profile(modules="base")
+    mini.write(
+        "flow.yaml", "steps: {a: {run: 'echo $BASE $TOOL_VERSION', modules: tool/1.10, env: {MODULEPATH: modules}}}"
+    )
+    mini.sh("env -i PATH=/usr/bin:/bin /opt/venv/bin/hpckit submit flow.yaml --site site.yaml --wait")
+    assert mini.hpckit("logs").stdout == "site 1.10\n"
 
 
 def test_a_stand_alone_script_runs_as_sbatch_takes_it(mini):

@@ -282,3 +282,51 @@ def test_nodes_record_their_results_at_once_where_locks_and_hard_links_fail(mini
     mini.sh('PYTHONPATH="$PWD/nolocks" hpckit submit flow.yaml --wait')
     assert sorted(map(int, mini.lines("ran"))) == list(range(120))
     assert len({task["nodes"][0] for task in mini.json("status")["steps"]["a"]["tasks"]}) > 1
+
+
+@pytest.mark.parametrize("launch", ["single", "ranks"])
+def test_a_preempted_program_has_time_to_save_and_is_not_taken_for_finished(mini, launch):
+    mini.write(
+        "sim.py",
+        """
+        import pathlib, signal, sys, time
+
+        saved = pathlib.Path(sys.argv[1], "saved")
+        if saved.exists():
+            sys.exit(print("resumed"))
+        warnings = {signal.SIGUSR1, signal.SIGTERM}
+        signal.pthread_sigmask(signal.SIG_BLOCK, warnings)
+        pathlib.Path("ran").write_text("yes")
+        signal.sigwait(warnings)
+        time.sleep(1)
+        saved.touch()
+        """,
+    )
+    step = f"launch: {launch}, checkpoint: true, resources: {{partition: scavenger}}"
+    task = submit_and_start(
+        mini, f"steps: {{a: {{run: 'python sim.py {{{{ task.checkpoint }}}}; echo done', {step}}}}}"
+    )
+    mini.sh(f"sbatch -w {task['nodes'][0]} --exclusive -o /dev/null --wrap true")
+    assert only(mini.unattended(), "a")["attempts"] == 2
+    assert [line for line in mini.hpckit("logs").stdout.splitlines() if " " not in line] == ["resumed", "done"]
+
+
+def test_a_retry_whose_boost_is_refused_runs_with_what_is_allowed(mini, limits):
+    mini.root(
+        "controller",
+        "sacctmgr -i modify qos normal set MaxTRES=mem=150 Flags=DenyOnLimit",
+        "sacctmgr -i modify qos normal set MaxTRES=mem=-1 Flags=-1",
+    )
+    until(lambda: mini.sh("sbatch --test-only --mem=200 --wrap true", check=None).returncode, "the limit")
+    body = f"echo $SLURM_MEM_PER_NODE; test -e once || {{ touch once; {EAT} 2>/dev/null; }}"
+    mini.finish(f"steps:\n  a:\n    resources: {{memory: 100M}}\n    retries: 1\n    run: |\n      {body}")
+    assert [line for line in mini.hpckit("logs").stdout.splitlines() if line.isdecimal()] == ["100", "100"]
+
+
+def test_the_rest_of_a_killed_pack_runs_unattended(mini):
+    mini.write(
+        "flow.yaml",
+        "steps: {a: {sweep: {i: [0, 1, 2]}, pack: 3, resources: {gpus: 2}, run: 'test {{ i }} != 0 || kill -9 $PPID'}}",
+    )
+    mini.hpckit("submit", "flow.yaml")
+    assert states(mini.unattended(), "a") == ["failed", "succeeded", "succeeded"]

@@ -146,14 +146,14 @@ def test_a_queued_job_runs_the_code_as_it_was_submitted(mini):
         """
         steps:
           a: {call: "lib.main:main", resources: {sbatch: --hold}}
-          b: {after: a, run: "bash {{ task.code }}/tool.sh", code: tool.sh}
+          b: {after: a, run: "bash {{ task.code }}/tool.sh; bash tool.sh; . ./tool.sh", code: tool.sh}
         """,
     )
     task = only(mini.json("submit", "flow.yaml"), "a")
     assert "is held" in task["message"]
     mini.sh(f"echo 'broken(' | tee lib/helper.py tool.sh flow.yaml; scontrol release {task['job']}")
     assert only(mini.json("wait"), "a")["value"] == 42
-    assert mini.hpckit("logs", "b").stdout == "original\n"
+    assert mini.hpckit("logs", "b").stdout == "original\n" * 3
 
 
 def test_a_task_checks_its_parent_even_if_slurm_lets_it_start(mini):
@@ -205,6 +205,7 @@ def test_a_site_that_refuses_jobs_from_nodes_unannounced_loses_nothing(mini):
         ("--mem=|--gres|--gpus", {"memory_flag": "none", "gpu_flag": "none"}),
         ("--mem=", {"memory_flag": "mem-per-cpu"}),
         ("--gpus|--switches|--no-requeue", {"gpu_flag": "gres", "drop": ["switches", "no-requeue"]}),
+        ("--ntasks-per-node", {"rename": {"ntasks-per-node": "tasks-per-node"}}),
     ],
 )
 def test_the_profile_alone_adapts_a_workflow_to_a_site_rule(mini, rule, profile):
@@ -281,3 +282,17 @@ def test_a_job_for_which_too_few_nodes_are_up_just_now_is_queued_and_explained(m
     until(lambda: "waits for" in only(mini.json("status"), "a")["message"], "the reason")
     mini.root("controller", "scontrol update node=gpu03 state=resume")
     assert mini.json("wait")["state"] == "succeeded"
+
+
+def test_a_helper_borrows_what_the_site_demands_or_plan_says_that_it_is_refused(mini):
+    demand = """script=$([ $1 = --test-only ] && cat || cat "${@: -2:1}")
+        grep -q -e RULE <<<"$script" || { echo needs RULE >&2; exit 1; }; real "$@" <<<"$script" """
+    mini.write("flow.yaml", "steps: {a: {run: 'kill -9 $PPID', retries: 1, resources: {qos: normal, gpus: 1}}}")
+    mini.wrap("sbatch", demand.replace("RULE", "--gpus"))
+    assert (
+        "no helper job is accepted (Slurm refuses the job: needs --gpus" in mini.json("plan", "flow.yaml")["notes"][0]
+    )
+    mini.wrap("sbatch", demand.replace("RULE", "--qos"))
+    assert mini.json("plan", "flow.yaml")["notes"] == []
+    mini.hpckit("submit", "flow.yaml")
+    assert only(mini.unattended(), "a")["attempts"] == 2

@@ -13,6 +13,8 @@ from hpckit.model.secrets import conceal, reveal
 from hpckit.model.units import GIB, MIB, parse_size, parse_time, slurm_size, slurm_time
 from hpckit.model.where import Where
 from hpckit.placement import hostlist
+from hpckit.planning.steps import use_copies
+from hpckit.records.batch import Job, Queue
 
 
 @pytest.mark.parametrize(
@@ -89,6 +91,44 @@ def test_secrets_are_hidden_and_come_back(monkeypatch):
     for name, secret in vault.items():
         monkeypatch.setenv(name, secret)
     assert reveal(hidden) == value
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["https://h/{{ name }}.nc?sig=hunter2", "https://h/x?v={{ n }}&sig=hunter2", "ftp://{{ me }}:hunter2@h/x",
+     "https://h/x?key=hunter2hunter2hunter2", "https://me:hun@ter2:hunter2@h/{{ n }}"],
+)  # fmt: skip
+def test_a_credential_beside_a_placeholder_is_hidden_and_the_placeholder_is_not(url, monkeypatch):
+    vault = {}
+    hidden = conceal(url, vault)
+    assert "hunter2" not in hidden and hidden.count("{{") == url.count("{{") and conceal(hidden, {}) == hidden
+    for name, secret in vault.items():
+        monkeypatch.setenv(name, secret)
+    assert reveal(hidden) == url
+
+
+def test_what_only_sounds_like_a_secret_still_counts():
+    value = {"eos_token": "</s>", "url": "https://h/x?key=era5&sortkey=time"}
+    assert conceal(value, {}) == value
+
+
+def test_polling_backs_off_while_the_queue_stays_the_same():
+    def answer(time, state):
+        return Queue(time, {"token": (Job("1", 0, "name", state),)})
+
+    calm = answer(1000, "running").followed_by(answer(1900, "running"))
+    assert calm.serves(1989, 30) and not calm.serves(1991, 30)
+    assert not calm.followed_by(answer(90000, "running")).serves(90301, 30)
+    assert not calm.followed_by(answer(2000, "failed")).serves(2031, 30)
+
+
+@pytest.mark.parametrize(
+    ("command", "copies"),
+    [("python sim.py --out run", 1), ("./run | tee sim.py.log", 1), ("run > sim.py", 0), ("cd x; python sim.py", 0)],
+)
+def test_a_command_runs_the_copy_of_the_scripts_that_it_names(command, copies):
+    changed = use_copies(command, {"sim.py", "run"})
+    assert changed.count("{{ task.code }}/") == copies and changed.replace("{{ task.code }}/", "") == command
 
 
 @given(st.lists(st.from_regex(r"(n|gpu-|r1b|10\.0\.0\.)[0-9]{0,3}(-ib)?", fullmatch=True)))

@@ -170,3 +170,73 @@ def test_an_install_outside_the_checkout_makes_the_movie(local, tmp_path, route)
         local.sh(f"head -c 12 '{only(local.json('status'), 'render')['outputs']['movie']}' | tail -c 8").stdout
         == "ftypisom"
     )
+
+
+def test_a_rerun_starts_in_an_empty_folder(local):
+    flow = "steps: {a: {run: 'touch {{ task.dir }}/NAME; ls {{ task.dir }}'}}"
+    local.finish(flow.replace("NAME", "old"))
+    local.finish(flow.replace("NAME", "new"))
+    assert local.hpckit("logs").stdout == "new\n"
+
+
+def test_a_checkpoint_is_not_resumed_after_another_version_replaced_its_outputs(local):
+    local.write(
+        "lib.py",
+        """
+        import os
+
+        def main(version, ctx):
+            if version == 1 and not os.path.exists("go"):
+                (ctx.checkpoint_dir / "half").touch()
+                raise ValueError
+            return os.listdir(ctx.checkpoint_dir)
+        """,
+    )
+    flow = 'steps: {a: {call: "lib:main", args: {version: N}, checkpoint: true}}'
+    local.finish(flow.replace("N", "1"), check=1)
+    local.finish(flow.replace("N", "2"))
+    local.sh("touch go")
+    assert only(local.finish(flow.replace("N", "1")), "a")["value"] == []
+
+
+def test_a_folder_that_a_purge_has_thinned_is_made_again(local):
+    status = local.finish(
+        "steps: {a: {run: 'mkdir -p {{ outputs.d }}/x; touch {{ outputs.d }}/x/{1,2}', outputs: {d: d}}}"
+    )
+    folder = only(status, "a")["outputs"]["d"]
+    assert local.json("plan", "flow.yaml")["steps"]["a"]["reasons"] == {}
+    local.sh(f"rm '{folder}/x/1'")
+    assert local.json("plan", "flow.yaml")["steps"]["a"]["reasons"] == {"its output d has lost files": 1}
+    local.finish()
+    assert local.exists(f"{folder}/x/1")
+
+
+def test_a_stopped_command_that_exits_well_has_not_succeeded(local):
+    body = "trap 'exit 0' TERM; echo half > {{ outputs.x }}; echo >> ran; test -e go || { sleep 600 & wait; }"
+    local.write("flow.yaml", f'steps: {{a: {{run: "{body}", outputs: {{x: x}}}}}}')
+    with local.spawn(local.line_for("submit", "flow.yaml")):
+        until(lambda: local.lines("ran"), "the task")
+        assert local.json("cancel")["state"] == "cancelled"
+
+
+def test_clean_keeps_to_its_own_project_in_a_shared_run_root(local):
+    local.write("site.yaml", "run_root: runs")
+    for name in "ab":
+        local.write(f"{name}/flow.yaml", "steps: {x: {run: 'true'}}")
+        local.sh(f"cd {name} && hpckit submit flow.yaml --local --site ../site.yaml")
+    assert local.sh("cd a && hpckit status flow --json --site ../site.yaml").stdout.count("/a/flow.yaml") == 1
+    local.sh("cd a && hpckit clean --all --site ../site.yaml")
+    assert [run["workflow"] for run in local.json("runs", "--site", "site.yaml")] == [f"{local.dir}/b/flow.yaml"]
+
+
+def test_a_sweep_that_grows_large_is_spread_over_folders_and_keeps_its_old_tasks(local):
+    flow = "steps: {a: {sweep: {i: {range: N}}, run: 'touch {{ outputs.x }}', outputs: {x: x}}}"
+    local.finish(flow.replace("N", "3"))
+    local.write("flow.yaml", flow.replace("N", "30000"))
+    assert local.json("plan", "flow.yaml")["steps"]["a"]["kept"] == {"succeeded": 3}
+    fullest = local.python("""
+        import collections, os, hpckit
+        keys = [task.key for task in hpckit.plan("flow.yaml", local=True).state.plan.steps["a"].tasks]
+        print(max(collections.Counter(map(os.path.dirname, keys)).values()))
+        """)
+    assert fullest < 200
