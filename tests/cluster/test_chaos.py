@@ -86,9 +86,10 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
 
         def moved():
             nonlocal nudged
-            if time.monotonic() > nudged + 8:
+            if time.monotonic() > nudged + 5:
                 # A killed controller forgets that jobs ended, and learns it again only when the nodes register.
-                root("controller", "scontrol reconfigure", check=None)
+                for number in range(1, 5):
+                    root(f"gpu0{number}", "pkill -HUP -x slurmd")
                 nudged = time.monotonic()
             return finished() > before or not mini.queue()
 
