@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from hpckit.engine.prepare import Plan, plan
     from hpckit.engine.run import Run, open_run, runs
     from hpckit.engine.submit import submit
+    from hpckit.interactive.cluster import Cluster
+    from hpckit.interactive.elastic import ElasticCluster
+    from hpckit.interactive.views import Store, topology
     from hpckit.model.errors import HpckitError, InputError, StoreError, UnreachableError
     from hpckit.model.params import Param
     from hpckit.model.profile import Profile
@@ -30,9 +33,35 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
-    "ArraySpec", "Context", "FileRecord", "Halo", "HpckitError", "InputError", "Param", "Plan", "Profile", "Resources",
-    "Run", "Step", "StoreError", "StoreWriter", "Team", "UnreachableError", "Workflow", "load", "open_run",
-    "open_store", "plan", "runs", "stage", "submit", "verify",
+    "ArraySpec",
+    "Cluster",
+    "Context",
+    "ElasticCluster",
+    "FileRecord",
+    "Halo",
+    "HpckitError",
+    "InputError",
+    "Param",
+    "Plan",
+    "Profile",
+    "Resources",
+    "Run",
+    "Step",
+    "Store",
+    "StoreError",
+    "StoreWriter",
+    "Team",
+    "UnreachableError",
+    "Workflow",
+    "load",
+    "open_run",
+    "open_store",
+    "plan",
+    "runs",
+    "stage",
+    "submit",
+    "topology",
+    "verify",
 ]  # fmt: skip
 
 _HOMES = {
@@ -41,6 +70,9 @@ _HOMES = {
     "engine.prepare": "Plan plan",
     "engine.run": "Run open_run runs",
     "engine.submit": "submit",
+    "interactive.cluster": "Cluster",
+    "interactive.elastic": "ElasticCluster",
+    "interactive.views": "Store topology",
     "model.errors": "HpckitError InputError StoreError UnreachableError",
     "model.params": "Param",
     "model.profile": "Profile",

@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _no_profile_of_the_user(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.delenv("HPCKIT_SITE", raising=False)
 
 

@@ -113,7 +113,7 @@ class MiniProject(Project):
     def command(self, script):
         """The project's bin/ comes first on PATH, and its site.yaml is the profile if there is one."""
         here = shlex.quote(self.dir)
-        setup = f"export PATH={here}/bin:$PATH; [ ! -f {here}/site.yaml ] || export HPCKIT_SITE={here}/site.yaml"
+        setup = f"export PATH={here}/bin:$PATH XDG_STATE_HOME={here}/state; [ ! -f {here}/site.yaml ] || export HPCKIT_SITE={here}/site.yaml"
         return [CLUSTER, "exec", "bash", "-c", f"{setup}; {script}"]
 
     def profile(self, **keys):
@@ -160,6 +160,10 @@ class MiniProject(Project):
         until(lambda: not self.queue(), "the queue to empty", timeout)
         return self.json("status")
 
+    def resume_nodes(self):
+        """Slurm drains a node by itself, as when a killed controller has started one job twice."""
+        root("login", "sinfo -h -N -p gpu -t drain,down -o %N | xargs -r -I{} scontrol update node={} state=resume")
+
     def close(self):
         for host, script in reversed(self.undo):
             root(host, script, check=None)
@@ -167,3 +171,4 @@ class MiniProject(Project):
             "login",
             'until [ -z "$(squeue -h)" ]; do scancel -f -s KILL $(squeue -h -o %F); scancel $(squeue -h -o %F); sleep 0.3; done',
         )
+        self.resume_nodes()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpckit.backends.slurm.client import clean_environment
 from hpckit.model.errors import InputError
 from hpckit.placement import hostlist
 
@@ -42,12 +43,19 @@ def current_allocation() -> Allocation:
     )
 
 
-def srun(hosts: Sequence[str], cpus: int, hostfile: Path, mpi: str | None) -> tuple[list[str], dict[str, str]]:
-    """The words and the environment that start one process for each of `hosts`, in that rank order."""
+def srun(
+    hosts: Sequence[str], cpus: int, hostfile: Path, mpi: str | None, within: str | None = None
+) -> tuple[list[str], dict[str, str]]:
+    """The words and the environment that start one process for each of `hosts`, in that rank order.
+
+    `within` is a job that hpckit did not submit, whose resources the user's other steps may be using.
+    """
     hostfile.write_text("".join(f"{host}\n" for host in hosts))
     # srun reads the job's own counts as options, and they would contradict these.
     inherited = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NNODES")
     env = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    if within:
+        env = clean_environment() | {"SLURM_JOB_ID": within, "SLURM_OVERLAP": "1"}
     command = ["srun", f"--ntasks={len(hosts)}", f"--cpus-per-task={cpus}", "--distribution=arbitrary"]
     # hpckit binds CPUs and GPUs itself. Slurm's binding of GPUs to tasks would cut the NVLinks between them.
     command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", *([f"--mpi={mpi}"] if mpi else [])]

@@ -90,6 +90,9 @@ class Backend(Protocol):
     def past(self, ids: Collection[str], since: float) -> list[Job]:
         """What is still known of jobs that `jobs` no longer gives; possibly nothing."""
 
+    def memory(self) -> float:
+        """Seconds for which `jobs` is sure to give a job that has ended."""
+
     def cancel(self, jobs: Sequence[tuple[str, int | None]]) -> None:
         """Cancel (id, index) pairs; no index means the whole array. A job that has ended is no error."""
 

@@ -61,6 +61,10 @@ class LocalBackend:
         self.own: dict[str, list[_Local]] = {}
 
     def site(self) -> Site:
+        if self.profile.allocation:
+            from hpckit.backends.slurm.client import SlurmBackend
+
+            return SlurmBackend(self.profile).granted(self.profile.allocation)
         name = socket.gethostname()
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         hardware = Hardware(usable_cpus(), memory, (Gres("gpu", "", len(local_gpus())),))
@@ -96,6 +100,9 @@ class LocalBackend:
 
     def past(self, ids: Collection[str], since: float) -> list[Job]:
         return []
+
+    def memory(self) -> float:
+        return 0
 
     def cancel(self, jobs: Sequence[tuple[str, int | None]]) -> None:
         def wanted(job: Job) -> bool:

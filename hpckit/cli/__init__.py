@@ -13,7 +13,7 @@ from hpckit.model.errors import HpckitError
 
 VERBS = (
     *("init", "plan", "submit", "status", "wait", "logs", "retry", "cancel", "runs", "clean", "tick"),
-    *("script", "topology", "site", "stage", "verify"),
+    *("script", "topology", "cluster", "site", "stage", "verify"),
 )
 
 

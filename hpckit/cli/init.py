@@ -20,10 +20,10 @@ def init(example: str, as_json: bool) -> None:
 
     Example: hpckit init sweep
     """
-    name = example.removesuffix(".yaml")
-    if name not in (known := sorted(file.stem for file in EXAMPLES.glob("*.yaml"))):
+    known = {file.stem: file for file in sorted(EXAMPLES.iterdir()) if file.suffix in (".yaml", ".ipynb")}
+    if (name := Path(example).stem) not in known:
         raise InputError(f"there is no example '{example}'", suggest(name, known))
-    sources = [EXAMPLES / f"{name}.yaml", *sorted(EXAMPLES.glob(f"{name}_*.*"))]
+    sources = [known[name], *sorted(EXAMPLES.glob(f"{name}_*.*"))]
     contents = {Path.cwd() / source.name: source.read_bytes() for source in sources}
     for target, content in contents.items():
         if target.exists() and target.read_bytes() != content:
@@ -32,4 +32,5 @@ def init(example: str, as_json: bool) -> None:
         target.write_bytes(content)
     if as_json:
         print_json({"files": [str(target) for target in contents]})
-    say(f"wrote {', '.join(target.name for target in contents)}; next: hpckit submit {name}.yaml --wait")
+    step = f"hpckit submit {name}.yaml --wait" if known[name].suffix == ".yaml" else "open it in Jupyter"
+    say(f"wrote {', '.join(target.name for target in contents)}; next: {step}")

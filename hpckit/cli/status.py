@@ -7,8 +7,9 @@ import time
 import click
 
 from hpckit.cli.common import json_option, run_argument, site_option
-from hpckit.cli.views import report, watching
+from hpckit.cli.views import report
 from hpckit.engine.run import open_run
+from hpckit.engine.watching import watching
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""A Dask scheduler, a worker and a client that talk over TLS alone and open no other port."""
+"""A Dask scheduler and a client that talk over TLS alone and open no other port."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -33,17 +32,6 @@ _SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
-class WorkerSpec:
-    rank: int
-    host: str
-    threads: int
-    has_gpu: bool
-    #: Bytes; None for no limit.
-    memory: int | None
-    scratch: str
-
-
 def security(keys: Path) -> Security:
     certificate, key = str(keys / CERTIFICATE_FILE), str(keys / KEY_FILE)
     roles = {
@@ -61,36 +49,10 @@ def run_scheduler(address: str, keys: Path) -> int:
         url = urlsplit(address)
         options: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0", "security": security(keys)}
         async with Scheduler(host=url.hostname, port=url.port or 0, protocol="tls", **options) as scheduler:
-            _close_http(scheduler)
+            scheduler.http_server.stop()  # it asks for no credentials, and other users share this node's loopback
             await scheduler.finished()
 
-    _configure()
-    asyncio.run(serve())
-    return 0
-
-
-def run_worker(scheduler: str, keys: Path, spec: WorkerSpec) -> int:
-    """Serve until the client has finished."""
-
-    async def serve() -> None:
-        worker = await Worker(
-            scheduler,
-            name=spec.rank,
-            host=spec.host,
-            protocol="tls",
-            security=security(keys),
-            nthreads=spec.threads,
-            resources={"GPU": 1} if spec.has_gpu else None,
-            memory_limit=spec.memory or 0,
-            local_directory=spec.scratch,
-            dashboard=False,
-            dashboard_address="127.0.0.1:0",
-            death_timeout=START_TIMEOUT,
-        )
-        _close_http(worker)
-        await worker.finished()
-
-    _configure()
+    configure()
     asyncio.run(serve())
     return 0
 
@@ -99,7 +61,7 @@ def run_worker(scheduler: str, keys: Path, spec: WorkerSpec) -> int:
 def connect(address: str, keys: Path, workers: int) -> Iterator[Client]:
     """A client of the cluster, once all its workers are there. Dask's collections use it by default."""
     dask.config.refresh()  # the environment now names the keys, for any other Client that the task makes
-    _configure()
+    configure()
     deadline = time.monotonic() + START_TIMEOUT
     with Client(address, security=security(keys), timeout=START_TIMEOUT) as client:
         while (present := len(client.nthreads())) < workers:
@@ -132,12 +94,7 @@ def _quit() -> None:
     asyncio.get_running_loop().call_later(0.05, os._exit, 0)
 
 
-def _close_http(server: Any) -> None:
-    """Dask always opens an HTTP port that asks for no credentials, and other users share this node's loopback."""
-    server.http_server.stop()
-
-
-def _configure() -> None:
+def configure() -> None:
     dask.config.set(_SETTINGS)
     logging.getLogger("distributed").setLevel(logging.WARNING)
     # A task's exception reaches the client, which prints it once and legibly.

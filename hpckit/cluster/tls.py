@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 KEY_FILE = "cluster.pem"
@@ -42,3 +43,7 @@ def client_environment(folder: Path) -> dict[str, str]:
         "DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT": str(folder / CERTIFICATE_FILE),
         "DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY": str(folder / KEY_FILE),
     }
+
+
+def folder_of(environment: Mapping[str, str]) -> Path:
+    return Path(environment["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"]).parent

@@ -11,10 +11,11 @@ from hpckit.backends.base import BusyError, Estimate, JobRequest, RefusedError
 from hpckit.engine.state import RunState, TaskState
 from hpckit.model.site import Site
 from hpckit.model.where import Where
-from hpckit.planning.fit import Boost, fit
+from hpckit.planning.fit import fit
 from hpckit.planning.packing import Pack, divide, narrow
 from hpckit.planning.place import ESTIMATE_SLACK, Placement, place, settle
 from hpckit.planning.requests import batch_request, helper_fit
+from hpckit.planning.sizing import Boost
 from hpckit.records.batch import Wait
 from hpckit.records.plan import StepPlan, Variant
 
@@ -188,7 +189,7 @@ def wants_guard(state: RunState, draft: Draft) -> bool:
     step, pack = state.plan.steps[draft.step], draft.pack
     retries = step.variants[step.tasks[pack.indices[0]].variant].retries
     uncovered = pack.share != 1 and (pack.share is not None or pack.jobs == 1)
-    wanted = retries or step.checkpoint or pack.fit.partition.preemptible or uncovered
+    wanted = retries or step.checkpoint or (pack.fit.partition.preemptible and step.slices > 1) or uncovered
     return bool(wanted) and state.plan.backend != "local" and state.plan.profile.submit_from_nodes
 
 

@@ -84,12 +84,16 @@ def _settle(state: RunState, backend: Backend, entries: Sequence[Entry], covered
         past = _by_token(backend.past([entry.job for entry in forgotten if entry.job], since))
     # A cancel is written down before the jobs are told, so this sees any that ended them.
     cancelled = bool(ended) and (head := files.read(state.run.head, Head)) is not None and head.cancelled
+    memory = backend.memory() if forgotten else 0
     for entry, orphans in ended.items():
         recorded = past.get(entry.batch.token, ())
         known = {job.index: job for job in (*recorded, *state.jobs_of(entry)) if not job.alive}
         if not state.jobs_of(entry):
-            # Accounting never saw these end, so the controller lost them, as it does if it dies before it has saved.
+            # A controller that dies before it has saved loses jobs. It was one of those if accounting never saw it
+            # end, or if it is gone sooner than any job that ends.
             known |= {job.index: replace(job, state="lost") for job in recorded if job.alive}
+            if time.time() < entry.batch.created + memory:
+                known = {index: Job(entry.job or "", index, "", "lost") for index in orphans.values()} | known
         _close(state, entry, orphans, known, cancelled)
 
 

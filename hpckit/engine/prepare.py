@@ -77,6 +77,11 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         return plan_json(self)
 
+    def _repr_html_(self) -> str:
+        from hpckit.engine.pages import plan_page
+
+        return plan_page(self.to_json())
+
     def __str__(self) -> str:
         return describe_plan(self)
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,9 +18,10 @@ from typing import Any
 from hpckit.backends import open_backend
 from hpckit.backends.base import Backend
 from hpckit.engine.observe import check_owner, observe
-from hpckit.engine.state import RunState
+from hpckit.engine.state import RunState, TaskState
 from hpckit.engine.status import explain, logs_of, status_json
-from hpckit.model.errors import HpckitError, InputError, UnreachableError
+from hpckit.engine.watching import Watcher, watching
+from hpckit.model.errors import HpckitError, InputError, UnreachableError, require, suggest
 from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.site import Site
@@ -29,7 +31,6 @@ from hpckit.records import files
 from hpckit.records.layout import RunDir, find_run, list_runs, run_root
 from hpckit.records.logs import tail
 
-Watcher = Callable[[RunState], None]
 SiteChoice = Profile | str | os.PathLike[str] | None
 
 #: Seconds for which `wait` bears with a silent Slurm, and for which `cancel` watches the jobs end.
@@ -44,6 +45,11 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<hpckit.Run {self.name} in {self.dir.parent}>"
+
+    def _repr_html_(self) -> str:
+        from hpckit.engine.pages import run_page
+
+        return run_page(self.observe(shared=True))
 
     @property
     def name(self) -> str:
@@ -94,10 +100,12 @@ class Run:
     def wait(self, timeout: float | None = None, *, check: bool = False, watcher: Watcher | None = None) -> str:
         """Advance the run until it ends, and give its state. With `check`, any state but succeeded raises.
 
+        It shows live progress in a notebook or on a terminal, unless a `watcher` is given to do that.
         A timeout or an interrupt leaves a Slurm run alone. It stops a local one, which this call carries out.
         """
         try:
-            state = self._follow(timeout, watcher)
+            with nullcontext(watcher) if watcher else watching(lines=False) as show:
+                state = self._follow(timeout, show)
         finally:
             self._backend.close()
         if check and state.state != "succeeded":
@@ -149,6 +157,24 @@ class Run:
         scopes = (Scope(self._dir, state.plan, state.plan.steps[step], t.index) for t in state.tasks_of(step))
         return [{name: Path(path) for name, path in scope.outputs().items()} for scope in scopes]
 
+    def open(self, step: str, output: str | None = None, index: int = 0) -> Any:
+        """One output: a store as an xarray Dataset, an MP4 as a movie that a notebook plays, else its path."""
+        from hpckit.engine.pages import Movie
+
+        task = self._task(step, index)
+        outputs = self.outputs(step)[index]
+        shown = [name for name, path in outputs.items() if path.suffix in (".zarr", ".mp4")]
+        if (output := output or next(iter(shown or outputs), "")) not in outputs:
+            raise InputError(f"the step {step} has no output '{output}'", suggest(output, outputs))
+        if task.state != "succeeded":
+            raise HpckitError(f"task {index} of {step} is {task.state}", "Wait for it first.", self.name)
+        if ((path := outputs[output]) / "zarr.json").exists() or (path / ".zgroup").exists():
+            from hpckit.store.verify import open_store
+
+            open_store(path)
+            return require("xarray", "notebook").open_zarr(path)
+        return Movie(path) if path.suffix == ".mp4" else path
+
     def values(self, step: str | None = None) -> list[dict[str, Any]]:
         """A row for each task of the `call` steps: its step, state, params and value. `pandas.DataFrame` takes it.
 
@@ -167,10 +193,7 @@ class Run:
 
     def logs(self, step: str, index: int = 0) -> str:
         """What a task printed, over all its attempts."""
-        tasks = self.observe(shared=True).tasks_of(step)
-        if not 0 <= index < len(tasks):
-            raise InputError(f"the step {step} has no task {index}", f"Its tasks are 0 to {len(tasks) - 1}.")
-        return "".join(log.read_text(errors="replace") for log in logs_of(tasks[index]))
+        return "".join(log.read_text(errors="replace") for log in logs_of(self._task(step, index)))
 
     def remove(self, dry_run: bool = False) -> int:
         """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""
@@ -193,6 +216,12 @@ class Run:
         shutil.rmtree(trash)
         return size
 
+    def _task(self, step: str, index: int) -> TaskState:
+        tasks = self.observe(shared=True).tasks_of(step)
+        if not 0 <= index < len(tasks):
+            raise InputError(f"the step {step} has no task {index}", f"Its tasks are 0 to {len(tasks) - 1}.")
+        return tasks[index]
+
     def _own_state(self) -> RunState:
         """For a change to the run, which takes its owner and an answer from the back end."""
         state = self.observe()
@@ -201,7 +230,7 @@ class Run:
             raise state.unreachable
         return state
 
-    def _follow(self, timeout: float | None, watcher: Watcher | None) -> RunState:
+    def _follow(self, timeout: float | None, watcher: Watcher) -> RunState:
         from hpckit.engine.advance import needs_advance
 
         began = answered = time.monotonic()
@@ -217,8 +246,7 @@ class Run:
                     state = self.advance()
                 except UnreachableError as error:
                     state.unreachable = error
-            if watcher:
-                watcher(state)
+            watcher(state)
             if state.finished:
                 return state
             if state.unreachable and (local or now - answered > UNREACHABLE_PATIENCE):
@@ -238,21 +266,25 @@ def failure(state: RunState) -> HpckitError:
     """Why a run did not succeed, with the end of the first failed task's log."""
     for name, tasks in state.tasks.items():
         for task in (task for task in tasks if task.state == "failed"):
-            log = "".join(f"\n    {line}" for path in logs_of(task)[-1:] for line in tail(path, 10).splitlines())
-            cause = f"task {task.index} of {name} failed: {explain(state, state.plan.steps[name], task)}{log}"
+            why = explain(state, state.plan.steps[name], task)
+            cause = f"task {task.index} of {name} failed: {why}{log_ending(task)}"
             return HpckitError(cause, "Mend it and submit again, or use `hpckit retry`.", state.run.name)
     return HpckitError(f"the run was {state.state}", "Submit the workflow again to resume it.", state.run.name)
 
 
+def log_ending(task: TaskState) -> str:
+    return "".join(f"\n    {line}" for path in logs_of(task)[-1:] for line in tail(path, 10).splitlines())
+
+
 def open_run(run: str | os.PathLike[str] | None = None, *, site: SiteChoice = None) -> Run:
     """A run by its directory, name, label or workflow; by default the latest one here."""
-    return Run(find_run(_root(site), run))
+    return Run(find_run(run_root(profile_of(site)), run))
 
 
 def runs(site: SiteChoice = None) -> list[Run]:
     """The runs here, oldest first."""
-    return [Run(directory) for directory in list_runs(_root(site))]
+    return [Run(directory) for directory in list_runs(run_root(profile_of(site)))]
 
 
-def _root(site: SiteChoice) -> Path:
-    return run_root(site if isinstance(site, Profile) else find_profile(site))
+def profile_of(site: SiteChoice) -> Profile:
+    return site if isinstance(site, Profile) else find_profile(site)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hpckit.model.errors import InputError, UnreachableError, suggest
-from hpckit.model.workflow import Checkpointing
 from hpckit.records.batch import End, Job
 from hpckit.records.layout import RunDir
 from hpckit.records.ledger import Attempt, Entry, attempts_by_key
@@ -128,7 +127,7 @@ class RunState:
             task.state = "cancelled"
         elif outcomes and (
             outcomes.count("failed") > step.variants[task.task.variant].retries
-            or outcomes.count("paused") >= (step.checkpoint or Checkpointing()).slices
+            or outcomes.count("paused") >= step.slices
             or (outcomes.count("released") >= MAX_RELEASES and sum(map(_was_let_go, task.counted)) >= MAX_RELEASES)
         ):
             task.state = "failed"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +79,26 @@ def logs_of(task: TaskState) -> list[Path]:
 def progress_of(task: TaskState) -> Progress | None:
     live = task.live
     return files.read(live.entry.dir.mark(live.position, "progress"), Progress) if live and live.started else None
+
+
+def how_far(state: RunState, step: str) -> tuple[float, str]:
+    """How many of a step's tasks are done, counting a part of a lone one, and a few words on it."""
+    tasks = state.tasks[step]
+    done = sum(task.state == "succeeded" for task in tasks)
+    if len(tasks) == 1 and (progress := progress_of(tasks[0])):
+        return (progress.done / progress.total if progress.total else 0), describe_progress(progress)
+    if done or any(task.state == "running" for task in tasks):
+        return done, count_states([task.state for task in tasks])
+    return done, explain(state, state.plan.steps[step], tasks[0])
+
+
+def describe_progress(progress: Progress) -> str:
+    total = f" of {progress.total:,.0f}" if progress.total else ""
+    return f"{progress.done:,.0f}{total} {progress.note}".rstrip()
+
+
+def count_states(states: Sequence[str]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in Counter(states).items()) if len(states) > 1 else ""
 
 
 def explain(state: RunState, step: StepPlan, task: TaskState) -> str:

@@ -43,6 +43,7 @@ class Profile:
     interface: str | None = None
     scratch: str | None = None
     container_command: tuple[str, ...] = ()
+    dask_worker: str = "distributed"
     gpu_memory: Mapping[str, int] = field(default_factory=dict)
     simulated_gpus: bool = False
     gpu_check: str | None = None
@@ -54,10 +55,17 @@ class Profile:
     query_timeout: int = 30
     #: The file that this was read from.
     file: str | None = None
+    #: An enclosing job, whose nodes stand in for this machine in a local run.
+    allocation: str | None = None
 
 
 def profile_folders() -> list[Path]:
     return [Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "hpckit", Path("/etc/hpckit")]
+
+
+def state_folder() -> Path:
+    """For what belongs to the user and to no project."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "hpckit"
 
 
 def find_profile(site: str | os.PathLike[str] | None = None) -> Profile:
@@ -110,6 +118,7 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
         **dict.fromkeys(("submit_from_nodes", "simulated_gpus"), by(parse_flag)),
         "max_jobs": by(parse_count),
         "gpu_flag": lambda where, value: where.choice(value, ("gpus-per-node", "gres", "none")),
+        "dask_worker": lambda where, value: where.choice(value, ("distributed", "dask-cuda")),
         "memory_flag": lambda where, value: where.choice(value, ("mem", "mem-per-cpu", "none")),
         "sbatch": lambda where, value: parse_flags(value, where),
         "drop": lambda where, value: tuple(word.removeprefix("--") for word in words(where, value)),

@@ -8,8 +8,8 @@ from hpckit.backends.base import Directive
 from hpckit.model.site import Site
 from hpckit.model.units import slurm_size, slurm_time
 from hpckit.placement import hostlist
-from hpckit.planning.fit import Fit
 from hpckit.planning.place import Placement
+from hpckit.planning.sizing import Fit
 
 
 def directives(fit: Fit, placement: Placement, site: Site, *extra: Directive) -> tuple[Directive, ...]:

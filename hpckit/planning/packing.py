@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hpckit.model.site import Site
 from hpckit.model.units import human_time, plural
-from hpckit.planning.fit import Fit
+from hpckit.planning.sizing import Fit
 from hpckit.planning.sweep import MAX_FOLDERS
 from hpckit.records.plan import StepPlan
 

@@ -14,7 +14,7 @@ from hpckit.model.site import Node, Site, Topology
 from hpckit.model.units import human_time, plural, slurm_time
 from hpckit.placement import hostlist
 from hpckit.placement.choose import Choice, choose, describe_spans, fewest_leaves, route_of, routes, spans
-from hpckit.planning.fit import Fit
+from hpckit.planning.sizing import Fit
 
 #: Slurm's two estimates are asked for one after the other, so they may differ by this much for no reason.
 ESTIMATE_SLACK = 10

@@ -13,9 +13,10 @@ from hpckit.model.site import Site
 from hpckit.model.units import MIB, plural
 from hpckit.model.where import Where
 from hpckit.planning.directives import directives
-from hpckit.planning.fit import Fit, fit
+from hpckit.planning.fit import fit
 from hpckit.planning.packing import Pack
 from hpckit.planning.place import Placement
+from hpckit.planning.sizing import Fit
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 

@@ -194,7 +194,7 @@ def find_run(root: Path, wanted: str | os.PathLike[str] | None) -> RunDir:
     if wanted is None:
         return next((run for run in reversed(runs) if run.is_here), runs[-1])
     word = os.fspath(wanted)
-    for run in sorted(runs[::-1], key=lambda run: not run.is_here):
+    for run in sorted(runs, key=lambda run: run.is_here)[::-1]:
         if run.name.startswith(f"{word}.") or run.name.endswith(f".{word}"):
             return run
         if run.read_head().source == os.path.abspath(word):

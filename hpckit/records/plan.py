@@ -14,6 +14,9 @@ from hpckit.model.profile import Profile
 from hpckit.model.resources import Needs
 from hpckit.model.workflow import Checkpointing
 
+#: The function of a step that is a Dask cluster for interactive use.
+STANDING = "hpckit.cluster.standing:hold"
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -63,6 +66,15 @@ class StepPlan:
     #: A digest of each thing that its fingerprints cover, to tell what changed.
     parts: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def is_standing(self) -> bool:
+        return self.action == STANDING
+
+    @property
+    def slices(self) -> int:
+        """How many jobs a task may use. A cluster that was preempted has lost its data, and is not started again."""
+        return 1 if self.is_standing else (self.checkpoint or Checkpointing()).slices
+
 
 @dataclass(frozen=True)
 class RunPlan:
@@ -82,6 +94,11 @@ class RunPlan:
     commit: str | None = None
     #: The outside files and folders that the run reads.
     inputs: tuple[str, ...] = ()
+
+    @property
+    def on_nodes(self) -> bool:
+        """Whether its processes are started through Slurm."""
+        return self.backend != "local" or bool(self.profile.allocation)
 
     def parents_of(self, step: StepPlan, index: int) -> Iterator[tuple[StepPlan, range]]:
         """The tasks that one task waits for."""

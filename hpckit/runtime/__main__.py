@@ -10,6 +10,10 @@ from hpckit.records.layout import RunDir
 
 
 def main(role: str, directory: str, *rest: str) -> int:
+    if role == "elastic":
+        from hpckit.runtime.elastic import run_elastic_job
+
+        return run_elastic_job(Path(directory), rest[0])
     run = RunDir(Path(directory))
     if role == "job":
         from hpckit.runtime.job import run_job

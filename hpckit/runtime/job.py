@@ -93,6 +93,10 @@ def _dismiss_timer(task: Task, backend: Backend) -> bool:
 
 def _describe_start(task: Task, allocation: Allocation, backend: Backend) -> Start:
     """The job's nodes in rank order, and the spans that it was granted."""
+    if task.plan.profile.allocation:
+        site = backend.site()
+        ordered = rank_order(list(site.nodes), route_of(site.topology("local"), site.nodes))
+        return Start(0, allocation.index, tuple(ordered[: task.batch.shape.nodes]))
     if len(allocation.nodes) > 1:
         with contextlib.suppress(HpckitError):  # the job can run in Slurm's own order
             topology = backend.site().topology(task.batch.shape.partition)

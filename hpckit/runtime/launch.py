@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hpckit.backends.allocation import srun
-from hpckit.node import hardware, health
+from hpckit.node import health, network
 from hpckit.node.signals import fork, send, supervise
-from hpckit.placement.devices import Binding, nearest_interface
+from hpckit.placement.devices import Binding
 from hpckit.records import files
 from hpckit.records.batch import End, Start
 from hpckit.runtime.task import Task, deal_ranks
@@ -54,13 +54,7 @@ def run_dask(task: Task, play: Play) -> int:
 
 
 def take_address(task: Task, binding: Binding | None = None) -> str:
-    """Choose this process's interface, on its own node, since names differ from node to node."""
-    if task.plan.backend == "local":
-        return "127.0.0.1"
-    gpu = binding.gpus[0] if binding and binding.gpus else None
-    interface = nearest_interface(hardware.find_interfaces(task.plan.profile.interface), gpu)
-    os.environ.update(HPCKIT_INTERFACE=interface.name, HPCKIT_ADDRESS=interface.address)
-    return interface.address
+    return network.take_address(task.plan.profile.interface, binding) if task.plan.on_nodes else "127.0.0.1"
 
 
 def gpu_fault(task: Task) -> End | None:
@@ -88,10 +82,10 @@ def _start(task: Task, role: str, hosts: Sequence[str], cpus: int, mpi: str | No
         return play(role, task)
 
     def through_slurm() -> int:
-        command, env = srun(hosts, cpus, task.private / "hosts", mpi)
+        command, env = srun(hosts, cpus, task.private / "hosts", mpi, task.plan.profile.allocation)
         os.execvpe(command[0], [*command, task.plan.python, *task.argv(role)], env)
 
-    if task.plan.backend == "local":
+    if not task.plan.on_nodes:
         return [fork(partial(here, index)) for index in range(len(hosts))]
     return [fork(through_slurm)]
 

@@ -82,7 +82,7 @@ def _exec(task: Task, command: Sequence[str]) -> NoReturn:
     if image := task.text(task.step.container):
         command = [*_container(task), image if is_url(image) else locate(image, Path(task.plan.directory)), *command]
     if modules := _modules(task):
-        command = ["bash", "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
+        command = with_modules(modules, command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a command would inherit that
     sys.stdout.flush()
     try:
@@ -91,6 +91,10 @@ def _exec(task: Task, command: Sequence[str]) -> NoReturn:
         raise InputError(
             f"cannot start {command[0]}: {error.strerror}", "Check that the compute nodes have it."
         ) from None
+
+
+def with_modules(modules: Sequence[str], command: Sequence[str]) -> list[str]:
+    return ["bash", "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
 
 
 def _modules(task: Task) -> list[str]:

@@ -106,7 +106,7 @@ class Task:
             "HPCKIT_WORLD_SIZE": str(self.batch.shape.processes),
             "PYTHONUNBUFFERED": "1",
         }
-        if self.plan.profile.simulated_gpus and self.plan.backend != "local":
+        if self.plan.profile.simulated_gpus and self.plan.on_nodes:
             env["HPCKIT_SIMULATED_GPUS"] = "1"
         return env
 

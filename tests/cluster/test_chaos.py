@@ -49,9 +49,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     draw = random.Random(int(os.environ.get("HPCKIT_CHAOS_SEED", 1)))
     submit = f"hpckit submit flow.yaml -p n={tasks}"
     mini.write("flow.yaml", FLOW)
-    mini.undo.append(
-        ("controller", "pgrep slurmctld || runuser -u slurm -- slurmctld; scontrol update node=gpu[01-04] state=resume")
-    )
+    mini.undo.append(("controller", "pgrep slurmctld || runuser -u slurm -- slurmctld"))
 
     def node():
         return f"gpu0{draw.randint(1, 4)}"
@@ -90,6 +88,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
                 # A killed controller forgets that jobs ended, and learns it again only when the nodes register.
                 for number in range(1, 5):
                     root(f"gpu0{number}", "pkill -HUP -x slurmd")
+                mini.resume_nodes()
                 nudged = time.monotonic()
             return finished() > before or not mini.queue()
 

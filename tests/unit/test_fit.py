@@ -10,9 +10,10 @@ from hpckit.model.units import GIB
 from hpckit.model.where import Where
 from hpckit.planning.constraint import satisfies
 from hpckit.planning.directives import directives
-from hpckit.planning.fit import Boost, fit
+from hpckit.planning.fit import fit
 from hpckit.planning.place import place
 from hpckit.planning.requests import helper_fit
+from hpckit.planning.sizing import Boost
 
 
 def make_site(profile=None, **partitions):

@@ -79,6 +79,16 @@ class SlurmBackend:
             counts_memory="MEMORY" in config.get("SelectTypeParameters", "").upper(),
         )
 
+    def granted(self, job: str) -> Site:
+        """A job's own part of the site, as a machine of its own."""
+        answer = self._ask("squeue", "--noheader", f"--jobs={job}", "--Format=Partition:|,NodeList:|,tres-alloc:")
+        partition, names, hardware = parse.parse_grant(answer)
+        whole = self.site()
+        own = Partition("local", names, default=True, topology=whole.partition(partition).topology)
+        return replace(
+            whole, backend="local", nodes={n: Node(n, hardware) for n in names}, partitions=(own,), max_jobs=None
+        )
+
     def estimate(self, request: JobRequest) -> Estimate | None:
         result = self._sbatch(["--test-only"], request, {}, self.profile.query_timeout, stdin=render(request))
         return parse.parse_estimate(result.stderr + result.stdout)
@@ -116,6 +126,12 @@ class SlurmBackend:
                 answer = self._ask("sacct", *flags, f"--jobs={','.join(numbers[:200])}", *_on(cluster))
                 jobs += parse.parse_accounting(answer, cluster)
         return jobs
+
+    def memory(self) -> float:
+        with contextlib.suppress(UnreachableError):
+            age = parse.parse_config(self._ask("scontrol", "show", "config")).get("MinJobAge", "")
+            return float(match[0]) if (match := re.match(r"\d+", age)) else 0
+        return 0
 
     def cancel(self, jobs: Sequence[tuple[str, int | None]]) -> None:
         ids = [job if index is None else re.sub(r"^\d+", rf"\g<0>_{index}", job) for job, index in jobs]

@@ -70,6 +70,15 @@ def _tres_gres(tres: str, hardware: Hardware) -> tuple[Gres, ...]:
     return tuple(Gres(gres.name, gres.model, min(count, gres.count)) for gres, count in used)
 
 
+def parse_grant(text: str) -> tuple[str, tuple[str, ...], Hardware]:
+    """From `partition|nodes|cpu=16,mem=16G,gres/gpu=4`. The hardware is each node's even share."""
+    partition, nodes, tres = text.strip().splitlines()[-1].split("|")
+    names, total = hostlist.expand(nodes), dict(re.findall(r"([^=,]+)=([^,]+)", tres))
+    cpus, memory, gpus = int(total["cpu"]), parse_size(total.get("mem", 0)), int(total.get("gres/gpu", 0))
+    count = len(names)
+    return partition, tuple(names), Hardware(cpus // count, memory // count, (Gres("gpu", "", gpus // count),))
+
+
 def parse_config(text: str) -> dict[str, str]:
     return {match[1]: match[2].strip() for match in re.finditer(r"^(\w+) *= (.*)$", text, re.MULTILINE)}
 

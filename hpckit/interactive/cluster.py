@@ -1,0 +1,177 @@
+"""`hpckit.Cluster`: a standing cluster, as the object that Dask expects."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from distributed import Client, rpc
+from distributed.core import Status
+from distributed.deploy.cluster import Cluster as DaskCluster
+
+from hpckit.cluster.processes import START_TIMEOUT, security
+from hpckit.engine.run import SiteChoice
+from hpckit.engine.watching import status_line
+from hpckit.interactive.links import Links, links_to
+from hpckit.interactive.standing import Standing
+from hpckit.model import markup
+from hpckit.model.errors import HpckitError
+from hpckit.model.units import human_size, plural
+
+
+class Cluster(DaskCluster):
+    """One well-placed job that holds a Dask scheduler and a worker for each GPU.
+
+    The keywords are those of a step's `resources`. It returns when every worker answers. A cluster with a `name`
+    outlives this process; one without is closed when Python exits. Either ends itself after `idle` with no task.
+    """
+
+    _supports_scaling = False
+    status = Status.closed
+
+    def __init__(
+        self,
+        gpus: int | None = None,
+        *,
+        name: str | None = None,
+        idle: int | str = "30m",
+        timeout: float | None = None,
+        site: SiteChoice = None,
+        local: bool = False,
+        env: Mapping[str, str] | None = None,
+        modules: Sequence[str] | str = (),
+        python: str | None = None,
+        container: str | None = None,
+        **resources: Any,
+    ) -> None:
+        software = {"env": env or {}, "modules": modules, "python": python, "container": container}
+        own_name = name or f"unnamed-{os.urandom(3).hex()}"
+        standing = Standing.start(own_name, {"gpus": gpus, **resources}, software, idle, site, local)
+        try:
+            self._connect(standing, timeout)
+        except BaseException:
+            if standing.is_new:
+                standing.run.cancel()
+            raise
+        atexit.register(self.detach if name else self.close)
+
+    @classmethod
+    def attach(cls, name: str, *, timeout: float | None = None, site: SiteChoice = None) -> Self:
+        """The cluster of this name, with the data that was published on it."""
+        cluster = cls.__new__(cls)
+        cluster._connect(Standing.find(name, site), timeout)
+        atexit.register(cluster.detach)
+        return cluster
+
+    @classmethod
+    def from_name(cls, name: str) -> Self:
+        return cls.attach(name)
+
+    @property
+    def links(self) -> Links:
+        return links_to(self._contact)
+
+    @property
+    def dashboard_link(self) -> str:
+        return self.links.proxied or self.links.direct
+
+    @property
+    def job(self) -> str | None:
+        job: str | None = self._standing.describe()["job"]
+        return job
+
+    def logs(self) -> str:
+        """What the job has printed, its workers included."""
+        return self._standing.run.logs("dask")
+
+    def close(self, timeout: float | None = None) -> None:
+        """End the job, and with it every result that it holds."""
+        self.detach()
+        self._standing.run.cancel()
+
+    def detach(self) -> None:
+        """Let go of the cluster, and leave it running."""
+        atexit.unregister(self.close)
+        atexit.unregister(self.detach)
+        if self._loop_runner.is_started():
+            for client in [client for client in Client._instances if client.cluster is self]:
+                client.close()
+            self.status = Status.running  # Dask would skip tidying up after a scheduler that has gone
+            super().close()
+            self._loop_runner.stop()
+
+    def scale(self, n: int) -> None:
+        raise HpckitError("this cluster is one job, and keeps its size", "Use hpckit.ElasticCluster to scale.")
+
+    def __repr__(self) -> str:
+        if self.status != Status.running:
+            return "<hpckit.Cluster, closed>"
+        workers = plural(len(self.scheduler_info["workers"]), "worker")
+        return f"<hpckit.Cluster {self.name}: {workers} at {self.scheduler_address}>\n{self.links}"
+
+    def _repr_html_(self, cluster_status: object = None) -> str:
+        facts = self._standing.describe()
+        rows = [("job", f"{facts['job']} on {', '.join(facts['nodes'])}"), ("dashboard", self.links.to_html())]
+        body = [markup.facts(rows), workers_table(self.scheduler_info)] if self.status == Status.running else []
+        return markup.card(f"Dask cluster {self.name}", facts["state"], *body or [facts["message"]])
+
+    def _ipython_display_(self, **_: Any) -> None:
+        from IPython.display import display
+
+        display({"text/html": self._repr_html_(), "text/plain": repr(self)}, raw=True)
+
+    def _connect(self, standing: Standing, timeout: float | None) -> None:
+        self._standing = standing
+        with status_line() as show:
+            self._contact, keys, workers = standing.await_scheduler(
+                lambda why: show(why and f"cluster {standing.name}: {why}"), timeout
+            )
+            super().__init__(name=standing.name, quiet=True)  # type: ignore[no-untyped-call]
+            self._loop_runner.start()
+            try:
+                self.security = security(keys)
+                self.sync(self._start)  # type: ignore[no-untyped-call]
+                self._await_workers(workers)
+            except BaseException as error:
+                self.detach()
+                if isinstance(error, OSError):
+                    standing.run.wait(60)  # its records say why it has gone
+                    standing.check()
+                raise
+
+    def _await_workers(self, count: int) -> None:
+        deadline = time.monotonic() + START_TIMEOUT
+        while (present := len(self.scheduler_info["workers"])) < count:
+            if self.status != Status.running:
+                raise ConnectionError("the scheduler has gone")
+            if time.monotonic() > deadline:
+                cause = f"only {present} of {count} workers reached the scheduler at {self.scheduler_address}"
+                raise HpckitError(cause, "Set `interface` in the site profile to a network that all nodes share.")
+            time.sleep(0.02)
+
+    async def _start(self) -> None:
+        arguments = self.security.get_connection_args("client")
+        self.scheduler_comm = rpc(self._contact.scheduler, connection_args=arguments, timeout=10)
+        await super()._start()  # type: ignore[no-untyped-call]
+
+    async def _sync_cluster_info(self) -> None:
+        """Dask's own repeats a message every second, which nothing here reads."""
+        await asyncio.sleep(0)
+
+    async def _watch_worker_status(self, comm: Any) -> None:
+        await super()._watch_worker_status(comm)  # type: ignore[no-untyped-call]
+        if self.status == Status.running:
+            self.status = Status.closed  # so a client fails at once, and does not wait for the scheduler to return
+
+
+def workers_table(info: Mapping[str, Any]) -> markup.Html:
+    workers = sorted(info["workers"].values(), key=lambda worker: (len(str(worker["name"])), str(worker["name"])))
+    rows = [
+        (w["name"], w.get("node", ""), w.get("gpu_id") or "", w["nthreads"], human_size(w["memory_limit"] or 0))
+        for w in workers
+    ]
+    return markup.table(("worker", "node", "GPU", "threads", "memory"), rows)

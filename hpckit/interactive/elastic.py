@@ -1,0 +1,273 @@
+"""`hpckit.ElasticCluster`: dask-jobqueue's SLURMCluster, with hpckit's scripts and workers."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import math
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from distributed.core import Status
+from distributed.deploy.cluster import Cluster as DaskCluster
+from distributed.deploy.spec import ProcessInterface
+from tornado.ioloop import PeriodicCallback
+
+from hpckit.backends import default_backend, open_backend
+from hpckit.backends.base import Backend, BusyError, Directive, JobRequest, Submission, token_of
+from hpckit.backends.slurm.script import render
+from hpckit.cluster.dashboard import GatedScheduler
+from hpckit.cluster.processes import security
+from hpckit.cluster.standing import WORKER_TTL
+from hpckit.cluster.tls import write_keys
+from hpckit.engine.run import SiteChoice, profile_of
+from hpckit.interactive.cluster import workers_table
+from hpckit.interactive.links import Links, links_to
+from hpckit.interactive.standing import cluster_root
+from hpckit.model import markup
+from hpckit.model.errors import HpckitError, InputError, UnreachableError
+from hpckit.model.resources import parse_needs
+from hpckit.model.units import parse_time, plural
+from hpckit.model.where import Where
+from hpckit.node.hardware import find_interfaces
+from hpckit.placement.devices import nearest_interface
+from hpckit.planning.directives import directives
+from hpckit.planning.fit import fit
+from hpckit.planning.place import Placement
+from hpckit.records import files
+from hpckit.records.contact import CLOSED, ELASTIC, Elastic
+from hpckit.records.logs import tail
+
+# Importing it would replace the handler of Ctrl-C, and off the main thread it would fail to.
+with mock.patch("signal.signal"):
+    from dask_jobqueue.slurm import SLURMCluster, SLURMJob
+
+#: After this many jobs in a row that end before any of their workers arrives, the cluster gives up.
+MAX_FALSE_STARTS = 3
+
+logger = logging.getLogger("hpckit")
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    backend: Backend
+    folder: Path
+    request: Callable[[str], JobRequest]
+
+
+class _Job(SLURMJob):  # type: ignore[misc]
+    def __init__(self, scheduler: str, name: str, recipe: _Recipe, processes: int, **_: Any) -> None:
+        ProcessInterface.__init__(self)
+        self.name, self.recipe, self.worker_processes = name, recipe, processes
+        self.token, self.job_name = os.urandom(5).hex(), "hpckit-elastic"
+        self.job_id: str | None = None
+        self.submitted = math.inf
+        self.arrived = False
+        self.refusal: HpckitError | None = None
+
+    @property
+    def job_header(self) -> str:
+        return "\n".join(line for line in self.job_script().splitlines() if line.startswith("#SBATCH"))
+
+    @property
+    def log(self) -> Path:
+        return self.recipe.folder / f"{self.name}.log"
+
+    def job_script(self) -> str:
+        return render(self.recipe.request(self.name))
+
+    async def start(self) -> None:
+        submission = Submission(self.recipe.request(self.name), self.log.with_suffix(".sh"), self.token)
+        try:
+            self.job_id = await asyncio.to_thread(self.recipe.backend.submit, submission)
+        except HpckitError as error:
+            self.refusal = error  # the next look at the queue shows whether the job exists all the same
+        self.submitted = time.monotonic()
+        await ProcessInterface.start(self)
+
+    async def close(self) -> None:
+        cluster = self._cluster() if hasattr(self, "_cluster") else None
+        if cluster and cluster.status == Status.running and (workers := cluster.workers_of(self.name)):
+            await cluster.scheduler.retire_workers([worker.address for worker in workers], close_workers=True)
+        if self.job_id:
+            try:
+                await asyncio.to_thread(self.recipe.backend.cancel, [(self.job_id, None)])
+            except UnreachableError as error:
+                logger.warning("job %s may still be queued: %s", self.job_id, error.cause)
+        await ProcessInterface.close(self)
+
+
+class ElasticCluster(SLURMCluster):  # type: ignore[misc]
+    """A scheduler in this process, and one-node jobs that come and go. `scale` and `adapt` count GPUs.
+
+    The keywords are a step's `resources`, for each job. A job hands its work on `drain` before its time limit.
+    """
+
+    job_cls = _Job
+    status = Status.closed
+
+    def __init__(
+        self,
+        gpus: int = 0,
+        *,
+        gpus_per_job: int = 1,
+        drain: int | str | None = None,
+        interface: str | None = None,
+        site: SiteChoice = None,
+        **resources: Any,
+    ) -> None:
+        if default_backend() != "slurm":
+            raise InputError("an elastic cluster needs Slurm", "Use hpckit.Cluster, which runs on this machine too.")
+        profile = profile_of(site)
+        self._backend = backend = open_backend("slurm", profile)
+        snapshot, name = backend.site(), f"elastic-{os.urandom(3).hex()}"
+        sized = fit(parse_needs({**resources, "gpus": gpus_per_job, "nodes": 1}, Where()), "dask", snapshot, Where())
+        lead = min(sized.shape.time // 4, 600) if drain is None else Where("drain").parse(parse_time, drain)
+        if lead * 2 > sized.shape.time:
+            raise Where("drain").error("it is over half of a job's time", "Give less, or more time.")
+        self._folder = folder = cluster_root(profile) / name
+        flags = directives(sized, Placement(), snapshot, Directive("no-requeue"))
+
+        def request(job: str) -> JobRequest:
+            words = [sys.executable, "-P", "-m", "hpckit.runtime", "elastic", str(folder), job]
+            return JobRequest(name, (f"exec {shlex.join(words)}",), flags, folder / f"{job}.log")
+
+        backend.estimate(replace(request("trial"), log=None))  # raises what sbatch would
+        host = nearest_interface(find_interfaces(interface or profile.interface), None).address
+        folder.mkdir(mode=0o700, parents=True)
+        write_keys(folder)
+        self._leaving: list[_Job] = []
+        self._interval, self._asked, self._false_starts = profile.poll_interval, 0.0, 0
+        self._numbers = itertools.count()
+        #: Why it gave up, if it has.
+        self.error: HpckitError | None = None
+        super().__init__(
+            name=name,
+            security=security(folder),
+            scheduler_cls=GatedScheduler,
+            scheduler_options={"host": host, "worker_ttl": WORKER_TTL},
+            recipe=_Recipe(backend, folder, request),
+            processes=sized.shape.processes,
+        )
+        files.publish(folder / ELASTIC, Elastic(self.scheduler_address, sized.shape, profile, os.getcwd(), lead))
+        self.scale(gpus)
+
+    @property
+    def links(self) -> Links:
+        return links_to(self.scheduler.contact)
+
+    @property
+    def dashboard_link(self) -> str:
+        return self.links.proxied or self.links.direct
+
+    def workers_of(self, job: str) -> list[Any]:
+        return [worker for worker in list(self.scheduler.workers.values()) if _job_of(worker) == job]
+
+    def scale(self, n: int | None = None, jobs: int = 0, *, gpus: int | None = None, **_: None) -> Any:
+        """Keep this many GPUs, in whole jobs. Jobs that still wait are the first to go."""
+        n = n if gpus is None else gpus
+        jobs = jobs if n is None else -(-n // self._job_kwargs["processes"])
+        by_worth = sorted(self.worker_spec, key=lambda name: not self.workers_of(name))
+        for name in by_worth[jobs:]:
+            del self.worker_spec[name]
+        return super().scale(jobs=jobs)
+
+    def adapt(self, minimum: int = 0, maximum: float = math.inf, **options: Any) -> Any:
+        """Follow the work, between these numbers of GPUs."""
+        each = self._job_kwargs["processes"]
+        if maximum < max(minimum, each):
+            raise InputError(f"a maximum of {maximum} is less than the minimum, or than one job", "Give more.")
+        most = maximum if math.isinf(maximum) else maximum // each * each
+        return super().adapt(minimum=min(minimum, most), maximum=most, **{"worker_key": _job_of, **options})
+
+    def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> None:
+        began = time.monotonic()
+        while len(self.scheduler.running) < n_workers:
+            if self.status != Status.running:
+                raise self.error or HpckitError("the cluster is closed")
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise TimeoutError(f"only {len(self.scheduler.running)} of {n_workers} workers came in {timeout:g} s")
+            time.sleep(0.05)
+
+    def _repr_html_(self, cluster_status: object = None) -> str:
+        if self.status != Status.running:
+            return markup.card(f"Dask cluster {self.name}", "ended", str(self.error or ""))
+        waiting = sum(not self.workers_of(name) for name in self.worker_spec)
+        jobs = f"{plural(len(self.worker_spec), 'job')}, {waiting} of them waiting"
+        facts = markup.facts([("jobs", jobs), ("dashboard", self.links.to_html())])
+        return markup.card(f"Dask cluster {self.name}", "running", facts, workers_table(self.scheduler_info))
+
+    async def _start(self) -> None:
+        self.periodic_callbacks["tend"] = PeriodicCallback(self._tend, 500)
+        await super()._start()
+
+    async def _close(self) -> None:
+        if self.status == Status.running:
+            (self._folder / CLOSED).touch()
+            await asyncio.gather(*(job.close() for job in self._leaving))
+        await super()._close()
+        if not self.error:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        """Dask's own would cancel a job whose worker is gone for a while, though that worker is coming back."""
+        for worker in msg["workers"].values() if op == "add" else ():
+            if job := self.workers.get(worker["name"].partition("-")[0]):
+                job.arrived, self._false_starts = True, 0
+        DaskCluster._update_worker_status(self, op, msg)
+
+    async def _tend(self) -> None:
+        """Replace the jobs that are draining or dead."""
+        for name, job in list(self.workers.items()):
+            if any(worker.status == Status.closing_gracefully for worker in self.workers_of(name)) and job.arrived:
+                self._replace(job)
+        absent = [job for job in (*self.workers.values(), *self._leaving) if not self.workers_of(job.name)]
+        if self.status != Status.running or not absent or time.monotonic() < self._asked + self._interval:
+            return
+        self._asked = asked = time.monotonic()
+        try:
+            listed = await asyncio.to_thread(self._backend.jobs, [job.job_id for job in absent if job.job_id])
+        except UnreachableError:
+            return
+        alive = {token_of(job): job.id for job in listed if job.alive}
+        for job in absent:
+            job.job_id = alive.get(job.token, job.job_id)
+            if job.token not in alive and job.submitted < asked and self.status == Status.running:
+                await self._bury(job)
+
+    async def _bury(self, job: _Job) -> None:
+        began = job.log.exists() or (job.refusal and not isinstance(job.refusal, BusyError | UnreachableError))
+        self._false_starts += bool(began and not job.arrived and job.name in self.workers)
+        self._replace(job)
+        if job in self._leaving:
+            self._leaving.remove(job)
+        await ProcessInterface.close(job)
+        if self._false_starts >= MAX_FALSE_STARTS:
+            said = job.refusal.cause if job.refusal else tail(job.log, 10).replace("\n", "\n    ")
+            cause = f"{self._false_starts} jobs in a row ended before their workers arrived:\n    {said}"
+            self.error = HpckitError(cause, f"Mend that, and start the cluster again. The logs are in {self._folder}.")
+            logger.error("%s", self.error)
+            await self._close()
+
+    def _replace(self, job: _Job) -> None:
+        if self.workers.pop(job.name, None):
+            self._leaving.append(job)
+            if self.worker_spec.pop(job.name, None):
+                super().scale(jobs=len(self.worker_spec) + 1)
+
+    def _new_worker_name(self, number: int) -> str:
+        """A name is never used twice, since a job that is leaving still has it."""
+        return f"job{next(self._numbers)}"
+
+
+def _job_of(worker: Any) -> str:
+    return str(worker.name).partition("-")[0]

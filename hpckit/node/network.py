@@ -1,0 +1,15 @@
+"""Chooses this process's network interface. It is done on each node, since names differ from node to node."""
+
+from __future__ import annotations
+
+import os
+
+from hpckit.node import hardware
+from hpckit.placement.devices import Binding, nearest_interface
+
+
+def take_address(wanted: str | None, binding: Binding | None = None) -> str:
+    gpu = binding.gpus[0] if binding and binding.gpus else None
+    interface = nearest_interface(hardware.find_interfaces(wanted), gpu)
+    os.environ.update(HPCKIT_INTERFACE=interface.name, HPCKIT_ADDRESS=interface.address)
+    return interface.address
