@@ -7,6 +7,8 @@ RUN printf '#!/bin/sh\nexit 101\n' > /usr/sbin/policy-rc.d && chmod +x /usr/sbin
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       slurmctld slurmd slurmdbd slurm-client slurm-wlm-basic-plugins slurm-wlm-mysql-plugin munge mariadb-server \
       openmpi-bin libpmix-dev environment-modules cron python3-venv ca-certificates git procps iproute2 less nano \
+      tzdata \
+ && (! apt-cache show promtool >/dev/null 2>&1 || apt-get install -y --no-install-recommends promtool) \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
 
 RUN useradd --create-home --uid 1000 --shell /bin/bash researcher \

@@ -104,6 +104,7 @@ class LocalProject(Project):
 
 class MiniProject(Project):
     checkout = "/opt/hpckit"
+    release = os.environ.get("HPCKIT_SLURM", "24.11")
 
     def __init__(self):
         self.dir = f"/shared/test-{os.urandom(3).hex()} é"

@@ -12,7 +12,8 @@ from hpckit.model import VERSION
 from hpckit.model.errors import HpckitError
 
 VERBS = (
-    *("init", "plan", "submit", "status", "wait", "logs", "retry", "cancel", "runs", "clean", "tick"),
+    *("init", "plan", "submit", "status", "wait", "logs", "retry", "cancel", "report", "runs", "clean"),
+    *("schedule", "tick", "metrics", "doctor"),
     *("script", "topology", "cluster", "site", "stage", "verify"),
 )
 

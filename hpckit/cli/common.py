@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 import click
@@ -40,17 +41,25 @@ def _stack(command: F, options: Iterable[Callable[[F], F]]) -> F:
     return command
 
 
+def param_option(command: F) -> F:
+    option = click.option(
+        "-p", "--param", "params", multiple=True, metavar="KEY=VALUE", callback=_params, help="Set a param."
+    )
+    return option(command)
+
+
 def workflow_options(command: F) -> F:
     return _stack(
         command,
         [
             click.argument("file"),
-            click.option(
-                "-p", "--param", "params", multiple=True, metavar="KEY=VALUE", callback=_params, help="Set a param."
-            ),
+            param_option,
             click.option("--label", help="Name the run; by default its params do."),
             site_option,
             click.option("--local", is_flag=True, help="Use this machine, not Slurm."),
+            click.option(
+                "--due", metavar="TIME", callback=_due, help="The run.due of a run by hand, as 2026-03-01T02:00."
+            ),
             click.option("--retry", is_flag=True, help="Run failed tasks again too."),
         ],
     )
@@ -77,6 +86,13 @@ def _params(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict
         if "=" not in pair:
             raise InputError("a param needs a value", f"Write -p {pair}=VALUE.", f"-p {pair}")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _due(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text) if text else None
+    except ValueError:
+        raise InputError(f"got {text!r}", "Give a time such as 2026-03-01T02:00.", "--due") from None
 
 
 def say(text: str) -> None:

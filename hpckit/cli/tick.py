@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import click
 
 from hpckit.cli.common import say, site_option
 from hpckit.engine.run import runs
 from hpckit.model.errors import HpckitError
+from hpckit.operations.schedules import tables
+from hpckit.operations.schedules.records import ScheduleDir, all_schedules, find_schedule, schedule_dir
+from hpckit.operations.schedules.tick import tick_schedule
 
 
 @click.command()
+@click.option("--schedule", "name", metavar="NAME", help="Only this schedule and its runs.")
 @site_option
-def tick(site: str | None) -> int:
-    """Advance every unfinished Slurm run here, once. It is silent when all is well, which suits cron.
+def tick(name: str | None, site: str | None) -> int:
+    """Start what the schedules have due, and advance unfinished runs, theirs and those here.
 
-    Only a site where jobs cannot submit jobs needs it.
+    It is silent when all is well, and leaves no process behind.
 
-    Example: cd ~/project && hpckit tick
+    Example: hpckit tick
     """
-    code = 0
-    for run in runs(site):
+    if name and not schedule_dir(name).record.exists() and schedule_dir(name).path.parent.is_dir():
+        with contextlib.suppress(HpckitError):
+            tables.edit("cron", name, "")  # it was removed on another login node
+    errors = [(name, e) for folder in ([find_schedule(name)] if name else all_schedules()) for name, e in _tick(folder)]
+    for run in () if name else runs(site):
         try:
             if not run.is_local and not run.observe(shared=True).finished:
                 run.advance()
         except HpckitError as error:
-            say(f"error: {run.name}: {error}")
-            code = code or error.exit_code
-    return code
+            errors.append((run.name, error))
+    for place, problem in errors:
+        say(f"error: {place}: {problem}")
+    return errors[0][1].exit_code if errors else 0
+
+
+def _tick(folder: ScheduleDir) -> Iterator[tuple[str, HpckitError]]:
+    try:
+        yield from ((folder.path.name, error) for error in tick_schedule(folder))
+        if file := folder.read().policy.metrics:
+            from hpckit.operations.metrics import write_metrics
+
+            write_metrics(file, [], [folder])
+    except HpckitError as error:
+        yield folder.path.name, error

@@ -37,6 +37,7 @@ def describe_status(status: dict[str, Any]) -> str:
     ]
     lines = [f"{status['run']}: {coloured(status['state'])}", table(rows)]
     for name, step in steps.items():
+        lines += (f"warning: {name}: {warning}" for warning in step["warnings"][:MAX_FAILURES])
         failed = [task for task in step["tasks"] if task["state"] == "failed"]
         for task in failed[:MAX_FAILURES]:
             lines += ["", *_failure(name, task)]

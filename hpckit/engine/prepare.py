@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -94,8 +95,12 @@ def plan(
     site: Profile | str | os.PathLike[str] | None = None,
     local: bool = False,
     retry: bool = False,
+    due: datetime | None = None,
 ) -> Plan:
-    """Check a workflow, and work out the jobs that its run still needs. With `retry`, failed tasks are among them."""
+    """Check a workflow, and work out the jobs that its run still needs. With `retry`, failed tasks are among them.
+
+    `due` is the time that the run stands for; by default the minute in which it was first submitted.
+    """
     workflow = workflow if isinstance(workflow, Workflow) else load(workflow)
     profile = site if isinstance(site, Profile) else find_profile(site)
     secrets: dict[str, str] = {}
@@ -107,6 +112,7 @@ def plan(
     run = place_run(run_root(profile), workflow.name, label, source)
     kind = "local" if local else default_backend()
     base = RunPlan(workflow.name, label, str(workflow.directory), values, {}, kind, "", profile, sys.executable)
+    base = replace(base, due=_due(run, due))
     stamps: dict[str, str] = {}
     outside = Outside(
         table=lambda path: conceal(read_table(path), secrets),
@@ -149,6 +155,13 @@ def _label(workflow: Workflow, values: Mapping[str, Any]) -> str:
     }
     words = re.sub(r"[^\w-]+", "-", slug(changed).replace("=", ""))[:32].strip("-") if changed else "default"
     return f"{words}-{digest(values)[:8]}"
+
+
+def _due(run: RunDir, given: datetime | None) -> str:
+    if given is None and (head := files.read(run.head, Head)) and (kept := run.read_plan(head.plan).due):
+        return kept
+    due = given or datetime.now().replace(second=0)
+    return (due if due.tzinfo else due.astimezone()).isoformat(timespec="seconds")
 
 
 def _check_label(label: str) -> str:

@@ -15,6 +15,7 @@ from hpckit.records.batch import Progress
 from hpckit.records.ledger import Attempt
 from hpckit.records.logs import tail
 from hpckit.records.plan import StepPlan
+from hpckit.records.usage import Alert
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
 MAX_DETAILED = 200
@@ -48,6 +49,7 @@ def status_json(state: RunState) -> dict[str, Any]:
         name: {
             "state": summarise(task.state for task in tasks),
             "tasks": [_task_json(state, plan.steps[name], task) for task in tasks],
+            "warnings": alerts_of(state, name),
         }
         for name, tasks in state.tasks.items()
     }
@@ -76,6 +78,16 @@ def logs_of(task: TaskState) -> list[Path]:
     return logs
 
 
+def alerts_of(state: RunState, step: str) -> list[str]:
+    """What the step's running jobs have flagged."""
+    alerts = []
+    for entry in (entry for entry in state.entries.get(step, ()) if entry.started and not entry.finished):
+        running = {str(job.index) for job in state.jobs_of(entry) if job.state == "running"}
+        names = [n for n in files.list_folder(entry.dir.usages) if n.endswith(".alert") and n.split(".")[0] in running]
+        alerts += [alert.message for name in sorted(names) if (alert := files.read(entry.dir.usages / name, Alert))]
+    return alerts
+
+
 def progress_of(task: TaskState) -> Progress | None:
     live = task.live
     return files.read(live.entry.dir.mark(live.position, "progress"), Progress) if live and live.started else None
@@ -85,6 +97,8 @@ def how_far(state: RunState, step: str) -> tuple[float, str]:
     """How many of a step's tasks are done, counting a part of a lone one, and a few words on it."""
     tasks = state.tasks[step]
     done = sum(task.state == "succeeded" for task in tasks)
+    if alerts := alerts_of(state, step):
+        return done, alerts[0]
     if len(tasks) == 1 and (progress := progress_of(tasks[0])):
         return (progress.done / progress.total if progress.total else 0), describe_progress(progress)
     if done or any(task.state == "running" for task in tasks):

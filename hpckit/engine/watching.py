@@ -11,7 +11,12 @@ from hpckit.engine.state import RunState, summarise
 from hpckit.engine.status import how_far
 
 Watcher = Callable[[RunState], None]
-COLOURS = {"succeeded": "green", "running": "cyan", "failed": "red", "blocked": "yellow", "cancelled": "yellow"}
+COLOURS = {
+    **dict.fromkeys(("succeeded", "active"), "green"),
+    **dict.fromkeys(("failed", "overdue", "disabled"), "red"),
+    **dict.fromkeys(("blocked", "cancelled", "paused"), "yellow"),
+    "running": "cyan",
+}
 
 
 def in_notebook() -> bool:

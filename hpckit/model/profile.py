@@ -16,6 +16,7 @@ from hpckit.model.where import Where, parse_count, parse_flag, parse_line
 from hpckit.model.yamlfile import read_yaml
 
 PROFILE_VERSION = 1
+RATE_UNITS = ("gpu_hour", "cpu_hour", "node_hour", "kwh")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Profile:
     gpu_check: str | None = None
     topology_file: str | None = None
     rack_features: tuple[str, ...] = ()
+    idle_gpu: int = 600
+    rates: Mapping[str, float] = field(default_factory=dict)
+    currency: str = ""
+    schedule_via: str | None = None
+    scrontab: tuple[tuple[str, str], ...] = ()
     poll_interval: int = 30
     file_latency: int = 30
     submit_grace: int = 180
@@ -110,11 +116,11 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
 
     return {
         **dict.fromkeys(("name", "account", "qos", "constraint", "service_partition"), by(parse_line)),
-        **dict.fromkeys(("mpi", "interface", "scratch"), by(parse_line)),
+        **dict.fromkeys(("mpi", "interface", "scratch", "currency"), by(parse_line)),
         **dict.fromkeys(("run_root", "topology_file", "container"), path),
         **dict.fromkeys(("partitions", "rack_features", "modules"), words),
         **dict.fromkeys(("default_time", "poll_interval", "file_latency"), by(parse_time)),
-        **dict.fromkeys(("submit_grace", "query_timeout"), by(parse_time)),
+        **dict.fromkeys(("submit_grace", "query_timeout", "idle_gpu"), by(parse_time)),
         **dict.fromkeys(("submit_from_nodes", "simulated_gpus"), by(parse_flag)),
         "max_jobs": by(parse_count),
         "gpu_flag": lambda where, value: where.choice(value, ("gpus-per-node", "gres", "none")),
@@ -133,4 +139,15 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
             k: (where / k).parse(parse_size, v) for k, v in where.mapping(value).items()
         },
         "gpu_check": Where.text,
+        "rates": lambda where, value: {
+            k: (where / k).parse(_rate, v) for k, v in where.mapping(value, RATE_UNITS).items()
+        },
+        "schedule_via": lambda where, value: where.choice(value, ("cron", "scrontab")),
+        "scrontab": lambda where, value: parse_flags(value, where, any_flag=True),
     }
+
+
+def _rate(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < 0:
+        raise ValueError("a price, such as 2.5")
+    return float(value)

@@ -96,7 +96,7 @@ def parse_needs(values: Mapping[str, Any], where: Where) -> Needs:
     return Needs(**parsed)
 
 
-def parse_flags(value: object, where: Where) -> tuple[tuple[str, str], ...]:
+def parse_flags(value: object, where: Where, any_flag: bool = False) -> tuple[tuple[str, str], ...]:
     """sbatch flags, from `{mail-type: END, hold: true}`, `[--mail-type=END, --hold]` or one such line."""
     if isinstance(value, Mapping):
         pairs = [(str(name), "" if item is True else item) for name, item in value.items() if item is not False]
@@ -110,7 +110,7 @@ def parse_flags(value: object, where: Where) -> tuple[tuple[str, str], ...]:
             pairs.append((name, item))
     flags = []
     for written, item in pairs:
-        if (name := flag_name(written, where)) in _OWN_FLAGS:
+        if (name := flag_name(written, where)) in _OWN_FLAGS and not any_flag:
             remedy = f"Use the key '{_OWN_FLAGS[name]}' of resources." if _OWN_FLAGS[name] else "Remove it."
             raise (where / written).error(f"hpckit sets --{name} itself", remedy)
         flags.append((name, "" if item in ("", None) else (where / written).parse(parse_line, item)))

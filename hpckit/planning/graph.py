@@ -71,7 +71,7 @@ def names_used(step: Step) -> set[str]:
 def check_names(workflow: Workflow, name: str, variables: Collection[str]) -> None:
     """Every placeholder of the step means something. `variables` are the params and the names that it sweeps."""
     step, where = workflow.steps[name], workflow.where / "steps" / name
-    planned = {*variables, "task.index", "run.label"}
+    planned = {*variables, "task.index", "run.label", "run.due", "run.date"}
     late = {
         *planned,
         *(f"task.{key}" for key in TASK_NAMES),

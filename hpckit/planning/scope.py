@@ -14,7 +14,7 @@ from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan, StepPlan
 
 TASK_NAMES = ("index", "dir", "checkpoint", "code")
-RUN_NAMES = ("label", "dir")
+RUN_NAMES = ("label", "dir", "due", "date")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Scope:
         if head == "inputs":
             return self.input(rest)
         if head == "run":
-            return self.plan.label if rest == "label" else str(self.run.path)
+            plan = self.plan
+            return {"label": plan.label, "dir": str(self.run.path), "due": plan.due, "date": plan.due[:10]}[rest]
         if head == "task":
             return self._task(rest)
         own = self.step.tasks[self.index].params

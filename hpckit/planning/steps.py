@@ -231,6 +231,8 @@ class _StepPlanner:
                 if name in used and name not in swept
             },
         }
+        if not used.isdisjoint(("run.due", "run.date")):
+            parts["its due time"] = digest(self.plan.due)
         per_task = []
         for name in filter(None, dict.fromkeys((self.edges.each, *self.edges.references))):
             upstream = [task.fingerprint for task in self.plan.steps[name].tasks]

@@ -55,6 +55,14 @@ class BatchDir:
     def job_log(self, job: int) -> Path:
         return self.path / f"job-{job}.log"
 
+    @property
+    def usages(self) -> Path:
+        return self.path / "usage"
+
+    def usage(self, job: int, node: str) -> Path:
+        """While one of the node's GPUs is idle, a file of this name ending in .alert says so."""
+        return self.usages / f"{job}.{node}.json"
+
     def farewell(self, job: int) -> Path:
         """Says that a packed job takes no further task."""
         return self.path / f"job-{job}.left"

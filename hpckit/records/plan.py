@@ -94,6 +94,8 @@ class RunPlan:
     commit: str | None = None
     #: The outside files and folders that the run reads.
     inputs: tuple[str, ...] = ()
+    #: The time that the run stands for, in ISO 8601.
+    due: str = ""
 
     @property
     def on_nodes(self) -> bool:

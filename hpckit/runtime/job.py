@@ -16,6 +16,7 @@ from hpckit.backends import open_backend
 from hpckit.backends.allocation import Allocation, current_allocation
 from hpckit.backends.base import Backend
 from hpckit.model.errors import HpckitError, UnreachableError
+from hpckit.node import telemetry
 from hpckit.node.binding import Share, apply_binding
 from hpckit.node.signals import Signals, fork, reap, send
 from hpckit.placement.choose import rank_order, route_of, spans
@@ -46,7 +47,8 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     first = allocation.index * len(own) // batch.jobs if batch.share is None else 0
     own = own[first:] + own[:first]
     dismissed = _dismiss_timer(task, backend)
-    fine = _gpus_work(slot, own) and _run_slots(slot, own)
+    with telemetry.finishing(task.start_sampler(allocation.index, allocation.nodes[0])):
+        fine = _gpus_work(slot, own) and _run_slots(slot, own)
     if not dismissed:
         _dismiss_timer(task, backend)  # its submitter may have noted it meanwhile
     cut_short = slot.signals.stopped and not (deadline and slot.signals.stopped > deadline - 2)

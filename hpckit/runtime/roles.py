@@ -82,8 +82,10 @@ def _rank(task: Task) -> int:
     shape, rank = task.batch.shape, own_index()
     ranks = next(ranks for ranks in deal_ranks(shape.processes, shape.nodes) if rank in ranks)
     local_rank, rotate = rank - ranks.start, task.step.devices == "rotated"
-    if local_rank == 0 and not launch.check_gpus(task):
-        return 1
+    if local_rank == 0:
+        task.sample_this_node()
+        if not launch.check_gpus(task):
+            return 1
     launch.take_address(task, apply_binding(Share(local_rank, len(ranks), shape.cpus), together=True, rotate=rotate))
     told = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": shape.processes, "LOCAL_WORLD_SIZE": len(ranks)}
     told |= {"HPCKIT_RANK": rank, "HPCKIT_LOCAL_RANK": local_rank, "JAX_LOCAL_DEVICE_IDS": 0 if rotate else local_rank}
@@ -99,6 +101,7 @@ def _act(task: Task) -> int:
 
 
 def _node(task: Task) -> int:
+    task.sample_this_node()
     if not launch.check_gpus(task):
         return 1
     set_threads(task.batch.shape.cpus)

@@ -11,9 +11,10 @@ from typing import Any
 
 from hpckit.model.secrets import redact, reveal
 from hpckit.model.template import as_text, fill
+from hpckit.node import hardware, telemetry
 from hpckit.planning.scope import Scope
 from hpckit.records import files
-from hpckit.records.batch import Batch, End
+from hpckit.records.batch import Batch, End, Start
 from hpckit.records.layout import BatchDir, RunDir
 from hpckit.records.ledger import Attempt, attempts_by_key, read_entries
 from hpckit.records.plan import RunPlan, StepPlan
@@ -104,6 +105,7 @@ class Task:
             "HPCKIT_STOP_FILE": str(self.mark("stop")),
             "HPCKIT_PROGRESS_FILE": str(self.mark("progress")),
             "HPCKIT_WORLD_SIZE": str(self.batch.shape.processes),
+            "HPCKIT_FIRST_NODE": os.environ.get("SLURMD_NODENAME", ""),
             "PYTHONUNBUFFERED": "1",
         }
         if self.plan.profile.simulated_gpus and self.plan.on_nodes:
@@ -114,6 +116,18 @@ class Task:
         """Leave word for the job's runner. Of several failures the first is kept, and any failure beats a value."""
         end = End(outcome, time.time(), reason, redact(message), value=value)
         files.claim(self.mark("result" if outcome == "succeeded" else "fault"), end)
+
+    def start_sampler(self, job: int, node: str) -> int:
+        variable = "HPCKIT_LOCAL_JOB" if self.plan.backend == "local" else "SLURM_JOB_ID"
+        gpus = hardware.granted_gpu_ids(os.environ) if self.batch.shape.gpus_per_node else []
+        marker = f"{variable}={os.environ[variable]}"
+        return telemetry.start_sampler(self.dir.usage(job, node), node, marker, gpus, self.plan.profile.idle_gpu)
+
+    def sample_this_node(self) -> None:
+        """The job's runner samples the first node. On any other, the first process to arrive calls this."""
+        start, node = files.read_existing(self.mark("started"), Start), os.environ.get("SLURMD_NODENAME")
+        if self.plan.backend != "local" and node and node != os.environ.get("HPCKIT_FIRST_NODE"):
+            self.start_sampler(start.job or 0, node)
 
     def ask_to_stop(self) -> None:
         self.mark("stop").touch()

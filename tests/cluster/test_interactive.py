@@ -87,7 +87,7 @@ def test_two_clusters_share_a_node_and_neither_answers_a_stranger(mini):
             cluster = hpckit.Cluster.attach(name)
             browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor)
             page = browser.open(cluster.dashboard_link).read().decode()
-            found.append(["Dask: Status" in page, *cluster.get_client().run(place).popitem()[1][1:3]])
+            found.append(["Bokeh" in page, *cluster.get_client().run(place).popitem()[1][1:3]])
         print(json.dumps(found))
         """,
     )

@@ -1,0 +1,99 @@
+"""The jobs that a run has had: when each waited and ran, what it held, and what it used."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hpckit.engine.state import RunState
+from hpckit.records import files
+from hpckit.records.batch import Shape
+from hpckit.records.ledger import Attempt, Entry
+from hpckit.records.usage import Usage
+
+#: The outcome that names a job whose tasks ended in several ways.
+_WORST_FIRST = (None, "failed", "cancelled", "paused", "succeeded", "released")
+
+
+@dataclass(frozen=True)
+class JobUse:
+    step: str
+    id: str
+    shape: Shape
+    #: running, or how its tasks ended.
+    state: str
+    reason: str
+    tasks: int
+    #: Whether any of its tasks had been tried before.
+    is_retry: bool
+    submitted: float
+    began: float
+    ended: float
+    nodes: tuple[str, ...]
+    longest_task: float
+    usage: tuple[Usage, ...]
+
+    @property
+    def hours(self) -> float:
+        return (self.ended - self.began) / 3600
+
+    @property
+    def gpus(self) -> int:
+        return self.shape.gpus_per_node * self.shape.slots * self.shape.nodes
+
+    @property
+    def cpus(self) -> int:
+        return self.shape.cpus * self.shape.processes_per_node * self.shape.slots * self.shape.nodes
+
+
+def jobs_of(state: RunState) -> list[JobUse]:
+    """Those that took a task, in the order of their steps."""
+    jobs: list[JobUse] = []
+    for entries in state.entries.values():
+        tried: set[str] = set()
+        for entry in entries:
+            jobs += _jobs(entry, tried)
+            tried.update(entry.batch.keys[p] for p in entry.started if entry.outcome(p) != "released")
+    return jobs
+
+
+def gpu_hours(state: RunState) -> float:
+    return sum(job.gpus * job.hours for job in jobs_of(state))
+
+
+def _jobs(entry: Entry, tried: set[str]) -> Iterator[JobUse]:
+    batch, now = entry.batch, time.time()
+    taken: dict[int, list[tuple[Attempt, float, float]]] = {}
+    nodes = {}
+    for attempt in (Attempt(entry, position) for position in sorted(entry.started)):
+        if (start := attempt.read_start()) and start.job is not None:
+            taken.setdefault(start.job, []).append(
+                (attempt, start.time, end.time if (end := attempt.read_end()) else now)
+            )
+            nodes[start.job] = start.nodes
+    for index, attempts in sorted(taken.items()):
+        usage = tuple(filter(None, (files.read(entry.dir.usage(index, node), Usage) for node in nodes[index])))
+        worst = min((attempt for attempt, _, _ in attempts), key=lambda attempt: _WORST_FIRST.index(attempt.outcome))
+        began, ended = min(first for _, first, _ in attempts), max(last for _, _, last in attempts)
+        # The end of a job that was killed is noted when someone looks, which may be days later.
+        if usage and worst.outcome:
+            began, last = min(own.began for own in usage), max(own.time for own in usage)
+            ended = max(last, ended) if ended - last < min(max((last - began) / 5, 5), 90) else last
+        elif worst.outcome and batch.shape.partition != "local":
+            ended = min(ended, began + batch.shape.time + 60)
+        yield JobUse(
+            step=batch.step,
+            id=f"{entry.job}{f'_{index}' * (batch.jobs > 1)}",
+            shape=batch.shape,
+            state=worst.outcome or "running",
+            reason=end.reason if (end := worst.read_end()) else "",
+            tasks=len(attempts),
+            is_retry=any(batch.keys[attempt.position] in tried for attempt, _, _ in attempts),
+            submitted=batch.created,
+            began=began,
+            ended=max(ended, began),
+            nodes=nodes[index],
+            longest_task=max(min(last, ended) - first for _, first, last in attempts),
+            usage=usage,
+        )

@@ -1,0 +1,1 @@
+"""Runs a workflow at the times of a cron expression."""

@@ -1,0 +1,233 @@
+"""One tick of a schedule: note what has ended, decide what is due, submit it, and tell the user.
+
+It may be killed at any point, and may race with a tick on another host. A due time is decided by whoever first claims
+its record, and its run has a label of its own, so that submitting it again adds nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from hpckit.engine.run import Run, failure
+from hpckit.model.errors import HpckitError, MissingFileError, UnreachableError
+from hpckit.model.units import human_time
+from hpckit.operations.report.jobs import gpu_hours
+from hpckit.operations.schedules import notices
+from hpckit.operations.schedules.records import (
+    Beat,
+    Decision,
+    Due,
+    Launch,
+    Result,
+    Schedule,
+    ScheduleDir,
+    why_paused,
+)
+from hpckit.operations.schedules.times import times_after
+from hpckit.records import files
+from hpckit.records.layout import RunDir
+
+#: Seconds after which a due time counts as missed. A tick from scrontab waits in the queue.
+GRACE = 900
+#: `missed: all` makes up for at most this many times, the latest ones.
+MAX_CATCH_UP = 100
+#: Due times whose records are kept, besides those that a cap or `keep` still needs.
+HISTORY = 200
+
+
+def tick_schedule(folder: ScheduleDir, now: float | None = None) -> list[HpckitError]:
+    """Gives what went wrong in this tick."""
+    schedule = folder.read()
+    tick = _Tick(folder, schedule, now or time.time(), folder.history())
+    files.publish(folder.beat, Beat(tick.now, os.uname().nodename))
+    with surroundings(schedule):
+        for part in (tick.collect, tick.decide, tick.launch, tick.announce, tick.retain):
+            try:
+                part()
+            except HpckitError as error:
+                tick.errors.append(error)
+    return tick.errors
+
+
+@contextlib.contextmanager
+def surroundings(schedule: Schedule) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(schedule.env)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def local_time(schedule: Schedule, moment: float) -> datetime:
+    return datetime.fromtimestamp(int(moment), ZoneInfo(schedule.timezone))
+
+
+@dataclass
+class _Tick:
+    folder: ScheduleDir
+    schedule: Schedule
+    now: float
+    history: list[Due]
+    errors: list[HpckitError] = field(default_factory=list)
+
+    def open_dues(self) -> list[Due]:
+        return [due for due in self.history if due.result is None]
+
+    def close(self, due: Due, state: str, message: str = "", used: float = 0) -> None:
+        mark = self.folder.mark(due.time, "result")
+        files.claim(mark, Result(state, self.now, message, used))
+        due.result = files.read(mark, Result)
+
+    def spent(self, but: Due) -> float:
+        recent = (due for due in self.history if due is not but and due.time > self.now - self.schedule.policy.per)
+        return sum(due.result.gpu_hours if due.result else due.launch.gpu_hours if due.launch else 0 for due in recent)
+
+    def collect(self) -> None:
+        """Advance the runs that are under way, and note the end of each."""
+        for due in self.open_dues():
+            if due.launch is None:
+                continue
+            if not (folder := RunDir(Path(due.launch.run))).head.exists():
+                self.close(due, "cancelled", "its run was removed", due.launch.gpu_hours)
+                continue
+            state = (run := Run(folder)).observe()
+            if not state.finished and run.is_local:
+                if not any(job.alive for jobs in state.jobs.values() for job in jobs):
+                    run.wait()  # the tick that was carrying it out has died
+            elif not state.finished:
+                state = run.advance()
+            cap, used = self.schedule.policy.max_gpu_hours, gpu_hours(state)
+            if state.finished:
+                why = failure(state).cause if state.state in ("failed", "blocked") else ""
+                self.close(due, "failed" if why else state.state, why, used)
+            elif cap is not None and self.spent(but=due) + used > cap:
+                run.cancel()
+                self.close(due, "failed", f"its retries passed the cap of {cap:g} GPU-hours, so it was cancelled", used)
+
+    def decide(self) -> None:
+        schedule, policy = self.schedule, self.schedule.policy
+        if why_paused(schedule, self.history):
+            return
+        last = max(schedule.since, self.history[-1].time if self.history else 0)
+        coming = (int(due.timestamp()) for due in times_after(schedule.cron, schedule.timezone, last))
+        passed = itertools.takewhile(lambda moment: moment <= self.now, coming)
+        for moment in deque(passed, MAX_CATCH_UP if policy.missed == "all" else 1):
+            # Times that are made up for together do not count as overlapping each other.
+            earlier = [due for due in self.open_dues() if due.decision.time < moment]
+            skipped = ""
+            if policy.missed == "none" and self.now - moment > GRACE:
+                skipped = f"it was missed by {human_time(self.now - moment)}"
+            elif earlier and policy.overlap == "skip":
+                skipped = "the run before it was still under way"
+            files.claim(self.folder.mark(moment, "decision"), Decision(self.now, skipped))
+        self.history = self.folder.history()
+
+    def launch(self) -> None:
+        """One run at a time, oldest first."""
+        while waiting := self.open_dues():
+            due, latest = waiting[0], waiting[-1]
+            if self.schedule.policy.overlap == "replace" and due.decision.time < latest.time and due is not latest:
+                run = due.launch and Run(RunDir(Path(due.launch.run)))
+                if run:
+                    run.cancel()
+                self.close(due, "cancelled", "the next run replaced it", gpu_hours(run.observe()) if run else 0)
+            elif due.launch:
+                return
+            elif paused := why_paused(self.schedule, self.history):
+                self.close(due, "skipped", paused)
+            else:
+                try:
+                    self.submit(due)
+                except UnreachableError:
+                    raise  # the next tick submits it
+                except (HpckitError, OSError) as error:
+                    self.close(due, "failed", str(error))
+                    self.errors.append(error if isinstance(error, HpckitError) else HpckitError(str(error)))
+
+    def submit(self, due: Due) -> None:
+        from hpckit.engine.prepare import plan
+        from hpckit.engine.submit import start
+        from hpckit.model.workflow import load
+
+        schedule, policy, moment = self.schedule, self.schedule.policy, local_time(self.schedule, due.time)
+        with contextlib.chdir(schedule.directory):
+            workflow = load(schedule.file)
+            label = f"{schedule.name}-" * (schedule.name != workflow.name) + moment.strftime("%Y-%m-%dT%H%M%z")
+            try:
+                prepared = plan(
+                    workflow, schedule.params, label=label, site=schedule.site, local=schedule.local, due=moment
+                )
+                inputs = _digest(policy.watch or prepared.state.plan.inputs) if policy.if_changed else ""
+            except MissingFileError as error:
+                if not policy.if_changed:
+                    raise
+                self.close(due, "skipped", f"its inputs have not arrived ({error.cause})")
+                return
+            done = [d.launch for d in self.history if d.launch and d.result and d.result.state == "succeeded"]
+            cap, spent = policy.max_gpu_hours, self.spent(but=due)
+            # A run that exists was started by a tick that died or is racing, and has passed these checks.
+            if not prepared.state.run.head.exists():
+                if policy.if_changed and done and done[-1].inputs == inputs:
+                    self.close(due, "skipped", "its inputs have not changed")
+                    return
+                if cap is not None and spent + prepared.gpu_hours > cap:
+                    cause = f"it could use {prepared.gpu_hours:.3g} GPU-hours, and {spent:.3g} of {cap:g} are spent"
+                    raise HpckitError(cause, "Raise --max-gpu-hours, or lower the steps' time.")
+            run = start(prepared)
+        files.claim(self.folder.mark(due.time, "launch"), Launch(str(run.dir), prepared.gpu_hours, inputs))
+        due.launch = files.read(self.folder.mark(due.time, "launch"), Launch)
+        if run.is_local:
+            run.wait()
+            self.collect()
+
+    def announce(self) -> None:
+        policy, failing = self.schedule.policy, False
+        for index, due in enumerate(self.history):
+            if not (result := due.result) or result.state not in ("succeeded", "failed"):
+                continue
+            event = "failure" if result.state == "failed" else "recovery" if failing else "success"
+            event = "success" if event == "recovery" and event not in policy.notify_on else event
+            failing = result.state == "failed"
+            if event in policy.notify_on and max(self.schedule.since, self.now - notices.PATIENCE) <= result.time:
+                when = local_time(self.schedule, due.time).isoformat()
+                paused = failing and why_paused(self.schedule, self.history[: index + 1])
+                text = f"hpckit schedule {self.schedule.name}: the run of {when} {result.state}"
+                text += f"; it is {paused}" if paused else ", after a failure" * (event == "recovery")
+                notice = {"event": event, "schedule": self.schedule.name, "due": when, "state": result.state}
+                notice |= {"run": due.launch.run if due.launch else "", "text": f"{text}\n{result.message}".strip()}
+                self.errors += notices.notify(self.folder, policy, due.time, notice)
+
+    def retain(self) -> None:
+        policy = self.schedule.policy
+        with_runs = [due for due in self.history if due.launch and os.path.exists(due.launch.run)]
+        for due in with_runs[: -policy.keep] if policy.keep else ():
+            if due.launch and due.result:
+                # One that is being retried, or that holds another run's input, stays. A rival may be quicker.
+                with contextlib.suppress(HpckitError, FileNotFoundError):
+                    Run(RunDir(Path(due.launch.run))).remove()
+        launched = [due for due in self.history if due.launch][-max(policy.pause_after, 1) :]
+        for due in self.history[:-HISTORY]:
+            counts = policy.max_gpu_hours is not None and due.launch and due.time > self.now - policy.per
+            if due.result and not counts and due not in launched and not (policy.keep and due in with_runs):
+                self.folder.forget(due.time)
+
+
+def _digest(paths: tuple[str, ...]) -> str:
+    from hpckit.planning.sweep import digest
+    from hpckit.records.stamps import stamp
+
+    try:
+        return digest([stamp(path) for path in paths])
+    except FileNotFoundError as error:
+        raise MissingFileError(f"no such file: {error}") from None
