@@ -20,6 +20,8 @@ test: install
 
 test-full: install
 	$(BIN)/python -m pytest -m ''
+	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m cluster
+	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,4 +31,5 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/placement.py $(CAPTURES)

@@ -9,6 +9,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 REPOSITORY = Path(__file__).parent.parent
 CLUSTER = REPOSITORY / "slurm/cluster"
 SHARED = REPOSITORY.parent / "shared"
@@ -115,10 +117,17 @@ class MiniProject(Project):
         """The project's bin/ comes first on PATH, and its site.yaml is the profile if there is one."""
         here = shlex.quote(self.dir)
         setup = f"export PATH={here}/bin:$PATH XDG_STATE_HOME={here}/state; [ ! -f {here}/site.yaml ] || export HPCKIT_SITE={here}/site.yaml"
+        if extra := os.environ.get("HPCKIT_TEST_PYTHONPATH"):
+            setup += f"; export PYTHONPATH={shlex.quote(extra)}"
         return [CLUSTER, "exec", "bash", "-c", f"{setup}; {script}"]
 
     def profile(self, **keys):
         self.write("site.yaml", json.dumps({"simulated_gpus": True, "poll_interval": "1s", "mpi": "pmix", **keys}))
+
+    def require_pyslurm(self):
+        if (tried := self.sh("python -c 'import pyslurm'", check=None)).returncode:
+            why = tried.stderr.strip().rpartition("\n")[2]
+            pytest.skip(f"on the login node: {why}; HPCKIT_TEST_PYTHONPATH can name a folder there that holds it")
 
     def wrap(self, command, body):
         """Put a script before one of Slurm's commands. It can call the real one as `real`."""

@@ -15,6 +15,10 @@ def default_backend() -> str:
 
 def open_backend(kind: str, profile: Profile, folder: Path | None = None) -> Backend:
     """`folder` is where local jobs are kept; without it the local back end can only describe the machine."""
+    if kind == "slurm" and profile.client == "pyslurm":
+        from hpckit.backends.slurm.library import PyslurmBackend
+
+        return PyslurmBackend(profile)
     if kind == "slurm":
         from hpckit.backends.slurm.client import SlurmBackend
 

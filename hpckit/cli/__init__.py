@@ -13,8 +13,9 @@ from hpckit.model.errors import HpckitError
 
 VERBS = (
     *("init", "plan", "submit", "status", "wait", "logs", "retry", "cancel", "report", "runs", "clean"),
-    *("schedule", "tick", "metrics", "doctor"),
+    *("schedule", "tick", "metrics"),
     *("script", "topology", "cluster", "site", "stage", "verify"),
+    *("doctor", "schema", "completion"),
 )
 
 

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import click
 
-from hpckit.model.errors import InputError
+from hpckit.model.errors import HpckitError, InputError
 from hpckit.model.resources import RESOURCE_KEYS, Resources
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 site_option = click.option("--site", metavar="PROFILE", help="A site profile, by name or by file.")
-run_argument = click.argument("run", required=False)
+run_argument = click.argument("run", required=False, shell_complete=lambda _, __, begun: _run_names(begun))
 
 _RESOURCE_HELP = {
     "gpus": "GPUs in all.",
@@ -52,7 +52,7 @@ def workflow_options(command: F) -> F:
     return _stack(
         command,
         [
-            click.argument("file"),
+            click.argument("file", type=click.Path(readable=False)),
             param_option,
             click.option("--label", help="Name the run; by default its params do."),
             site_option,
@@ -86,6 +86,15 @@ def _params(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict
         if "=" not in pair:
             raise InputError("a param needs a value", f"Write -p {pair}=VALUE.", f"-p {pair}")
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _run_names(begun: str) -> list[str]:
+    from hpckit.engine.run import runs
+
+    try:
+        return [run.name for run in runs() if run.name.startswith(begun)]
+    except HpckitError:
+        return []
 
 
 def _due(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:

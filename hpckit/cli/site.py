@@ -20,7 +20,10 @@ from hpckit.planning.requests import helper_fit
 
 @click.group()
 def site() -> None:
-    """Look at the cluster, and write its profile."""
+    """Look at the cluster, and write its profile.
+
+    Example: hpckit site show
+    """
 
 
 @site.command()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from hpckit.model.errors import InputError, suggest
+from hpckit.model.errors import suggest
 from hpckit.model.params import locate
 from hpckit.model.resources import flag_name, parse_flags
 from hpckit.model.units import parse_size, parse_time
@@ -16,6 +16,7 @@ from hpckit.model.where import Where, parse_count, parse_flag, parse_line
 from hpckit.model.yamlfile import read_yaml
 
 PROFILE_VERSION = 1
+SHIPPED = Path(__file__).parent.parent / "profiles"
 RATE_UNITS = ("gpu_hour", "cpu_hour", "node_hour", "kwh")
 
 
@@ -33,6 +34,8 @@ class Profile:
     default_time: int = 3600
     max_jobs: int | None = None
     submit_from_nodes: bool = True
+    client: str = "commands"
+    gpus_per_node: int | None = None
     gpu_flag: str = "gpus-per-node"
     memory_flag: str = "mem"
     sbatch: tuple[tuple[str, str], ...] = ()
@@ -76,29 +79,37 @@ def state_folder() -> Path:
 
 def find_profile(site: str | os.PathLike[str] | None = None) -> Profile:
     """The profile that `site` or $HPCKIT_SITE names, or else the first site.yaml of the profile folders."""
-    wanted = os.fspath(site or os.environ.get("HPCKIT_SITE", ""))
-    if os.path.isfile(wanted) or os.sep in wanted or wanted.endswith((".yaml", ".yml")):
-        return read_profile(Path(os.path.abspath(wanted)))
-    for folder in profile_folders():
-        # An empty file is what `hpckit site detect > FILE` sees of its own output.
-        if os.path.isfile(file := folder / f"{wanted or 'site'}.yaml") and file.stat().st_size:
-            return read_profile(file)
-    if wanted:
-        known = [file.stem for folder in profile_folders() for file in sorted(folder.glob("*.yaml"))]
-        remedy = f"{suggest(wanted, known)} Or give a file; `hpckit site detect` writes one."
-        raise InputError(f"there is no site profile '{wanted}'", remedy)
-    return Profile()
+    if wanted := os.fspath(site or os.environ.get("HPCKIT_SITE", "")):
+        return read_profile(_named(wanted, Path.cwd(), Where()))
+    found = (folder / "site.yaml" for folder in profile_folders())
+    # An empty file is what `hpckit site detect > FILE` sees of its own output.
+    return next((read_profile(file) for file in found if os.path.isfile(file) and file.stat().st_size), Profile())
 
 
-def read_profile(file: Path) -> Profile:
+def read_profile(file: Path, _within: tuple[Path, ...] = ()) -> Profile:
     data, where = read_yaml(file)
     readers = _readers(file.parent)
-    keys = where.mapping(data, ("version", *readers))
+    keys = where.mapping(data, ("version", "extends", *readers))
     if (version := (where / "version").parse(parse_count, keys.pop("version", 1))) > PROFILE_VERSION:
         raise (where / "version").error(f"this is a version {version} profile", "Upgrade hpckit to read it.")
+    base = Profile(name=file.stem)
+    if extends := keys.pop("extends", None):
+        parent = _named((where / "extends").text(extends), file.parent, where / "extends", but=file)
+        if parent in (*_within, file):
+            raise (where / "extends").error("these profiles extend each other", "Remove one `extends`.")
+        base = read_profile(parent, (*_within, file))
     values = {key: readers[key](where / key, value) for key, value in keys.items() if value is not None}
-    values.setdefault("name", file.stem)
-    return Profile(**values, file=str(file))
+    return replace(base, **values, file=str(file))
+
+
+def _named(wanted: str, here: Path, where: Where, but: Path | None = None) -> Path:
+    if os.path.isfile(here / wanted) or os.sep in wanted or wanted.endswith((".yaml", ".yml")):
+        return Path(locate(wanted, here))
+    known = [file for folder in (*profile_folders(), SHIPPED) for file in sorted(folder.glob("*.yaml")) if file != but]
+    if found := next((file for file in known if file.stem == wanted), None):
+        return found
+    remedy = f"{suggest(wanted, (file.stem for file in known))} Or give a file; `hpckit site detect` writes one."
+    raise where.error(f"there is no site profile '{wanted}'", remedy)
 
 
 def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
@@ -122,7 +133,8 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
         **dict.fromkeys(("default_time", "poll_interval", "file_latency"), by(parse_time)),
         **dict.fromkeys(("submit_grace", "query_timeout", "idle_gpu"), by(parse_time)),
         **dict.fromkeys(("submit_from_nodes", "simulated_gpus"), by(parse_flag)),
-        "max_jobs": by(parse_count),
+        **dict.fromkeys(("max_jobs", "gpus_per_node"), by(parse_count)),
+        "client": lambda where, value: where.choice(value, ("commands", "pyslurm")),
         "gpu_flag": lambda where, value: where.choice(value, ("gpus-per-node", "gres", "none")),
         "dask_worker": lambda where, value: where.choice(value, ("distributed", "dask-cuda")),
         "memory_flag": lambda where, value: where.choice(value, ("mem", "mem-per-cpu", "none")),

@@ -20,6 +20,7 @@ from hpckit.model.yamlfile import read_yaml
 
 RESERVED = ("steps", "inputs", "outputs", "task", "run")
 LAUNCHES = ("single", "ranks", "dask")
+DEVICE_ORDERS = ("rotated", "fixed")
 STAGED_OUTPUT = {"store": "store.zarr"}
 
 _NAME = re.compile(r"[^\W\d][\w-]{0,63}")

@@ -29,6 +29,12 @@ def set_threads(cpus: int) -> None:
     os.environ.update(dict.fromkeys((*_THREAD_VARIABLES, "HPCKIT_CPUS"), str(min(cpus, usable))))
 
 
+def assume_gpus(count: int) -> None:
+    """At a site that does not tell Slurm of its GPUs, no variable lists them, and the job has whole nodes."""
+    if count and not hardware.device_variables(os.environ):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(count)))
+
+
 def apply_binding(share: Share, together: bool, rotate: bool = True) -> Binding:
     """Take this process's share. Processes that work `together` keep each other's GPUs in sight."""
     ids, cores = hardware.granted_gpu_ids(os.environ), hardware.granted_cores()

@@ -19,7 +19,7 @@ from hpckit.engine.run import Run, failure
 from hpckit.engine.submit import start
 from hpckit.engine.watching import Watcher
 from hpckit.model.errors import HpckitError, InputError
-from hpckit.model.profile import Profile, profile_folders, read_profile
+from hpckit.model.profile import SHIPPED, Profile, profile_folders, read_profile
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.units import human_size, plural
@@ -87,13 +87,15 @@ _REMEDIES = {
 
 
 def save(profile: Profile, learnt: Mapping[str, Any]) -> Path:
-    """Into the user's own profile, keeping its comments. One that is not theirs to change is copied first."""
-    own = profile_folders()[0] / "site.yaml"
-    shipped = profile.file and Path(profile.file).is_relative_to(Path(__file__).parent.parent)
-    file = Path(profile.file) if profile.file and not shipped and os.access(profile.file, os.W_OK) else own
-    if file == own and own.exists() and profile.file != str(own):
-        raise InputError(f"{profile.file} cannot be changed, and {own} is another profile", "Copy it, and use --site.")
-    text = Path(profile.file).read_text() if profile.file else "version: 1\n"
+    """Into the profile, keeping its comments. If it is not the user's to change, into one of theirs that extends it."""
+    own, current = profile_folders()[0] / "site.yaml", profile.file and Path(profile.file)
+    if current and current.parent != SHIPPED and os.access(current, os.W_OK):
+        file, text = current, current.read_text()
+    elif own.exists() and own.stat().st_size:
+        raise InputError(f"{current} cannot be changed, and {own} is another profile", "Extend it in a file of yours.")
+    else:
+        base = current and (current.stem if current.parent == SHIPPED else str(current))
+        file, text = own, "version: 1\n" + (f"extends: {json.dumps(base)}\n" if base else "")
     if text.lstrip().startswith("{"):
         text = "".join(f"{key}: {json.dumps(value)}\n" for key, value in _flow_keys(text).items())
     for key, value in learnt.items():

@@ -19,7 +19,7 @@ from hpckit.model.shell import fill_command
 from hpckit.model.template import as_text, fill, names_in
 from hpckit.model.textfile import missing_file
 from hpckit.model.where import Where, parse_count, parse_whole
-from hpckit.model.workflow import LAUNCHES, Step, Workflow, parse_checkpoint
+from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, Step, Workflow, parse_checkpoint
 from hpckit.planning import graph
 from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.scope import Scope
@@ -127,7 +127,7 @@ class _StepPlanner:
             modules=tuple(step.modules),
             container=step.container or self.site_container(kind),
             python=step.python,
-            devices=(self.where / "devices").choice(self.early("devices"), ("rotated", "fixed")),
+            devices=(self.where / "devices").choice(self.early("devices"), DEVICE_ORDERS),
             pack=(self.where / "pack").parse(_pack, self.early("pack")),
             checkpoint=parse_checkpoint(self.early("checkpoint"), self.where / "checkpoint"),
             family=family,

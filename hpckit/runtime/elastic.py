@@ -10,7 +10,7 @@ from pathlib import Path
 from hpckit.backends.allocation import current_allocation
 from hpckit.model.errors import HpckitError
 from hpckit.node import health
-from hpckit.node.binding import set_threads
+from hpckit.node.binding import assume_gpus, set_threads
 from hpckit.records import files
 from hpckit.records.contact import CLOSED, ELASTIC, Elastic
 from hpckit.runtime.software import with_modules
@@ -30,6 +30,7 @@ def run_elastic_job(folder: Path, name: str) -> int:
     os.chdir(told.directory)
     sys.path.append(told.directory)
     set_threads(shape.cpus)
+    assume_gpus(shape.gpus_per_node * (profile.gpu_flag == "none"))
     from hpckit.cluster import workers
 
     # Jobs that started together leave one after another, so that each has a peer to take its results.

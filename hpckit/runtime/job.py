@@ -17,7 +17,7 @@ from hpckit.backends.allocation import Allocation, current_allocation
 from hpckit.backends.base import Backend
 from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.node import telemetry
-from hpckit.node.binding import Share, apply_binding
+from hpckit.node.binding import Share, apply_binding, assume_gpus
 from hpckit.node.signals import Signals, fork, reap, send
 from hpckit.placement.choose import rank_order, route_of, spans
 from hpckit.records import files
@@ -39,6 +39,7 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     if batch.token != token or not _holds_receipt(task, allocation):
         print("hpckit: another job has this work", file=sys.stderr)
         return 1
+    assume_gpus(batch.shape.gpus_per_node * batch.shape.slots * (plan.profile.gpu_flag == "none"))
     backend = open_backend(plan.backend, plan.profile, run.local_jobs)
     deadline = None if plan.backend == "local" else allocation.deadline or began + -(-batch.shape.time // 60) * 60
     slot = Slot(task, backend, _describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))

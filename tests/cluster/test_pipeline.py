@@ -179,5 +179,5 @@ def test_a_detected_profile_can_be_saved_and_used(mini):
     shown = json.loads(mini.sh("hpckit site show --json --site found.yaml").stdout)
     assert (shown["name"], shown["slurm"][:5], shown["profile"]["simulated_gpus"]) == ("mini", mini.release, True)
     assert shown["partitions"][0]["nodes"] == [
-        {"count": 4, "cpus": 8, "memory": 8 * 2**30, "gpus": {"sim": 2}, "features": []}
+        {"count": 4, "cpus": 8, "memory": 8 * 2**30, "gpus": {"sim": 2}, "features": ["gpu"]}
     ]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import CLUSTER, only, run, until
+from tests.harness import CLUSTER, MiniProject, only, run, until
 
 GATE = "until test -e go; do sleep 0.1; done"
 
@@ -123,6 +123,7 @@ def test_a_replayed_machine_allocates_the_fewest_cells(cluster, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(MiniProject.release == "22.05", reason="Slurm 22.05 has no block topology")
 def test_under_the_block_plugin(network, mini):
     network("--topology", "block")
     assert mini.json("topology")["kind"] == "block"

@@ -11,18 +11,19 @@ from hpckit.model.profile import Profile
 from tests.harness import until
 
 # Only where that test asks for it, so that running the suite at a real centre submits nothing.
-KINDS = ["local", "slurm"] if os.environ.get("HPCKIT_TEST_SLURM") and shutil.which("sbatch") else ["local"]
+KINDS = ["local", "slurm", "pyslurm"] if os.environ.get("HPCKIT_TEST_SLURM") and shutil.which("sbatch") else ["local"]
 BLOCK = "until [ -e {folder}/go ]; do sleep 0.05; done"
 
 
 class Bench:
     def __init__(self, kind, folder):
-        self.kind, self.folder = kind, folder
+        self.kind, self.client = ("slurm", kind) if kind == "pyslurm" else (kind, "commands")
+        self.folder = folder
         self.backend = self.open()
         self.tokens = {}
 
     def open(self):
-        return open_backend(self.kind, Profile(), self.folder / "jobs")
+        return open_backend(self.kind, Profile(client=self.client), self.folder / "jobs")
 
     def submit(self, *lines, jobs=1, waits=(), env=None):
         token = os.urandom(5).hex()

@@ -1,1 +1,1 @@
-"""Slurm, through its own commands: a script writer, pure parsers, and one client that does the I/O."""
+"""Slurm: a script writer, pure parsers, and the clients that do the I/O."""

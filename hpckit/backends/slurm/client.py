@@ -18,9 +18,9 @@ from pathlib import Path
 from hpckit.backends.base import DEVICE_VARIABLES, BusyError, Estimate, JobRequest, RefusedError, Submission
 from hpckit.backends.slurm import parse
 from hpckit.backends.slurm.script import render
-from hpckit.model.errors import UnreachableError
+from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.model.profile import Profile
-from hpckit.model.site import Node, Partition, Site, Topology
+from hpckit.model.site import Gres, Node, Partition, Site, Topology
 from hpckit.model.textfile import read_text
 from hpckit.model.units import MIB
 from hpckit.records.batch import Job
@@ -54,15 +54,30 @@ def clean_environment(request: JobRequest | None = None) -> dict[str, str]:
     }
 
 
+def dependency(waits: Iterable[tuple[str, str]]) -> str:
+    return ",".join(f"{kind}:{job.partition(';')[0]}" for kind, job in waits)
+
+
+def refusal(said: str) -> HpckitError:
+    """What Slurm's words about a submission mean."""
+    if _NO_ANSWER.search(said):
+        return UnreachableError(f"Slurm did not answer: {said}", "Try again later.")
+    cause = f"Slurm refuses the job: {'; '.join(said.splitlines())}"
+    remedy = "Change the resources or the site profile; `hpckit plan --scripts` shows what is asked for."
+    return BusyError(cause) if _LATER.search(said) else RefusedError(cause, remedy)
+
+
 class SlurmBackend:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
 
     def site(self) -> Site:
         config = parse.parse_config(self._ask("scontrol", "show", "config"))
-        nodes = parse.parse_nodes(self._ask("scontrol", "--all", "--details", "--oneliner", "show", "node"))
-        listed = self._ask("scontrol", "--oneliner", "show", "partition")
-        partitions = parse.parse_partitions(listed, config, _groups())
+        nodes, partitions = self._nodes(), parse.parse_partitions(self._partition_lines(), config, _groups())
+        if count := self.profile.gpus_per_node:
+            untold = {name: node for name, node in nodes.items() if not node.hardware.count()}
+            gres = (Gres("gpu", "", count),)
+            nodes |= {name: replace(node, hardware=replace(node.hardware, gres=gres)) for name, node in untold.items()}
         limits = dict(re.findall(r"(\w+)=(\d+)", config.get("SchedulerParameters", "")))
         max_array = int(config.get("MaxArraySize", 1001))
         return Site(
@@ -98,8 +113,7 @@ class SlurmBackend:
         submission.script.write_text(render(request), errors="surrogateescape")
         flags = ["--parsable", f"--job-name={request.name}.{submission.token}"]
         if submission.waits:
-            waits = ",".join(f"{kind}:{job.partition(';')[0]}" for kind, job in submission.waits)
-            flags += [f"--dependency={waits}", "--kill-on-invalid-dep=yes"]
+            flags += [f"--dependency={dependency(submission.waits)}", "--kill-on-invalid-dep=yes"]
         result = self._sbatch(
             [*flags, str(submission.script), submission.token], request, submission.env, SUBMIT_TIMEOUT
         )
@@ -146,6 +160,12 @@ class SlurmBackend:
     def close(self) -> None:
         """Slurm's jobs need nothing of this process."""
 
+    def _nodes(self) -> dict[str, Node]:
+        return parse.parse_nodes(self._ask("scontrol", "--all", "--details", "--oneliner", "show", "node"))
+
+    def _partition_lines(self) -> str:
+        return self._ask("scontrol", "--oneliner", "show", "partition")
+
     def _topologies(
         self, config: Mapping[str, str], partitions: Iterable[Partition], nodes: Mapping[str, Node]
     ) -> dict[str, Topology]:
@@ -184,9 +204,7 @@ class SlurmBackend:
         said = re.sub(r"^(sbatch: )?(error: )?", "", f"{result.stderr}{result.stdout}".strip(), flags=re.MULTILINE)
         if result.returncode < 0 or _NO_ANSWER.search(said) or parse.parse_job_id(result.stdout):
             raise _no_answer(result)
-        cause = f"Slurm refuses the job: {'; '.join(said.splitlines()) or f'sbatch exited with {result.returncode}'}"
-        remedy = "Change the resources or the site profile; `hpckit plan --scripts` shows what is asked for."
-        raise BusyError(cause) if _LATER.search(said) else RefusedError(cause, remedy)
+        raise refusal(said or f"sbatch exited with {result.returncode}")
 
     def _ask(self, *command: str) -> str:
         result = _run(command, clean_environment(), self.profile.query_timeout)

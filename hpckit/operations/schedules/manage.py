@@ -199,7 +199,7 @@ def _install(folder: ScheduleDir, schedule: Schedule, profile: Profile) -> None:
     command += (f"{name}={schedule.env[name]}" for name in ("LD_LIBRARY_PATH", "PYTHONPATH") if name in schedule.env)
     command += [sys.executable, "-P", "-m", "hpckit", "tick", "--schedule", schedule.name]
     options = _job_options(folder, profile) if schedule.via == "scrontab" else ()
-    entry = tables.entry(schedule.name, tick_minutes(schedule.cron), command, schedule.via, options)
+    entry = tables.entry(schedule.name, tick_minutes(schedule.cron), command, schedule.via, options, str(folder.log))
     tables.edit(schedule.via, schedule.name, entry)
 
 
@@ -216,8 +216,7 @@ def _job_options(folder: ScheduleDir, profile: Profile) -> list[str]:
             remedy = "Use --via cron, or set `scrontab` in the site profile."
             raise InputError("no partition here takes a small job that may submit others", remedy)
         flags = {d.name: d.value for d in directives(sized, Placement(), site)}
-    flags |= {"job-name": f"hpckit-tick-{folder.path.name}", "open-mode": "append"}
-    flags |= {"output": str(folder.log).replace("%", "%%"), **dict(profile.scrontab)}
+    flags |= {"job-name": f"hpckit-tick-{folder.path.name}", "output": "/dev/null", **dict(profile.scrontab)}
     return [f"--{name}={quote(value)}" if value else f"--{name}" for name, value in flags.items()]
 
 

@@ -17,9 +17,10 @@ COMMANDS = {"cron": "crontab", "scrontab": "scrontab"}
 DISABLED = "#DISABLED: "
 
 
-def entry(name: str, minutes: str, command: Sequence[str], via: str, options: Sequence[str] = ()) -> str:
-    """`options` are sbatch flags, for scrontab."""
-    line = shlex.join(command)
+def entry(name: str, minutes: str, command: Sequence[str], via: str, options: Sequence[str] = (), log: str = "") -> str:
+    """For scrontab, `options` are sbatch flags and `log` takes the output. cron mails it."""
+    # The shell does that, because #SCRON --output cannot take a path with a space.
+    line = shlex.join(command) + f" >>{shlex.quote(log)} 2>&1" * (via == "scrontab")
     if re.search(r"[\n\r]|\\%", line):
         raise InputError(f"{line!r} cannot stand in a crontab", "Use paths with no line break or backslash.")
     line = line.replace("%", r"\%") if via == "cron" else line  # to cron, a bare % is a line break

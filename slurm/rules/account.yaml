@@ -1,0 +1,4 @@
+extends: ../etc/site.yaml
+account: science
+constraint: gpu
+max_jobs: 5

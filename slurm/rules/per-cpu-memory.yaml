@@ -1,0 +1,2 @@
+extends: ../etc/site.yaml
+memory_flag: mem-per-cpu

@@ -1,0 +1,66 @@
+"""The unchanged wave workflow under three centres' rules, and the two Slurm clients."""
+
+import pytest
+
+from tests.harness import CLUSTER, only, run
+
+WAVE = ("/opt/hpckit/workflows/wave.yaml", "-p", "grid=32", "-p", "timesteps=40", "-p", "gpus=4")
+
+
+@pytest.mark.parametrize(
+    ("rules", "refusal"),
+    [("whole-nodes", "may not be requested"), ("per-cpu-memory", "--mem-per-cpu"), ("account", "give --account")],
+)
+def test_the_profile_alone_takes_the_wave_through_a_centre_s_rules(mini, rules, refusal):
+    mini.undo.append(("controller", "/opt/hpckit/slurm/rules/apply none"))
+    run([CLUSTER, "rules", rules])
+    assert refusal in mini.hpckit("submit", *WAVE, check=2).stderr
+    mini.hpckit("submit", *WAVE, "--site", f"/opt/hpckit/slurm/rules/{rules}.yaml")
+    status = mini.unattended()
+    assert status["state"] == "succeeded" and len(only(status, "simulate")["nodes"]) == 2
+    assert "worker 3: gpu0" in (log := mini.hpckit("logs", "simulate").stdout) and log.count(", GPU ") == 4
+    if rules == "whole-nodes":
+        assert "not available on compute nodes" in mini.sh("srun sbatch --wrap true", check=1).stderr
+    if rules == "account":
+        assert "QOSMaxSubmit" in mini.sh("sbatch -A science -C gpu --array=1-6 --wrap true", check=1).stderr
+
+
+@pytest.mark.parametrize(("installed", "cause"), [(None, "not installed"), ("25.11.0", "pyslurm is 25.11.0")])
+def test_a_missing_or_mismatched_pyslurm_is_named_with_both_versions(mini, installed, cause):
+    mini.profile(client="pyslurm")
+    mini.write("flow.yaml", "steps: {a: {run: 'true'}}")
+    if installed:
+        mini.write(f"fake/pyslurm-{installed}.dist-info/METADATA", f"Name: pyslurm\nVersion: {installed}\n")
+    error = mini.sh("PYTHONPATH=fake hpckit plan flow.yaml", check=2).stderr
+    assert cause in error and f"Slurm {'is ' * bool(installed)}{mini.release}" in error
+
+
+def test_both_clients_give_slurm_the_same_jobs_and_see_the_same_site(mini):
+    mini.require_pyslurm()
+    mini.write(
+        "flow.yaml",
+        """
+        steps:
+          a: {run: 'env | grep -c ^SLURM_CPU_BIND= || true', resources: {gpus: 1, time: 90s, memory: 1500M, constraint: gpu}}
+          b: {after: a, run: 'true', sweep: {i: [1, 2]}, pack: false, retries: 1, resources: {cpus: 3, account: science, qos: normal}}
+          c: {after: b, run: 'true', launch: ranks, resources: {gpus: 4, placement: any, exclusive: true, sbatch: {comment: a b}}}
+          d: {after: c, run: 'true', launch: ranks, resources: {gpus: 4}}
+        """,
+    )
+    fields = "Partition,Account,QOS,TimeLimit,NumNodes,NumCPUs,NumTasks,cpus-per-task,NTPerNode,MinMemory,tres-per-node"
+    fields += ",Feature,Comment,OverSubscribe,Requeue,ReqSwitch,ExcNodes"
+    seen = {}
+    for client in ("commands", "pyslurm"):
+        mini.profile(client=client)
+        mini.wrap("sbatch", f'[[ $1 != --parsable ]] || echo "$2" >> "$here/{client}"; real "$@"')
+        site = mini.python(
+            "import hpckit.backends as b, hpckit.model.profile as p, json; s = b.open_backend('slurm', p.find_profile()).site(); print(json.dumps(repr([s.nodes, s.partitions]).replace(\"(Gres(name='gpu', model='sim', count=0),)\", '()')))"
+        )
+        before = len(mini.jobs())
+        said = mini.sh(f"SLURM_CPU_BIND=none hpckit submit flow.yaml --label {client} --wait").stderr
+        assert mini.hpckit("logs", "a").stdout == "0\n"
+        mini.unattended()
+        seen[client] = site, sorted(job for job in mini.jobs(":|,".join(["Name", *fields.split(",")]))[before:])
+        seen[client] = site, sorted(job.split(".")[1] + job[job.index("|") :] for job in seen[client][1])
+    assert seen["pyslurm"] == seen["commands"]
+    assert [line.split(".")[1] for line in mini.lines("pyslurm")] == ["d"] and "cannot express --switches" in said
