@@ -25,7 +25,7 @@ _CHOICES = {"launch": LAUNCHES, "placement": PLACEMENTS, "devices": DEVICE_ORDER
 
 
 def workflow_schema() -> Schema:
-    step = _of_class(Step) | {"oneOf": [{"required": [kind]} for kind in ("run", "call", "stage")]}
+    step: Schema = _of_class(Step) | {"oneOf": [{"required": [kind]} for kind in ("run", "call", "stage")]}
     saving = _of_class(Checkpointing)
     saving["properties"]["lead"] = _of_type(str)
     step["properties"] |= {"resources": _of_class(Resources), "checkpoint": {"anyOf": [_of_type(str), saving]}}
@@ -58,5 +58,5 @@ def _of_class(model: type) -> Schema:
 def _of_type(hint: Any) -> Schema:
     options = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
     containers: dict[Any, list[str]] = {Mapping: ["object"], Sequence: ["array"]}
-    names = (name for option in options for name in containers.get(typing.get_origin(option)) or _TYPES.get(option, ()))
+    names = (name for option in options for name in containers.get(typing.get_origin(option)) or _TYPES.get(option, []))
     return {"type": [*dict.fromkeys(names), "null"]}

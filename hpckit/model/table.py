@@ -17,17 +17,22 @@ MAX_BYTES = 64 * MIB
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.' \u00a0\u202f]\d{3})+([.,]\d+)?")
 
+#: The minus sign, and the full-width forms of East Asian keyboards.
+_ASCII = {0x2212: "-", **{code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}}
+_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)|Err:\d+")
+
 Row = tuple[int, list[str]]
 
 
 def read_table(path: Path) -> list[dict[str, Any]]:
-    """One mapping for each row, keyed by the header. A column is numbers, booleans or text as a whole."""
+    """One mapping for each row, keyed by the header."""
     text = read_text(path, MAX_BYTES, fallback="cp1252")
     delimiter, rows = _split(text, path)
     rows = _drop_title(rows)
     if len(rows) < 2:
         raise InputError("the table has no rows", "Give a header line, then one line for each task.", str(path))
     (line, header), body = rows[0], rows[1:]
+    _refuse_units(body, delimiter, path)
     used = {index for _, cells in body for index, cell in enumerate(cells) if cell}
     columns: dict[str, list[Any]] = {}
     for index in sorted(used | {index for index, title in enumerate(header) if title}):
@@ -43,6 +48,17 @@ def read_table(path: Path) -> list[dict[str, Any]]:
         cells = [(number, cells[index] if index < len(cells) else "") for number, cells in body]
         columns[name] = _column(cells, delimiter, path)
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _refuse_units(body: list[Row], delimiter: str, path: Path) -> None:
+    """A row of units under the header would become a task."""
+    (line, first), rest = body[0], [cells for _, cells in body[1:50]]
+    numeric = [
+        i for i in range(len(first)) if all(_number("".join(row[i : i + 1]), delimiter) is not None for row in rest)
+    ]
+    if len(rest) > 1 and len(numeric) > 1 and all(first[i] and _number(first[i], delimiter) is None for i in numeric):
+        remedy = "Remove the row if it holds units; if it is a task, move it further down."
+        raise InputError("this row has words in every column of numbers", remedy, f"{path}:{line}")
 
 
 def _split(text: str, path: Path) -> tuple[str, list[Row]]:
@@ -67,7 +83,7 @@ def _rows(text: str, delimiter: str, path: Path, strict: bool) -> list[Row]:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"not valid CSV: {error}", "Check the quotes.", f"{path}:{reader.line_num}") from None
-    return [(line, cells) for line, cells in rows if any(cells)]
+    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("```")]
 
 
 def _filled(cells: list[str]) -> int:
@@ -84,6 +100,9 @@ def _drop_title(rows: list[Row]) -> list[Row]:
 
 
 def _column(cells: list[tuple[int, str]], delimiter: str, path: Path) -> list[Any]:
+    for line, text in cells:
+        if _ERROR.fullmatch(text):
+            raise InputError(f"the spreadsheet's error {text} stands here", "Mend that formula.", f"{path}:{line}")
     texts = [text for _, text in cells]
     numbers = [_number(text, delimiter) for text in texts]
     if all(
@@ -99,7 +118,10 @@ def _column(cells: list[tuple[int, str]], delimiter: str, path: Path) -> list[An
         return [number if text else "" for text, number in zip(texts, numbers, strict=True)]
     if all(text.lower() in ("true", "false") for text in texts):
         return [text.lower() == "true" for text in texts]
-    return list(texts)
+    if any(number is None and text[:1].isdecimal() for text, number in zip(texts, numbers, strict=True)):
+        return list(texts)  # names, such as 007 and 8
+    # A stray word does not turn its neighbours into text, but a number that would lose its spelling stays as typed.
+    return [n if n is not None and str(n) == text else text for text, n in zip(texts, numbers, strict=True)]
 
 
 def _settled(text: str, column: list[str]) -> bool:
@@ -111,6 +133,6 @@ def _settled(text: str, column: list[str]) -> bool:
 
 
 def _number(text: str, delimiter: str) -> int | float | None:
-    text = text.replace("\u2212", "-")
+    text = text.translate(_ASCII)
     value = plain_value(text.replace(",", ".") if delimiter != "," and _DECIMAL_COMMA.fullmatch(text) else text)
     return value if isinstance(value, int | float) and not isinstance(value, bool) else None

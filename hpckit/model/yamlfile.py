@@ -61,6 +61,10 @@ def _syntax_error(error: Exception, text: str, file: str) -> InputError:
         cause += f" (in what starts on line {opened.line + 1})"
     if "\t" in lines[number]:
         remedy = "Indent with spaces, not tabs."
+    elif "\u00a0" in "".join(lines[max(number - 1, 0) : number + 1]):
+        remedy = "A no-break space stands there or just above, as text from a web page has. Type a plain one."
+    elif text.lstrip().startswith("```"):
+        remedy = "Remove the lines of ``` around the text."
     elif "{{" in lines[number]:
         remedy = "Put the whole value in quotes, or write it as a block after `|`."
     else:

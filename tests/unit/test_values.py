@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hpckit import InputError
 from hpckit.model.params import declare, resolve_params
 from hpckit.model.secrets import conceal, reveal
+from hpckit.model.table import read_table
 from hpckit.model.units import GIB, MIB, parse_size, parse_time, slurm_size, slurm_time
 from hpckit.model.where import Where
 from hpckit.placement import hostlist
@@ -157,3 +158,19 @@ def test_the_cases_of_slurms_own_tests(shared):
             compress = hostlist.compress if case["operation"] == "compress" else hostlist.describe
             assert compress(case["input"].split(",")) == case["expected"]
     assert cases
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("a,b\n8,1.10\nauto,main\n", [{"a": 8, "b": "1.10"}, {"a": "auto", "b": "main"}]),
+     ("```csv\na,b\n１２,０．５\n```\n", [{"a": 12, "b": 0.5}]),
+     ("a,b\n1,2\n3,#REF!\n", "t.csv:3: the spreadsheet's error"),
+     ("a,b\nkm,s\n1,2\n3,4\n", "t.csv:2: this row has words")],
+)  # fmt: skip
+def test_a_stray_cell_changes_no_other(tmp_path, text, expected):
+    (tmp_path / "t.csv").write_text(text)
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            read_table(tmp_path / "t.csv")
+    else:
+        assert read_table(tmp_path / "t.csv") == expected
