@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hpckit.backends.base import DEVICE_VARIABLES
+from hpckit.model.profile import Profile
 from hpckit.node import hardware
 from hpckit.placement.devices import Binding, bind, link_order
+from hpckit.records.batch import Shape
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
@@ -29,10 +31,15 @@ def set_threads(cpus: int) -> None:
     os.environ.update(dict.fromkeys((*_THREAD_VARIABLES, "HPCKIT_CPUS"), str(min(cpus, usable))))
 
 
-def assume_gpus(count: int) -> None:
+def assume_gpus(shape: Shape, profile: Profile) -> None:
     """At a site that does not tell Slurm of its GPUs, no variable lists them, and the job has whole nodes."""
-    if count and not hardware.device_variables(os.environ):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(count)))
+    if (
+        profile.gpu_flag == "none"
+        and shape.partition != "local"
+        and shape.gpus_per_node
+        and not hardware.granted_gpu_ids(os.environ)
+    ):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(shape.gpus_per_node * shape.slots)))
 
 
 def apply_binding(share: Share, together: bool, rotate: bool = True) -> Binding:

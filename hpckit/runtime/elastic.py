@@ -30,7 +30,7 @@ def run_elastic_job(folder: Path, name: str) -> int:
     os.chdir(told.directory)
     sys.path.append(told.directory)
     set_threads(shape.cpus)
-    assume_gpus(shape.gpus_per_node * (profile.gpu_flag == "none"))
+    assume_gpus(shape, profile)
     from hpckit.cluster import workers
 
     # Jobs that started together leave one after another, so that each has a peer to take its results.

@@ -39,7 +39,7 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     if batch.token != token or not _holds_receipt(task, allocation):
         print("hpckit: another job has this work", file=sys.stderr)
         return 1
-    assume_gpus(batch.shape.gpus_per_node * batch.shape.slots * (plan.profile.gpu_flag == "none"))
+    assume_gpus(batch.shape, plan.profile)
     backend = open_backend(plan.backend, plan.profile, run.local_jobs)
     deadline = None if plan.backend == "local" else allocation.deadline or began + -(-batch.shape.time // 60) * 60
     slot = Slot(task, backend, _describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))

@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from hpckit.model.errors import HpckitError
 from hpckit.model.secrets import redact
-from hpckit.node.binding import Share, apply_binding, set_threads
+from hpckit.node.binding import Share, apply_binding, assume_gpus, set_threads
 from hpckit.node.context import Paused
 from hpckit.runtime import call, launch, software
 from hpckit.runtime.task import Task, deal_ranks, own_index
@@ -80,6 +80,7 @@ def _task(task: Task) -> int:
 
 def _rank(task: Task) -> int:
     shape, rank = task.batch.shape, own_index()
+    assume_gpus(shape, task.plan.profile)
     ranks = next(ranks for ranks in deal_ranks(shape.processes, shape.nodes) if rank in ranks)
     local_rank, rotate = rank - ranks.start, task.step.devices == "rotated"
     if local_rank == 0:
@@ -101,6 +102,7 @@ def _act(task: Task) -> int:
 
 
 def _node(task: Task) -> int:
+    assume_gpus(task.batch.shape, task.plan.profile)
     task.sample_this_node()
     if not launch.check_gpus(task):
         return 1
