@@ -133,7 +133,9 @@ def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
         problem = last.entry.receipt.problem if last and last.entry.receipt else ""
         return f"not submitted yet{f' ({problem})' if problem else ''}; the next advance does so, as in `hpckit tick`"
     if task.state == "pending" and last and (job := state.job_of(last)):
-        return _why_waiting(job.reason, job.start) if job.state == "pending" else "waits for its turn in a running job"
+        if job.state == "pending":
+            return _why_waiting(job.reason, job.start)
+        return "waits for its turn in a running job" if last.entry.batch.packed else "its job has started"
     return ""
 
 

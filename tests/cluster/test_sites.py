@@ -41,10 +41,10 @@ def test_both_clients_give_slurm_the_same_jobs_and_see_the_same_site(mini):
         "flow.yaml",
         """
         steps:
-          a: {run: 'env | grep -c ^SLURM_CPU_BIND= || true', resources: {gpus: 1, time: 90s, memory: 1500M, constraint: gpu}}
+          a: {run: 'env | grep -c ^SLURM_CPU_BIND= || true', resources: {gpus: 1, time: 90s, memory: 1500M, constraint: gpu, sbatch: {exclude: gpu01}}}
           b: {after: a, run: 'true', sweep: {i: [1, 2]}, pack: false, retries: 1, resources: {cpus: 3, account: science, qos: normal}}
           c: {after: b, run: 'true', launch: ranks, resources: {gpus: 4, placement: any, exclusive: true, sbatch: {comment: a b}}}
-          d: {after: c, run: 'true', launch: ranks, resources: {gpus: 4}}
+          d: {after: c, run: 'true', launch: ranks, resources: {gpus: 8}}
         """,
     )
     fields = "Partition,Account,QOS,TimeLimit,NumNodes,NumCPUs,NumTasks,cpus-per-task,NTPerNode,MinMemory,tres-per-node"
@@ -62,5 +62,6 @@ def test_both_clients_give_slurm_the_same_jobs_and_see_the_same_site(mini):
         mini.unattended()
         seen[client] = site, sorted(job for job in mini.jobs(":|,".join(["Name", *fields.split(",")]))[before:])
         seen[client] = site, sorted(job.split(".")[1] + job[job.index("|") :] for job in seen[client][1])
-    assert seen["pyslurm"] == seen["commands"]
+    for own, other in zip(seen["pyslurm"], seen["commands"], strict=True):
+        assert own == other
     assert [line.split(".")[1] for line in mini.lines("pyslurm")] == ["d"] and "cannot express --switches" in said

@@ -16,6 +16,8 @@ from hpckit.records.usage import Point, Usage
 #: What a suggested request adds to the peak of memory, and to the longest task.
 MEMORY_MARGIN = 1.25
 TIME_MARGIN = 1.5
+#: A Dask worker starts to spill at about half of its share.
+DASK_MEMORY_MARGIN = 2
 #: Below this mean use, a step's GPUs are flagged.
 LOW_USE = 0.1
 
@@ -81,11 +83,16 @@ def _use(jobs: Sequence[JobUse], checkpoints: bool) -> dict[str, Any]:
     # A task that failed or was cut short shows only the least that it needs.
     suggest: dict[str, Any] = {}
     if jobs[-1].state == "succeeded":
-        suggest |= {"gpus": shape.gpus_per_node * shape.nodes} if shape.gpus_per_node else {}
+        gpus_held = shape.gpus_per_node * shape.nodes
+        suggest |= {"gpus": gpus_held} if gpus_held else {}
+        suggest |= {"processes": shape.processes} if shape.processes not in (1, gpus_held) else {}
         if cpus is not None and shape.launch != "dask":
             suggest["cpus"] = min(max(math.ceil(cpus / (each * shape.nodes) * 1.2), 1), shape.cpus)
         if per_process:
-            suggest["memory"] = slurm_size(_round_up(per_process * MEMORY_MARGIN / MIB, 64) * MIB)
+            margin = DASK_MEMORY_MARGIN if shape.launch == "dask" else MEMORY_MARGIN
+            suggest["memory"] = slurm_size(_round_up(per_process * margin / MIB, 64) * MIB)
+        elif shape.memory:
+            suggest["memory"] = slurm_size(shape.memory // shape.processes_per_node)
         if not (checkpoints and any(job.state == "paused" for job in jobs)):
             suggest["time"] = human_time(_round_up(longest * TIME_MARGIN / 60 + 1, 1) * 60)
     return {
