@@ -64,6 +64,8 @@ def add(file: str, as_json: bool, **options: Any) -> None:
         f"{added['name']}: scheduled through {added['via']} on {added['host']}; its next times, in {added['timezone']}:"
     )
     click.echo("\n".join(added["next"]))
+    if added["message"]:
+        say(f"note: {added['message']}; see `hpckit schedule resume`")
 
 
 @schedule.command("list")
@@ -86,12 +88,22 @@ def list_schedules(as_json: bool) -> None:
         print_json(found)
     elif found:
         rows = [
-            (own["name"], coloured(own["state"]), own["cron"], _last(own["last"]), _short(own["next"][0]), own["host"])
+            (
+                own["name"],
+                coloured(own["state"]),
+                own["cron"],
+                _last(own["last_run"]),
+                _short(own["next"][0]),
+                own["host"],
+            )
             for own in found
         ]
         click.echo(table([("NAME", "STATE", "CRON", "LAST", "NEXT", "HOST"), *rows]))
         for own in found:
-            for message in filter(None, (own["message"], own["last"] and own["last"]["message"])):
+            dues = (
+                f"{_last(due)}: {due['message']}" for due in (own["last_run"], own["last"]) if due and due["message"]
+            )
+            for message in dict.fromkeys(filter(None, (own["message"], *dues))):
                 click.echo(f"{own['name']}: {message}")
     else:
         say("there is no schedule")

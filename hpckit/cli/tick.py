@@ -43,9 +43,9 @@ def tick(name: str | None, site: str | None) -> int:
 def _tick(folder: ScheduleDir) -> Iterator[tuple[str, HpckitError]]:
     try:
         yield from ((folder.path.name, error) for error in tick_schedule(folder))
-        if file := folder.read().policy.metrics:
+        if folder.record.exists() and (file := folder.read().policy.metrics):
             from hpckit.operations.metrics import write_metrics
 
-            write_metrics(file, [], [folder])
+            write_metrics(file, [], [other for other in all_schedules() if other.read().policy.metrics == file])
     except HpckitError as error:
         yield folder.path.name, error

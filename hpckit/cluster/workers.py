@@ -30,9 +30,8 @@ from hpckit.records.contact import CLOSED
 
 #: The part of a node's memory that its workers' limits add up to. The rest is for the scheduler and the driver.
 WORKER_MEMORY = 0.85
-#: A worker that dies this often in a row, each time within QUICK seconds, will never work.
-MAX_QUICK_DEATHS = 5
-QUICK = 10
+#: A worker that dies this often in a row before it reaches the scheduler will never work.
+MAX_FALSE_STARTS = 5
 #: Seconds that a worker takes to hand its results on when its job is ended early.
 LAST_WORDS = 5
 
@@ -68,10 +67,15 @@ class QuietWorker(Worker):
 def serve(crew: Crew) -> int:
     if not crew.on_loopback:
         network.take_address(crew.profile.interface)  # a wrong interface fails here, once and in words
-    scratch = tempfile.mkdtemp(prefix="hpckit-", dir=os.path.expandvars(crew.profile.scratch or "") or None)
+    local = os.path.expandvars(crew.profile.scratch or tempfile.gettempdir())
+    try:
+        os.makedirs(local, mode=0o700, exist_ok=True)
+        scratch = tempfile.mkdtemp(prefix="hpckit-", dir=local)
+    except OSError as error:
+        raise InputError(f"cannot write in {local}: {error.strerror}", "Set `scratch` in the site profile.") from None
     starters = [partial(_work, crew, index, scratch) for index in range(len(crew.names))]
     try:
-        code = _keep_alive(crew, starters) if crew.lasting else supervise([fork(start) for start in starters])
+        code = _keep_alive(crew, starters, scratch) if crew.lasting else supervise([fork(start) for start in starters])
         if code not in (0, 128 + signal.SIGTERM):
             print(f"hpckit: a Dask worker on {os.uname().nodename} ended with exit code {code}")
         return code
@@ -79,21 +83,22 @@ def serve(crew: Crew) -> int:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _keep_alive(crew: Crew, starters: list[partial[int]]) -> int:
+def _keep_alive(crew: Crew, starters: list[partial[int]], scratch: str) -> int:
     signals, code, relayed = Signals(), 0, False
-    running = {fork(start): (start, time.monotonic(), 0) for start in starters}
+    running = {fork(start): (start, 0) for start in starters}
     while running:
         for pid, own in (ended := reap(running)).items():
-            start, began, deaths = running.pop(pid)
-            deaths = deaths + 1 if time.monotonic() - began < QUICK else 1
+            start, false_starts = running.pop(pid)
+            false_starts = 0 if _arrival(scratch, pid).exists() else false_starts + 1
+            _arrival(scratch, pid).unlink(missing_ok=True)
             # An elastic cluster's worker that ends well was retired. A fixed cluster pays for its GPU in any case.
             if signals.stopped or code or (crew.keys / CLOSED).exists() or (crew.drain_at and not own):
                 continue
-            if own and deaths >= MAX_QUICK_DEATHS:
-                code = 128 - own if own < 0 else own
+            if false_starts >= MAX_FALSE_STARTS:
+                code = 128 - own if own < 0 else own or 1
                 continue
             print(f"hpckit: a worker on {os.uname().nodename} ended with exit code {own}; starting it again")
-            running[fork(start)] = start, time.monotonic(), deaths * bool(own)
+            running[fork(start)] = start, false_starts
         if (signals.stopped or code) and not relayed:
             relayed = True
             for pid in running:
@@ -101,6 +106,10 @@ def _keep_alive(crew: Crew, starters: list[partial[int]]) -> int:
         if not ended:
             signals.sleep(None)
     return code
+
+
+def _arrival(scratch: str, pid: int) -> Path:
+    return Path(scratch, f"{pid}.arrived")
 
 
 def _work(crew: Crew, index: int, scratch: str) -> int:
@@ -132,12 +141,16 @@ def _work(crew: Crew, index: int, scratch: str) -> int:
 
 
 async def _run(crew: Crew, options: dict[str, Any]) -> None:
+    arrival = _arrival(options["local_directory"], os.getpid())
     if crew.profile.dask_worker == "dask-cuda" and crew.shape.gpus_per_node:
-        await (await _cuda_worker(crew.scheduler, options)).finished()
+        nannies = await _cuda_worker(crew.scheduler, options)
+        arrival.touch()
+        await nannies.finished()
         return
     place = {"node": lambda _: os.uname().nodename, "gpu_id": lambda _: os.environ.get("HPCKIT_GPU")}
     resources = {"GPU": 1.0} if crew.shape.gpus_per_node else None
     worker = await QuietWorker(crew.scheduler, resources=resources, startup_information=place, **options)
+    arrival.touch()
     if crew.drain_at:
         loop, leaving = asyncio.get_running_loop(), []
         loop.call_later(crew.drain_at - time.time(), lambda: leaving.append(loop.create_task(_drain(worker, None))))

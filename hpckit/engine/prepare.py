@@ -96,10 +96,12 @@ def plan(
     local: bool = False,
     retry: bool = False,
     due: datetime | None = None,
+    absent: list[str] | None = None,
 ) -> Plan:
     """Check a workflow, and work out the jobs that its run still needs. With `retry`, failed tasks are among them.
 
-    `due` is the time that the run stands for; by default the minute in which it was first submitted.
+    `due` is the time that the run stands for; by default the minute in which it was first submitted. Given a
+    list as `absent`, inputs that do not exist are no error, and are added to it.
     """
     workflow = workflow if isinstance(workflow, Workflow) else load(workflow)
     profile = site if isinstance(site, Profile) else find_profile(site)
@@ -114,16 +116,26 @@ def plan(
     base = RunPlan(workflow.name, label, str(workflow.directory), values, {}, kind, "", profile, sys.executable)
     base = replace(base, due=_due(run, due))
     stamps: dict[str, str] = {}
+
+    def stamped(location: str) -> str:
+        try:
+            return stamps.get(location) or stamps.setdefault(location, stamp(location))
+        except FileNotFoundError:
+            if absent is None:
+                raise
+            absent.append(location)
+            return stamps.setdefault(location, "absent")
+
     outside = Outside(
         table=lambda path: conceal(read_table(path), secrets),
-        stamp=lambda location: stamps.get(location) or stamps.setdefault(location, stamp(location)),
+        stamp=stamped,
         source=module_source,
         code=gather_code,
         keys=lambda step: attempts_by_key(read_entries(run, step)),
     )
     planned, codes = plan_steps(workflow, base, run, outside)
     paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
-    inputs = tuple(sorted(filter(os.path.isabs, {*stamps, *(values[name] or "" for name in paths)})))
+    inputs = tuple(sorted(filter(None, {*stamps, *(values[name] or "" for name in paths)})))
 
     backend = open_backend(kind, profile, run.local_jobs)
     snapshot = backend.site()

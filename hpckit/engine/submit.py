@@ -20,15 +20,19 @@ FRESH = 10
 
 def start(prepared: Plan) -> Run:
     """Store a plan as its run's own, and submit what it needs."""
+    run = store(prepared)
+    run.advance(prepared.site if time.time() - prepared.state.head.submitted < FRESH else None)
+    return run
+
+
+def store(prepared: Plan) -> Run:
     state, run = prepared.state, prepared.state.run
     for code in prepared.codes:
         keep_code(run, code)
     files.publish(run.head, replace(state.head, plan=run.write_plan(state.plan)))
     if run.path.parent.name == ".hpckit" and not (ignore := run.path.parent / ".gitignore").exists():
         ignore.write_text("*\n")
-    handle = Run(run, prepared.secrets)
-    handle.advance(prepared.site if time.time() - state.head.submitted < FRESH else None)
-    return handle
+    return Run(run, prepared.secrets)
 
 
 def submit(

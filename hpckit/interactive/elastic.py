@@ -147,7 +147,7 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
         write_keys(folder)
         self._leaving: list[_Job] = []
         self._interval, self._asked, self._false_starts = profile.poll_interval, 0.0, 0
-        self._numbers = itertools.count()
+        self._numbers, self._gpus_per_job = itertools.count(), gpus_per_job
         #: Why it gave up, if it has.
         self.error: HpckitError | None = None
         super().__init__(
@@ -159,7 +159,7 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
             processes=sized.shape.processes,
         )
         files.publish(folder / ELASTIC, Elastic(self.scheduler_address, sized.shape, profile, os.getcwd(), lead))
-        self.scale(gpus)
+        self.scale(gpus=gpus)
 
     @property
     def links(self) -> Links:
@@ -172,10 +172,12 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
     def workers_of(self, job: str) -> list[Any]:
         return [worker for worker in list(self.scheduler.workers.values()) if _job_of(worker) == job]
 
-    def scale(self, n: int | None = None, jobs: int = 0, *, gpus: int | None = None, **_: None) -> Any:
-        """Keep this many GPUs, in whole jobs. Jobs that still wait are the first to go."""
-        n = n if gpus is None else gpus
+    def scale(self, n: int | None = None, jobs: int = 0, *, gpus: int | None = None, **others: object) -> Any:
+        """Keep this many workers, which by default is GPUs, in whole jobs. Jobs that still wait are the first to go."""
+        if given := [key for key, value in others.items() if value is not None]:
+            raise InputError(f"this cluster does not scale by {given[0]}", "Give workers, gpus= or jobs=.")
         jobs = jobs if n is None else -(-n // self._job_kwargs["processes"])
+        jobs = jobs if gpus is None else -(-gpus // (self._gpus_per_job or 1))
         by_worth = sorted(self.worker_spec, key=lambda name: not self.workers_of(name))
         for name in by_worth[jobs:]:
             del self.worker_spec[name]
@@ -183,11 +185,13 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
 
     def adapt(self, minimum: int = 0, maximum: float = math.inf, **options: Any) -> Any:
         """Follow the work, between these numbers of GPUs."""
-        each = self._job_kwargs["processes"]
+        workers = self._job_kwargs["processes"]
+        each = self._gpus_per_job or workers
         if maximum < max(minimum, each):
             raise InputError(f"a maximum of {maximum} is less than the minimum, or than one job", "Give more.")
-        most = maximum if math.isinf(maximum) else maximum // each * each
-        return super().adapt(minimum=min(minimum, most), maximum=most, **{"worker_key": _job_of, **options})
+        most = maximum if math.isinf(maximum) else maximum // each * workers
+        least = min(-(-minimum // each) * workers, most)
+        return super().adapt(minimum=least, maximum=most, **{"worker_key": _job_of, **options})
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> None:
         began = time.monotonic()

@@ -25,6 +25,7 @@ from hpckit.interactive.links import Links, links_to
 from hpckit.model.errors import HpckitError, InputError, suggest
 from hpckit.model.profile import Profile, state_folder
 from hpckit.model.resources import parse_needs
+from hpckit.model.secrets import conceal
 from hpckit.model.units import parse_time
 from hpckit.model.where import Where
 from hpckit.model.workflow import Step, Workflow
@@ -94,10 +95,16 @@ class Standing:
     def _found(cls, run: Run, state: RunState, step: Step) -> Standing:
         assert isinstance(step.resources, Mapping)
         asked, held = parse_needs(step.resources, Where()), state.plan.steps[STEP].variants[0].needs
-        if any(getattr(asked, key) != getattr(held, key) for key in step.resources):
+        running, software = state.plan.steps[STEP], Workflow("cluster", {STEP: step}).steps[STEP]
+        same_software = all(
+            conceal(value, {}) == getattr(running, key)
+            for key in ("env", "modules", "python", "container")
+            if (value := getattr(software, key))
+        )
+        if not same_software or any(getattr(asked, key) != getattr(held, key) for key in step.resources):
             name = cls(run).name
             remedy = f"Use it with Cluster.attach('{name}'), or end it with `hpckit cluster stop {name}`."
-            raise InputError(f"the cluster '{name}' is under way with other resources", remedy)
+            raise InputError(f"the cluster '{name}' is under way with other resources or software", remedy)
         return cls(run)
 
     def await_scheduler(self, tell: Callable[[str], None], timeout: float | None = None) -> tuple[Contact, Path, int]:

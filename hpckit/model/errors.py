@@ -29,10 +29,6 @@ class InputError(HpckitError):
     exit_code = 2
 
 
-class MissingFileError(InputError):
-    """A file is not there, which for a schedule may only mean not yet."""
-
-
 class StoreError(HpckitError):
     """A store is incomplete or damaged."""
 

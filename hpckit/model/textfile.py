@@ -6,7 +6,7 @@ import codecs
 import re
 from pathlib import Path
 
-from hpckit.model.errors import InputError, MissingFileError, suggest
+from hpckit.model.errors import InputError, suggest
 from hpckit.model.units import human_size
 
 
@@ -15,7 +15,7 @@ def missing_file(path: Path, place: str = "") -> InputError:
         hint = suggest(path.name, (entry.name for entry in path.parent.iterdir()))
     except OSError:
         hint = ""
-    return MissingFileError(f"no such file: {path}", hint if hint.startswith("Did") else "Check the path.", place)
+    return InputError(f"no such file: {path}", hint if hint.startswith("Did") else "Check the path.", place)
 
 
 def read_text(path: Path, limit: int, fallback: str | None = None) -> str:

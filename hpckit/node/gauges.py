@@ -22,6 +22,7 @@ class Processes:
     memory: int
     read: int
     written: int
+    largest: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,27 +39,35 @@ GpuGauge = Callable[[], Mapping[str, GpuReading]]
 
 @dataclass
 class ProcessGauge:
-    """A job's processes are those that started with its `marker` in their environment: srun's are not our children."""
+    """A job's processes are those with its `marker` in their environment, and their descendants."""
 
     marker: bytes
-    _ours: dict[str, bool] = field(default_factory=dict)
+    _ours: set[str] = field(default_factory=set)
+    #: How often each other process was looked at. One may be seen before its exec gives it the job's environment.
+    _others: dict[str, int] = field(default_factory=dict)
 
     def __call__(self) -> Processes | None:
-        present = filter(str.isdecimal, os.listdir("/proc") if os.path.exists("/proc/self/stat") else ())
-        self._ours = {pid: self._ours[pid] if pid in self._ours else self._is_ours(pid) for pid in present}
+        present = set(filter(str.isdecimal, os.listdir("/proc") if os.path.exists("/proc/self/stat") else ()))
+        present.discard(str(os.getpid()))
+        self._ours &= present
+        self._others = {pid: self._others.get(pid, 0) + 1 for pid in present - self._ours}
+        for pid in sorted((pid for pid, looks in self._others.items() if looks <= 2), key=int):
+            if self._is_ours(pid):
+                self._ours.add(pid)
         readings = []
-        for pid in (pid for pid, ours in self._ours.items() if ours):
+        for pid in self._ours:
             with contextlib.suppress(OSError, TypeError):  # it has just ended
                 readings.append(_read_process(pid))
         if not readings:
             return None
         cpu, shares, peaks, read, written = zip(*readings, strict=True)
         # Forked workers share pages, so each counts its part. One process's own peak may have come between samples.
-        return Processes(sum(cpu), max(sum(shares), *peaks), sum(read), sum(written))
+        return Processes(sum(cpu), max(sum(shares), *peaks), sum(read), sum(written), max(peaks))
 
     def _is_ours(self, pid: str) -> bool:
         try:
-            return pid != str(os.getpid()) and self.marker + b"\0" in Path(f"/proc/{pid}/environ").read_bytes()
+            parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1].decode()
+            return parent in self._ours or self.marker + b"\0" in Path(f"/proc/{pid}/environ").read_bytes()
         except OSError:
             return False
 

@@ -54,6 +54,7 @@ class Tally:
                 new,
                 cpu=_most(old.cpu, processes.cpu),
                 memory=old.memory if is_last else _most(old.memory, processes.memory),
+                largest=old.largest if is_last else _most(old.largest, processes.largest),
                 read=_most(old.read, processes.read),
                 written=_most(old.written, processes.written),
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -87,7 +88,8 @@ def metrics_text(runs: Iterable[Run], schedules: Iterable[ScheduleDir]) -> str:
     metrics = _Metrics()
     scheduled = [run for folder in schedules for run in metrics.add_schedule(folder)]
     for run in {run.dir: run for run in (*runs, *scheduled)}.values():
-        metrics.add_run(run)
+        with contextlib.suppress(HpckitError):  # one damaged run must not hide the others
+            metrics.add_run(run)
     return generate_latest(metrics.registry).decode()
 
 

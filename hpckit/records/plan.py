@@ -92,7 +92,7 @@ class RunPlan:
     python: str
     versions: Mapping[str, str] = field(default_factory=dict)
     commit: str | None = None
-    #: The outside files and folders that the run reads.
+    #: The outside files, folders and URLs that the run reads.
     inputs: tuple[str, ...] = ()
     #: The time that the run stands for, in ISO 8601.
     due: str = ""

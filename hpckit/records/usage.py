@@ -44,6 +44,8 @@ class Usage:
     #: Seconds, and the peak in bytes, summed over the job's processes.
     cpu: float | None = None
     memory: int | None = None
+    #: The peak of its largest process.
+    largest: int | None = None
     #: Bytes that the processes read and wrote, whatever the filesystem and its cache did.
     read: int | None = None
     written: int | None = None

@@ -9,6 +9,7 @@ import time
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -169,3 +170,39 @@ def test_no_run_starts_that_could_pass_the_cap():
 def test_a_schedule_stores_no_credential():
     with pytest.raises(hpckit.InputError, match="credential"):
         Hourly(notify_webhook="https://127.0.0.1/hook?token=hunter2")
+
+
+def test_only_a_missing_input_is_waited_for(tmp_path):
+    with pytest.raises(hpckit.InputError, match="no module"):
+        Hourly("call: 'no_such:f', inputs: [later]", if_changed=True)
+    (tmp_path / "tool.sh").touch()
+    hourly = Hourly("run: 'true', inputs: [later], code: tool.sh", if_changed=True)
+    (tmp_path / "tool.sh").unlink()
+    assert hourly.tick(0, errors=1) == ["failed"]
+
+
+def test_a_url_is_watched_through_its_filesystem():
+    memory = fsspec.filesystem("memory")
+    hourly = Hourly("run: 'true'", watch=("memory://watched/*.nc",))
+    hourly.tick(0)
+    memory.pipe("watched/a.nc", b"1")
+    hourly.tick(1), hourly.tick(2)
+    memory.pipe("watched/a.nc", b"22")
+    assert hourly.tick(3) == ["skipped", "succeeded", "skipped", "succeeded"]
+
+
+def test_a_run_that_cannot_be_read_fails_and_holds_up_no_other(tmp_path):
+    hourly = Hourly()
+    hourly.tick(0)
+    hourly.folder.mark(int(hourly.first), "result").unlink()
+    (hpckit.open_run().dir / "run.json").write_text("torn")
+    assert hourly.tick(1, errors=1) == ["failed", "succeeded"]
+
+
+def test_adding_again_keeps_a_pause_and_keep_spares_the_last_success(tmp_path):
+    hourly = Hourly(keep=1, pause_after=2)
+    hourly.tick(0)
+    (tmp_path / "broken").touch()
+    hourly.tick(1), hourly.tick(2)
+    assert [run.state for run in hpckit.runs()] == ["succeeded", "failed"]
+    assert manage.describe_schedule(Hourly(pause_after=2).folder)["state"] == "paused"

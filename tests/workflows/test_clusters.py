@@ -51,3 +51,18 @@ def test_a_cluster_that_dies_at_its_start_raises_with_its_log(stopped):
     start = 'import hpckit; hpckit.Cluster(processes=1, env={"PYTHONPATH": "broken"})'
     error = stopped.sh(f"python -c '{start}'", check=1).stderr
     assert "has ended" in error and "RuntimeError: this install is broken" in error
+
+
+def test_tasks_that_kill_their_worker_again_and_again_do_not_end_the_cluster(local):
+    assert (
+        local.python("""
+        import os, hpckit
+
+        with hpckit.Cluster(processes=1, local=True) as cluster:
+            client = cluster.get_client()
+            for _ in range(2):
+                assert "KilledWorker" in repr(client.submit(os._exit, 1, pure=False).exception())
+            print(client.submit(abs, -7).result())
+        """)
+        == 7
+    )

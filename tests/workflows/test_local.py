@@ -240,3 +240,11 @@ def test_a_sweep_that_grows_large_is_spread_over_folders_and_keeps_its_old_tasks
         print(max(collections.Counter(map(os.path.dirname, keys)).values()))
         """)
     assert fullest < 200
+
+
+def test_a_report_suggests_enough_for_the_largest_task_and_keeps_the_other_resources(local):
+    hold = f"env -i {sys.executable} -c 'import time; x = b\"x\" * ({{{{ mb }}}} << 20); time.sleep(2)'"
+    local.finish(
+        f"steps:\n  a:\n    sweep: {{mb: [1, 400]}}\n    resources: {{gpu_share: 0.25, qos: a b}}\n    run: |\n      {hold}"
+    )
+    assert 'resources: {gpu_share: 0.25, qos: "a b", cpus: 1, memory: 640M, time: 2m}' in local.hpckit("report").stdout

@@ -9,8 +9,10 @@ from dataclasses import asdict
 from typing import Any
 
 from hpckit.engine.state import RunState, summarise
+from hpckit.model.resources import Needs
 from hpckit.model.units import MIB, human_time, plural, slurm_size
 from hpckit.operations.report.jobs import JobUse, jobs_of
+from hpckit.records.plan import StepPlan
 from hpckit.records.usage import Point, Usage
 
 #: What a suggested request adds to the peak of memory, and to the longest task.
@@ -34,7 +36,8 @@ def report_json(state: RunState) -> dict[str, Any]:
             "attempts": sum(task.attempts for task in tasks),
             "after": list(step.parents),
             **_totals(own, rates),
-            **(_use(own, step.checkpoint is not None) if own else {}),
+            **(_use(own) if own else {}),
+            "suggested": _suggest(step, own) if own and all(task.state == "succeeded" for task in tasks) else None,
             "warnings": _warnings(own, state.plan.profile.idle_gpu),
             "jobs": [_job_json(job, ready) for job in own],
         }
@@ -54,6 +57,7 @@ def report_json(state: RunState) -> dict[str, Any]:
 
 def _totals(jobs: Sequence[JobUse], rates: Mapping[str, float]) -> dict[str, Any]:
     joules = _sum(gpu.energy for job in jobs for usage in job.usage for gpu in usage.gpus)
+    joules = joules if any(job.gpus for job in jobs) else 0
     complete = all(len(job.usage) == job.shape.nodes for job in jobs if job.gpus)
     amounts = {
         "gpu_hour": sum(job.gpus * job.hours for job in jobs),
@@ -63,38 +67,17 @@ def _totals(jobs: Sequence[JobUse], rates: Mapping[str, float]) -> dict[str, Any
     }
     return {
         **{f"{unit}s": amount for unit, amount in amounts.items() if unit != "kwh"},
-        "lost_gpu_hours": sum(job.gpus * job.hours for job in jobs if job.state in ("failed", "cancelled")),
+        "lost_gpu_hours": sum(job.gpus * job.hours * job.lost for job in jobs),
         "energy_kwh": amounts["kwh"],
         "cost": _sum(None if (amount := amounts[unit]) is None else amount * rate for unit, rate in rates.items()),
     }
 
 
-def _use(jobs: Sequence[JobUse], checkpoints: bool) -> dict[str, Any]:
+def _use(jobs: Sequence[JobUse]) -> dict[str, Any]:
     shape, usages = jobs[-1].shape, [usage for job in jobs for usage in job.usage]
-    each = shape.processes_per_node * shape.slots
     memory = _peak(_sum(usage.memory for usage in job.usage) for job in jobs)
-    per_process = _peak(usage.memory and usage.memory / each for usage in usages)
-    measured = [job for job in jobs if job.usage and all(usage.cpu is not None for usage in job.usage)]
-    seconds = sum(job.hours * 3600 for job in measured)
-    cpus = sum(usage.cpu or 0 for job in measured for usage in job.usage) / seconds if seconds else None
     gpus = [(gpu, usage.time - usage.began) for usage in usages for gpu in usage.gpus]
     timed = [(gpu.use, span) for gpu, span in gpus if gpu.use is not None and span]
-    longest = max(job.longest_task for job in jobs)
-    # A task that failed or was cut short shows only the least that it needs.
-    suggest: dict[str, Any] = {}
-    if jobs[-1].state == "succeeded":
-        gpus_held = shape.gpus_per_node * shape.nodes
-        suggest |= {"gpus": gpus_held} if gpus_held else {}
-        suggest |= {"processes": shape.processes} if shape.processes not in (1, gpus_held) else {}
-        if cpus is not None and shape.launch != "dask":
-            suggest["cpus"] = min(max(math.ceil(cpus / (each * shape.nodes) * 1.2), 1), shape.cpus)
-        if per_process:
-            margin = DASK_MEMORY_MARGIN if shape.launch == "dask" else MEMORY_MARGIN
-            suggest["memory"] = slurm_size(_round_up(per_process * margin / MIB, 64) * MIB)
-        elif shape.memory:
-            suggest["memory"] = slurm_size(shape.memory // shape.processes_per_node)
-        if not (checkpoints and any(job.state == "paused" for job in jobs)):
-            suggest["time"] = human_time(_round_up(longest * TIME_MARGIN / 60 + 1, 1) * 60)
     return {
         "requested": {
             "gpus": jobs[-1].gpus,
@@ -105,16 +88,52 @@ def _use(jobs: Sequence[JobUse], checkpoints: bool) -> dict[str, Any]:
         "used": {
             "gpu_use": sum(use * span for use, span in timed) / sum(span for _, span in timed) if timed else None,
             "gpu_memory": _peak(gpu.memory for gpu, _ in gpus),
-            "cpus": cpus,
+            "cpus": _mean_cpus(jobs),
             "memory": memory,
-            "time": longest,
+            "time": max(job.longest_task for job in jobs),
         },
         "storage": {
             **{key: _sum(getattr(usage, key) for usage in usages) for key in ("read", "written")},
             **{f"peak_{key}_rate": _peak(_rate(job.usage, key) for job in jobs) for key in ("read", "written")},
         },
-        "suggested": suggest or None,
     }
+
+
+def _mean_cpus(jobs: Sequence[JobUse]) -> float | None:
+    measured = [job for job in jobs if job.usage and all(usage.cpu is not None for usage in job.usage)]
+    seconds = sum(job.hours * 3600 for job in measured)
+    return sum(usage.cpu or 0 for job in measured for usage in job.usage) / seconds if seconds else None
+
+
+def _suggest(step: StepPlan, jobs: Sequence[JobUse]) -> dict[str, Any] | None:
+    """The step's own resources, with what was measured laid over them. None if they vary with its sweep."""
+    if len(step.variants) > 1:
+        return None
+    shape, spelt = (
+        jobs[-1].shape,
+        {"memory": slurm_size, "gpu_memory": slurm_size, "time": human_time, "patience": human_time, "sbatch": dict},
+    )
+    given = {key: value for key, value in vars(step.variants[0].needs).items() if value != getattr(Needs(), key)}
+    suggested = {key: spelt[key](value) if key in spelt else value for key, value in given.items()}  # type: ignore[operator]
+    if (cpus := _mean_cpus(jobs)) is not None and shape.launch != "dask":
+        suggested["cpus"] = min(max(math.ceil(cpus / (shape.processes * shape.slots) * 1.2), 1), shape.cpus)
+    # Tasks that share a job peak at different times, so the largest of them counts too.
+    shares = (
+        max(
+            usage.memory / (job.shape.processes_per_node * job.shape.slots),
+            (usage.largest or 0) * (shape.launch == "single"),
+        )
+        for job in jobs
+        for usage in job.usage
+        if usage.memory
+    )
+    if memory := _peak(shares):
+        margin = DASK_MEMORY_MARGIN if shape.launch == "dask" else MEMORY_MARGIN
+        suggested["memory"] = slurm_size(_round_up(memory * margin / MIB, 64) * MIB)
+    if not any(job.state == "paused" for job in jobs):
+        longest = max(job.longest_task for job in jobs)
+        suggested["time"] = human_time(_round_up(longest * TIME_MARGIN / 60 + 1, 1) * 60)
+    return suggested
 
 
 def _rate(usages: Iterable[Usage], counter: str) -> float | None:
@@ -123,7 +142,9 @@ def _rate(usages: Iterable[Usage], counter: str) -> float | None:
     def fastest(usage: Usage) -> float | None:
         index = Point._fields.index(counter)
         counts = [(usage.began, 0.0), *((point[0] or 0, point[index] or 0) for point in usage.points)]
-        return _peak((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(counts) if b[0] - a[0] > 0.3)
+        if len(counts) > 2 and counts[-1][0] - counts[-2][0] < 0.2:
+            del counts[-2]  # the last sample may come at once after the one before it
+        return _peak((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(counts) if b[0] > a[0])
 
     return _sum(map(fastest, usages))
 

@@ -32,6 +32,8 @@ class JobUse:
     ended: float
     nodes: tuple[str, ...]
     longest_task: float
+    #: The part of its tasks' time that went into attempts that failed or were cancelled.
+    lost: float
     usage: tuple[Usage, ...]
 
     @property
@@ -82,6 +84,7 @@ def _jobs(entry: Entry, tried: set[str]) -> Iterator[JobUse]:
             ended = max(last, ended) if ended - last < min(max((last - began) / 5, 5), 90) else last
         elif worst.outcome and batch.shape.partition != "local":
             ended = min(ended, began + batch.shape.time + 60)
+        spans = [(attempt.outcome, max(min(last, ended) - first, 0.001)) for attempt, first, last in attempts]
         yield JobUse(
             step=batch.step,
             id=f"{entry.job}{f'_{index}' * (batch.jobs > 1)}",
@@ -94,6 +97,7 @@ def _jobs(entry: Entry, tried: set[str]) -> Iterator[JobUse]:
             began=began,
             ended=max(ended, began),
             nodes=nodes[index],
-            longest_task=max(min(last, ended) - first for _, first, last in attempts),
+            longest_task=max(span for _, span in spans),
+            lost=sum(span for how, span in spans if how in ("failed", "cancelled")) / sum(span for _, span in spans),
             usage=usage,
         )

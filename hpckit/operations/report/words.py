@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -64,7 +66,10 @@ def storage(step: Figures) -> str:
 
 
 def resources_block(step: Figures) -> str:
-    return f"resources: {{{', '.join(f'{key}: {value}' for key, value in step['suggested'].items())}}}"
+    def spelt(value: Any) -> str:
+        return value if isinstance(value, str) and re.fullmatch(r"[\w.-]+", value) else json.dumps(value)
+
+    return f"resources: {{{', '.join(f'{key}: {spelt(value)}' for key, value in step['suggested'].items())}}}"
 
 
 def queued(step: Figures) -> float:

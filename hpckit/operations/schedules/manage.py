@@ -15,8 +15,8 @@ from typing import Any
 
 from hpckit.backends import open_backend
 from hpckit.backends.slurm.script import quote
-from hpckit.model.errors import HpckitError, InputError, MissingFileError
-from hpckit.model.params import is_url, locate
+from hpckit.model.errors import HpckitError, InputError
+from hpckit.model.params import locate
 from hpckit.model.profile import Profile, find_profile, state_folder
 from hpckit.model.resources import Needs
 from hpckit.model.secrets import conceal
@@ -83,17 +83,17 @@ def add_schedule(
     if conceal(stored := [schedule.params, schedule.env, policy.notify_webhook, policy.notify_command], {}) != stored:
         remedy = "Put it in a file that only you can read, and give that file or let the task read it."
         raise InputError("a schedule is stored, so it cannot hold a credential", remedy)
-    try:
-        prepared = plan(workflow, params, label="trial", site=profile, local=local)
-    except MissingFileError:
-        if not policy.if_changed:
-            raise
-    else:
-        if policy.if_changed and not (policy.watch or prepared.state.plan.inputs):
-            raise InputError("the workflow has no input files to watch", "Give a step `inputs`, or use --watch.")
-        if policy.max_gpu_hours is not None and prepared.gpu_hours > policy.max_gpu_hours:
-            cause = f"one run could use {prepared.gpu_hours:.3g} GPU-hours, so none would start"
-            raise InputError(cause, "Raise the cap, or lower the steps' time.", "--max-gpu-hours")
+    if old:
+        since = old.since if (old.cron, old.timezone) == (cron, timezone) else schedule.since
+        schedule = replace(schedule, since=since, paused=old.paused, resumed=old.resumed)
+    prepared = plan(
+        workflow, params, label="trial", site=profile, local=local, absent=[] if policy.if_changed else None
+    )
+    if policy.if_changed and not (policy.watch or prepared.state.plan.inputs):
+        raise InputError("the workflow has no input files to watch", "Give a step `inputs`, or use --watch.")
+    if policy.max_gpu_hours is not None and not prepared.gpu_hours <= policy.max_gpu_hours:
+        cause = f"one run could use {prepared.gpu_hours:.3g} GPU-hours, so none would start"
+        raise InputError(cause, "Raise the cap, or lower the steps' time.", "--max-gpu-hours")
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     files.publish(folder.record, schedule)
     try:
@@ -117,12 +117,15 @@ def remove_schedule(name: str) -> str:
 
 
 def set_paused(name: str, paused: bool) -> None:
-    """Resuming forgets the failures and the times that have passed, and puts back an entry that was disabled."""
+    """Resuming forgets the failures and the times of the pause, and puts back an entry that was disabled."""
     schedule = (folder := find_schedule(name)).read()
     if not paused and _entry_problem(schedule):
         with surroundings(schedule):
             _install(folder, schedule, find_profile(schedule.site))
-    files.publish(folder.record, replace(schedule, paused=paused, since=schedule.since if paused else time.time()))
+    if not paused:
+        since = time.time() if why_paused(schedule, folder.history()) else schedule.since
+        schedule = replace(schedule, since=since, resumed=time.time())
+    files.publish(folder.record, replace(schedule, paused=paused))
 
 
 def describe_schedule(folder: ScheduleDir, now: float | None = None, check_entry: bool = True) -> dict[str, Any]:
@@ -240,8 +243,16 @@ def _checked(policy: Policy) -> Policy:
     if policy.notify_mail and not re.fullmatch(r"\w[\w.+@-]*", policy.notify_mail):
         raise Where("--notify-mail").expected("one mail address", policy.notify_mail)
     hook, here = policy.notify_webhook, Path.cwd()
-    if hook and not re.match(r"https?://", hook) and (is_url(hook) or not os.path.isfile(hook)):
-        raise missing_file(Path(hook), "--notify-webhook")
+    if (
+        hook
+        and not re.fullmatch(r"https?://([\w.:@-]+|\[[\w:]+\](:\d+)?)([/?]\S*)?", hook)
+        and not os.path.isfile(hook)
+    ):
+        raise Where("--notify-webhook").expected("an http or https URL, or a file that holds one", hook)
+    if policy.per <= 0:
+        raise Where("--per").expected("a time, such as 30d", policy.per)
+    if policy.metrics and not os.path.isdir(folder := os.path.dirname(locate(policy.metrics, here))):
+        raise missing_file(Path(folder), "--metrics")
     return replace(
         policy,
         if_changed=policy.if_changed or bool(policy.watch),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -32,13 +33,27 @@ def notify(folder: ScheduleDir, policy: Policy, key: int, notice: Notice) -> Ite
         "webhook": (policy.notify_webhook, _by_webhook),
     }
     for channel, (target, send) in channels.items():
-        mark = folder.mark(key, f"{notice['state']}-{channel}")
-        if target and not mark.exists() and files.claim(mark, Beat(time.time(), os.uname().nodename)):
-            try:
+        sent = folder.mark(key, f"{notice['state']}-{channel}")
+        if not target or sent.exists() or not (turn := _take_turn(sent)):
+            continue
+        try:
+            if not sent.exists():
                 send(target, notice)
-            except (OSError, ValueError) as error:
-                mark.unlink()
-                yield HpckitError(f"the notice by {channel} was not sent: {error}", "The next tick tries again.")
+                sent.touch()
+        except (OSError, ValueError) as error:
+            yield HpckitError(f"the notice by {channel} was not sent: {error}", "The next tick tries again.")
+        turn.unlink(missing_ok=True)
+
+
+def _take_turn(sent: Path) -> Path | None:
+    """The claim to send. That of a tick that was killed while it sent has lapsed by the next one."""
+    for number in itertools.count():
+        turn = sent.with_suffix(f".turn{number}")
+        if files.claim(turn, Beat(time.time(), os.uname().nodename)):
+            return turn
+        if (held := files.read(turn, Beat)) is None or time.time() < held.time + 2 * TIMEOUT:
+            break
+    return None
 
 
 def _by_command(command: str, notice: Notice) -> None:

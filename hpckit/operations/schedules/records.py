@@ -46,7 +46,7 @@ class Schedule:
     via: str
     host: str
     policy: Policy
-    #: No time before this is due, and no failure before it counts towards a pause.
+    #: No time before this is due.
     since: float
     #: What cron's bare environment lacks.
     env: Mapping[str, str] = field(default_factory=dict)
@@ -54,6 +54,8 @@ class Schedule:
     local: bool = False
     #: By the user.
     paused: bool = False
+    #: No failure before this counts towards a pause.
+    resumed: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -153,13 +155,13 @@ def find_schedule(name: str) -> ScheduleDir:
 
 def failures_in_a_row(schedule: Schedule, history: list[Due]) -> int:
     count = 0
-    for result in (due.result for due in history if due.result and due.result.time >= schedule.since):
+    for result in (due.result for due in history if due.result and due.result.time >= schedule.resumed):
         count = 0 if result.state == "succeeded" else count + (result.state == "failed")
     return count
 
 
 def why_paused(schedule: Schedule, history: list[Due]) -> str:
-    """ "" if it is not."""
+    """Empty if it is not."""
     if 0 < schedule.policy.pause_after <= (count := failures_in_a_row(schedule, history)):
         return f"paused after {count} failure{'s' * (count > 1)} in a row"
     return "paused" * schedule.paused

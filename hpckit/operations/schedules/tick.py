@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -18,7 +19,8 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from hpckit.engine.run import Run, failure
-from hpckit.model.errors import HpckitError, MissingFileError, UnreachableError
+from hpckit.model.errors import HpckitError, InputError, UnreachableError
+from hpckit.model.params import is_url
 from hpckit.model.units import human_time
 from hpckit.operations.report.jobs import gpu_hours
 from hpckit.operations.schedules import notices
@@ -42,6 +44,7 @@ GRACE = 900
 MAX_CATCH_UP = 100
 #: Due times whose records are kept, besides those that a cap or `keep` still needs.
 HISTORY = 200
+_REPLACED = "it had not finished when the next run replaced it"
 
 
 def tick_schedule(folder: ScheduleDir, now: float | None = None) -> list[HpckitError]:
@@ -52,10 +55,14 @@ def tick_schedule(folder: ScheduleDir, now: float | None = None) -> list[HpckitE
     with surroundings(schedule):
         for part in (tick.collect, tick.decide, tick.launch, tick.announce, tick.retain):
             try:
-                part()
-            except HpckitError as error:
-                tick.errors.append(error)
-    return tick.errors
+                if folder.record.exists():
+                    part()
+            except (HpckitError, OSError) as error:
+                tick.errors.append(_worded(error))
+    if folder.record.exists():
+        return tick.errors
+    shutil.rmtree(folder.path, ignore_errors=True)  # it was removed meanwhile
+    return []
 
 
 @contextlib.contextmanager
@@ -96,24 +103,41 @@ class _Tick:
     def collect(self) -> None:
         """Advance the runs that are under way, and note the end of each."""
         for due in self.open_dues():
-            if due.launch is None:
-                continue
-            if not (folder := RunDir(Path(due.launch.run))).head.exists():
+            if due.launch and not os.path.exists(RunDir(Path(due.launch.run)).head):
                 self.close(due, "cancelled", "its run was removed", due.launch.gpu_hours)
-                continue
-            state = (run := Run(folder)).observe()
-            if not state.finished and run.is_local:
-                if not any(job.alive for jobs in state.jobs.values() for job in jobs):
-                    run.wait()  # the tick that was carrying it out has died
-            elif not state.finished:
-                state = run.advance()
-            cap, used = self.schedule.policy.max_gpu_hours, gpu_hours(state)
-            if state.finished:
-                why = failure(state).cause if state.state in ("failed", "blocked") else ""
-                self.close(due, "failed" if why else state.state, why, used)
-            elif cap is not None and self.spent(but=due) + used > cap:
-                run.cancel()
-                self.close(due, "failed", f"its retries passed the cap of {cap:g} GPU-hours, so it was cancelled", used)
+            elif due.launch:
+                with self.failing(due):
+                    self.follow(due, _run_of(due.launch))
+
+    def follow(self, due: Due, run: Run) -> None:
+        if not (state := run.observe()).finished and not run.is_local:
+            state = run.advance()
+        elif not state.finished and not any(job.alive for jobs in state.jobs.values() for job in jobs):
+            run.wait()  # the tick that was carrying it out has died
+            state = run.observe()
+        cap, used = self.schedule.policy.max_gpu_hours, gpu_hours(state)
+        if state.finished:
+            why = failure(state).cause if state.state in ("failed", "blocked") else ""
+            self.close(due, "failed" if why else state.state, why, used)
+        elif cap is not None and self.spent(but=due) + used > cap:
+            run.cancel()
+            self.close(due, "failed", f"its retries passed the cap of {cap:g} GPU-hours, so it was cancelled", used)
+
+    @contextlib.contextmanager
+    def failing(self, due: Due) -> Iterator[None]:
+        """An error ends this due time and its jobs, so that it holds up no other."""
+        try:
+            yield
+        except UnreachableError:
+            raise  # the next tick goes on
+        except (HpckitError, OSError) as error:
+            used = due.launch.gpu_hours if due.launch else 0
+            with contextlib.suppress(HpckitError, OSError):
+                if due.launch:
+                    (run := _run_of(due.launch)).cancel()
+                    used = gpu_hours(run.observe())
+            self.close(due, "failed", str(error), used)
+            self.errors.append(_worded(error))
 
     def decide(self) -> None:
         schedule, policy = self.schedule, self.schedule.policy
@@ -138,41 +162,41 @@ class _Tick:
         while waiting := self.open_dues():
             due, latest = waiting[0], waiting[-1]
             if self.schedule.policy.overlap == "replace" and due.decision.time < latest.time and due is not latest:
-                run = due.launch and Run(RunDir(Path(due.launch.run)))
-                if run:
+                if run := due.launch and _run_of(due.launch):
                     run.cancel()
-                self.close(due, "cancelled", "the next run replaced it", gpu_hours(run.observe()) if run else 0)
+                # A run that never finishes in its time is a fault that would cost GPU-hours for ever.
+                before = [old.result for old in self.history if old.result and old.launch][-1:]
+                state = "failed" if run and before and before[0].message == _REPLACED else "cancelled"
+                self.close(due, state, _REPLACED, gpu_hours(run.observe()) if run else 0)
             elif due.launch:
                 return
             elif paused := why_paused(self.schedule, self.history):
                 self.close(due, "skipped", paused)
             else:
-                try:
+                with self.failing(due):
                     self.submit(due)
-                except UnreachableError:
-                    raise  # the next tick submits it
-                except (HpckitError, OSError) as error:
-                    self.close(due, "failed", str(error))
-                    self.errors.append(error if isinstance(error, HpckitError) else HpckitError(str(error)))
 
     def submit(self, due: Due) -> None:
         from hpckit.engine.prepare import plan
-        from hpckit.engine.submit import start
+        from hpckit.engine.submit import store
         from hpckit.model.workflow import load
 
         schedule, policy, moment = self.schedule, self.schedule.policy, local_time(self.schedule, due.time)
         with contextlib.chdir(schedule.directory):
             workflow = load(schedule.file)
             label = f"{schedule.name}-" * (schedule.name != workflow.name) + moment.strftime("%Y-%m-%dT%H%M%z")
-            try:
-                prepared = plan(
-                    workflow, schedule.params, label=label, site=schedule.site, local=schedule.local, due=moment
-                )
-                inputs = _digest(policy.watch or prepared.state.plan.inputs) if policy.if_changed else ""
-            except MissingFileError as error:
-                if not policy.if_changed:
-                    raise
-                self.close(due, "skipped", f"its inputs have not arrived ({error.cause})")
+            absent: list[str] = []
+            prepared = plan(
+                *(workflow, schedule.params),
+                label=label,
+                site=schedule.site,
+                local=schedule.local,
+                due=moment,
+                absent=absent if policy.if_changed else None,
+            )
+            inputs = watched_digest(policy.watch or prepared.state.plan.inputs, absent) if policy.if_changed else ""
+            if absent:
+                self.close(due, "skipped", f"its inputs have not arrived: there is no {absent[0]}")
                 return
             done = [d.launch for d in self.history if d.launch and d.result and d.result.state == "succeeded"]
             cap, spent = policy.max_gpu_hours, self.spent(but=due)
@@ -184,9 +208,10 @@ class _Tick:
                 if cap is not None and spent + prepared.gpu_hours > cap:
                     cause = f"it could use {prepared.gpu_hours:.3g} GPU-hours, and {spent:.3g} of {cap:g} are spent"
                     raise HpckitError(cause, "Raise --max-gpu-hours, or lower the steps' time.")
-            run = start(prepared)
-        files.claim(self.folder.mark(due.time, "launch"), Launch(str(run.dir), prepared.gpu_hours, inputs))
-        due.launch = files.read(self.folder.mark(due.time, "launch"), Launch)
+            run = store(prepared)
+            files.claim(self.folder.mark(due.time, "launch"), Launch(str(run.dir), prepared.gpu_hours, inputs))
+            due.launch = files.read(self.folder.mark(due.time, "launch"), Launch)
+            run.advance(prepared.site)
         if run.is_local:
             run.wait()
             self.collect()
@@ -199,7 +224,7 @@ class _Tick:
             event = "failure" if result.state == "failed" else "recovery" if failing else "success"
             event = "success" if event == "recovery" and event not in policy.notify_on else event
             failing = result.state == "failed"
-            if event in policy.notify_on and max(self.schedule.since, self.now - notices.PATIENCE) <= result.time:
+            if event in policy.notify_on and result.time > self.now - notices.PATIENCE:
                 when = local_time(self.schedule, due.time).isoformat()
                 paused = failing and why_paused(self.schedule, self.history[: index + 1])
                 text = f"hpckit schedule {self.schedule.name}: the run of {when} {result.state}"
@@ -211,11 +236,12 @@ class _Tick:
     def retain(self) -> None:
         policy = self.schedule.policy
         with_runs = [due for due in self.history if due.launch and os.path.exists(due.launch.run)]
+        good = [due for due in with_runs if due.result and due.result.state == "succeeded"][-1:]
         for due in with_runs[: -policy.keep] if policy.keep else ():
-            if due.launch and due.result:
+            if due.launch and due.result and due not in good:
                 # One that is being retried, or that holds another run's input, stays. A rival may be quicker.
                 with contextlib.suppress(HpckitError, FileNotFoundError):
-                    Run(RunDir(Path(due.launch.run))).remove()
+                    _run_of(due.launch).remove()
         launched = [due for due in self.history if due.launch][-max(policy.pause_after, 1) :]
         for due in self.history[:-HISTORY]:
             counts = policy.max_gpu_hours is not None and due.launch and due.time > self.now - policy.per
@@ -223,11 +249,42 @@ class _Tick:
                 self.folder.forget(due.time)
 
 
-def _digest(paths: tuple[str, ...]) -> str:
+def watched_digest(locations: tuple[str, ...], absent: list[str]) -> str:
+    """A URL is judged by what its server says of it. What does not exist is added to `absent`."""
     from hpckit.planning.sweep import digest
     from hpckit.records.stamps import stamp
 
+    stamps: list[object] = []
+    for location in locations:
+        try:
+            stamps.append(_remote_stamp(location) if is_url(location) else stamp(location))
+        except FileNotFoundError:
+            absent.append(location)
+    return digest(stamps)
+
+
+def _remote_stamp(url: str) -> list[str]:
+    import fsspec
+
     try:
-        return digest([stamp(path) for path in paths])
-    except FileNotFoundError as error:
-        raise MissingFileError(f"no such file: {error}") from None
+        filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+        is_many = not url.startswith("http") and ("*" in path or filesystem.isdir(path))
+        found = (
+            (filesystem.glob if "*" in path else filesystem.find)(path, detail=True)
+            if is_many
+            else {path: filesystem.info(path)}
+        )
+    except (ValueError, ImportError) as error:
+        raise InputError(f"cannot look at {url}: {error}", "Watch something else, with --watch.") from None
+    if not found:
+        raise FileNotFoundError(url)
+    telling = ("name", "size", "etag", "mtime", "lastmodified", "last-modified", "content-md5", "digest")
+    return sorted(str([info[key] for key in sorted(info) if key.lower() in telling]) for info in found.values())
+
+
+def _run_of(launch: Launch) -> Run:
+    return Run(RunDir(Path(launch.run)))
+
+
+def _worded(error: HpckitError | OSError) -> HpckitError:
+    return error if isinstance(error, HpckitError) else HpckitError(str(error), "Check the path and your quota.")

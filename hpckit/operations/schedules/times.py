@@ -55,7 +55,7 @@ def check_zone(name: str | None) -> str:
         return ZoneInfo(name or _own_zone()).key
     except (KeyError, ValueError, OSError):
         if name is None:
-            return "UTC"
+            raise InputError("this host's time zone has no name", "Give --timezone, such as Europe/Rome.") from None
         raise InputError(
             f"there is no time zone '{name}'", suggest(name, available_timezones()), "--timezone"
         ) from None
@@ -79,8 +79,9 @@ def tick_minutes(expression: str) -> str:
 
 
 def _own_zone() -> str:
-    if name := os.environ.get("TZ", "").lstrip(":"):
+    name = os.environ.get("TZ", "").lstrip(":") or "/etc/localtime"
+    if not name.startswith("/"):
         return name
-    if "zoneinfo/" in (target := os.path.realpath("/etc/localtime")):
+    if "zoneinfo/" in (target := os.path.realpath(name)):
         return target.rpartition("zoneinfo/")[2]
-    return Path("/etc/timezone").read_text().strip()
+    return Path("/etc/timezone").read_text().strip() if os.path.exists(target) else "UTC"
