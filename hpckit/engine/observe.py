@@ -19,7 +19,7 @@ from hpckit.engine.state import RunState
 from hpckit.engine.verdict import verdict
 from hpckit.model.errors import InputError, UnreachableError
 from hpckit.records import files
-from hpckit.records.batch import End, Job, Queue, Receipt
+from hpckit.records.batch import BY_SLURM, End, Job, Queue, Receipt
 from hpckit.records.layout import RunDir
 from hpckit.records.ledger import Attempt, Entry, read_entries
 from hpckit.records.logs import tail
@@ -79,15 +79,17 @@ def _settle(state: RunState, backend: Backend, entries: Sequence[Entry], covered
     ended = {entry: gone for entry in entries if entry.batch.token in covered and (gone := _orphans(state, entry))}
     forgotten = [e for e, gone in ended.items() if not set(gone.values()) <= {job.index for job in state.jobs_of(e)}]
     past: Mapping[str, list[Job]] = {}
-    if forgotten:
-        since = min(entry.batch.created for entry in forgotten)
-        past = _by_token(backend.past([entry.job for entry in forgotten if entry.job], since))
+    if doubtful := {*forgotten, *(e for e in ended if any(_never_launched(e, job) for job in state.jobs_of(e)))}:
+        since = min(entry.batch.created for entry in doubtful)
+        past = _by_token(backend.past([entry.job for entry in doubtful if entry.job], since))
     # A cancel is written down before the jobs are told, so this sees any that ended them.
     cancelled = bool(ended) and (head := files.read(state.run.head, Head)) is not None and head.cancelled
     memory = backend.memory() if forgotten else 0
     for entry, orphans in ended.items():
         recorded = past.get(entry.batch.token, ())
         known = {job.index: job for job in (*recorded, *state.jobs_of(entry)) if not job.alive}
+        failed_launches = (job for job in recorded if job.reason == BY_SLURM and _never_launched(entry, job))
+        known |= {job.index: replace(job, state="node_failure") for job in failed_launches}
         if not state.jobs_of(entry):
             # A controller that dies before it has saved loses jobs. It was one of those if accounting never saw it
             # end, or if it is gone sooner than any job that ends.
@@ -95,6 +97,10 @@ def _settle(state: RunState, backend: Backend, entries: Sequence[Entry], covered
             if time.time() < entry.batch.created + memory:
                 known = {index: Job(entry.job or "", index, "", "lost") for index in orphans.values()} | known
         _close(state, entry, orphans, known, cancelled)
+
+
+def _never_launched(entry: Entry, job: Job) -> bool:
+    return job.state == "cancelled" and bool(job.nodes) and not entry.dir.job_log(job.index).exists()
 
 
 def _resolve_doubt(state: RunState, entry: Entry, asked: float) -> None:

@@ -14,6 +14,8 @@ from typing import Any
 #: How an attempt can end. If there are two records, the earlier kind here holds.
 #: `paused` saved a checkpoint and goes on; `released` did not run, through no fault of its own.
 OUTCOMES = ("succeeded", "cancelled", "failed", "paused", "released")
+#: The reason of a cancelled job that no user cancelled.
+BY_SLURM = "cancelled by Slurm"
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     draw = random.Random(int(os.environ.get("HPCKIT_CHAOS_SEED", 1)))
     submit = f"hpckit submit flow.yaml -p n={tasks}"
     mini.write("flow.yaml", FLOW)
+    # Undone last to first. Slurm 22.05 knows a node's GPUs again only once that node has registered.
+    mini.undo += [(f"gpu0{number}", "pkill -HUP -x slurmd") for number in range(1, 5)]
     mini.undo.append(("controller", "pgrep slurmctld || runuser -u slurm -- slurmctld"))
 
     def node():

@@ -134,7 +134,7 @@ class PyslurmBackend(SlurmBackend):
             wanted = self.api.db.JobFilter(users=[os.getuid()], start_time=int(since) - 3600)
             found = self.api.db.Jobs.load(wanted).values()
             lines = (
-                f"{_number(job)}{f'_[{_index(job)}]' * bool(job.array_id)}|{job.state}|{job.nodelist or ''}||{job.name}"
+                f"{_number(job)}_[{_index(job)}]|{_ending(job)}|{job.nodelist or ''}||{job.name}"
                 for job in found
                 if _number(job) in ids
             )
@@ -191,6 +191,10 @@ def _number(job: Any) -> str:
 
 def _index(job: Any) -> str:
     return str(job.array_tasks_waiting or job.array_task_id or 0)
+
+
+def _ending(job: Any) -> str:
+    return f"CANCELLED by {job.cancelled_by.replace('root', '0')}" if job.cancelled_by else str(job.state)
 
 
 def _queue_line(job: Any) -> str:

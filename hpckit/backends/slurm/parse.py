@@ -11,7 +11,7 @@ from hpckit.backends.base import Estimate
 from hpckit.model.site import Gres, Hardware, Node, Partition
 from hpckit.model.units import MIB, parse_size, parse_time
 from hpckit.placement import hostlist
-from hpckit.records.batch import Job
+from hpckit.records.batch import BY_SLURM, Job
 
 #: Free text comes last, so a `|` in it does no harm.
 SQUEUE_FORMAT = "%F|%K|%T|%N|%S|%r|%j"
@@ -172,7 +172,9 @@ def parse_accounting(text: str, cluster: str = "") -> list[Job]:
             _, state, nodes, start, name = fields
             for index in _indices(match[2] or ""):
                 known_nodes = "" if nodes.startswith("None") else nodes
-                jobs.append(Job(_qualified(match[1], cluster), index, name, _state(state), "", known_nodes, start))
+                # Nobody cancelled it, or slurmd did, as it does with a job that it cannot launch and may not requeue.
+                reason = BY_SLURM * (state in ("CANCELLED", "CANCELLED by 0"))
+                jobs.append(Job(_qualified(match[1], cluster), index, name, _state(state), reason, known_nodes, start))
     return jobs
 
 
