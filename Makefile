@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[apps,nvidia,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[apps,cuda,nvidia,dev]'
 	touch $@
 
 demo: install
@@ -32,4 +32,5 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/placement.py $(CAPTURES)

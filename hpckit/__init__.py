@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 from hpckit.model import VERSION
 
 if TYPE_CHECKING:
-    from hpckit.cluster.halo import Halo
-    from hpckit.cluster.team import Team
+    from hpckit.cluster.domain.domain import Domain
+    from hpckit.cluster.domain.grid import Grid
+    from hpckit.cluster.domain.output import Output, Series
+    from hpckit.cluster.domain.solver import Fields, Solver, Stencil, Subdomain
     from hpckit.engine.prepare import Plan, plan
     from hpckit.engine.run import Run, open_run, runs
     from hpckit.engine.submit import submit
     from hpckit.interactive.cluster import Cluster
     from hpckit.interactive.elastic import ElasticCluster
     from hpckit.interactive.views import Store, topology
-    from hpckit.model.errors import HpckitError, InputError, StoreError, UnreachableError
+    from hpckit.model.errors import GpuError, HpckitError, InputError, StoreError, UnreachableError
     from hpckit.model.params import Param
     from hpckit.model.profile import Profile
     from hpckit.model.resources import Resources
@@ -38,7 +40,6 @@ __all__ = [
     "Context",
     "ElasticCluster",
     "FileRecord",
-    "Halo",
     "HpckitError",
     "InputError",
     "Param",
@@ -50,7 +51,6 @@ __all__ = [
     "Store",
     "StoreError",
     "StoreWriter",
-    "Team",
     "UnreachableError",
     "Workflow",
     "load",
@@ -63,17 +63,20 @@ __all__ = [
     "topology",
     "verify",
 ]  # fmt: skip
+__all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
 
 _HOMES = {
-    "cluster.halo": "Halo",
-    "cluster.team": "Team",
+    "cluster.domain.domain": "Domain",
+    "cluster.domain.grid": "Grid",
+    "cluster.domain.output": "Output Series",
+    "cluster.domain.solver": "Fields Solver Stencil Subdomain",
     "engine.prepare": "Plan plan",
     "engine.run": "Run open_run runs",
     "engine.submit": "submit",
     "interactive.cluster": "Cluster",
     "interactive.elastic": "ElasticCluster",
     "interactive.views": "Store topology",
-    "model.errors": "HpckitError InputError StoreError UnreachableError",
+    "model.errors": "GpuError HpckitError InputError StoreError UnreachableError",
     "model.params": "Param",
     "model.profile": "Profile",
     "model.resources": "Resources",

@@ -4,6 +4,7 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from tests.domains import Some, workers
 from tests.harness import CLUSTER, SHARED, LocalProject, MiniProject, root
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -58,3 +59,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
+
+
+@pytest.fixture(scope="module")
+def on():
+    """`on(n)` is a Dask client with n workers, up to 8; `on(0)` is no client."""
+    with workers(8) as client:
+        yield lambda count: Some(client, count) if count else None

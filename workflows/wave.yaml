@@ -10,6 +10,7 @@ params:
   grid: 128       # cells along each edge
   timesteps: 400
   gpus: 2
+  device: auto    # cuda or cpu; auto takes the GPUs where they are real
 
 steps:
   model:
@@ -26,6 +27,7 @@ steps:
       variable: "{{ variable }}"
       grid: "{{ grid }}"
       timesteps: "{{ timesteps }}"
+      device: "{{ device }}"
       out: "{{ outputs.field }}"
     outputs: {field: field.zarr}
     launch: dask
@@ -34,7 +36,14 @@ steps:
 
   render:
     call: hpckit.apps.render:render_movie
-    args: {field: "{{ steps.simulate.field }}", frames: "{{ outputs.frames }}", out: "{{ outputs.movie }}"}
+    args:
+      field: "{{ steps.simulate.field }}"
+      cut: y  # take away the near half, to show the wavefronts inside the first
+      range: follow
+      device: "{{ device }}"
+      frames: "{{ outputs.frames }}"
+      out: "{{ outputs.movie }}"
     outputs: {frames: frames, movie: movie.mp4}
     launch: dask
+    checkpoint: true
     resources: {gpus: "{{ gpus }}", time: 30m}

@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 @click.argument("example", default="wave")
 @json_option
 def init(example: str, as_json: bool) -> None:
-    """Write a working example here: wave, sweep or mpi.
+    """Write a working example here: wave, survey, flow, farm, sweep or mpi.
 
     Example: hpckit init sweep
     """

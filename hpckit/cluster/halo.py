@@ -1,143 +1,127 @@
-"""Direct halo exchange between neighbouring workers.
-
-Planes go from one array's memory straight into the other's, over a socket of their own: Dask's own channels cost a
-third of the speed. Both ends prove that they know the team's secret. The planes themselves are not encrypted.
-"""
+"""Halo exchange: fills the cells around a block from its neighbours, while the block's inside is computed."""
 
 from __future__ import annotations
 
-import hmac
-import os
 import selectors
 import socket
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
 
-from hpckit.model.errors import HpckitError
+from hpckit.cluster.domain.grid import Block, Face, Grid, view
+from hpckit.cluster.link import Address, Arrays, Link, hang_up
+from hpckit.model.errors import InputError
 
-#: Seconds of silence after which a neighbour counts as lost. One that died on a living node is noticed at once.
-TIMEOUT = 600.0
-_HANDSHAKE_TIMEOUT = 5.0
-_NONCE = 32
+#: Seconds of silence after which a neighbour that still lives counts as lost.
+TIMEOUT = 1800.0
+
+#: For each face: what is sent through it, and what is filled from it.
+Transfers = Mapping[Face, tuple[Arrays, Arrays]]
 
 
 class Halo:
-    """One worker's links to the ranks before and after it."""
+    """One block's links to its neighbours. Every rank must make the same exchanges in the same order."""
 
-    def __init__(self, rank: int, size: int, host: str, secret: bytes) -> None:
-        self.rank = rank
-        self.size = size
-        self._secret = secret
-        self._listener = socket.create_server((host, 0))
-        self._links: dict[int, socket.socket] = {}
+    def __init__(self, grid: Grid, block: Block, host: str = "127.0.0.1", timeout: float = TIMEOUT) -> None:
+        self.grid, self.block, self.timeout = grid, block, timeout
+        self.links: dict[Face, Link] = {}
+        called = [axis for (axis, side), rank in block.neighbours.items() if side < 0 and rank != block.rank]
+        self._listeners = {axis: socket.create_server((host, 0)) for axis in called}
+        self._courier = ThreadPoolExecutor(1, "halo")
 
     @property
-    def address(self) -> tuple[str, int]:
-        host, port = self._listener.getsockname()
-        return host, port
+    def addresses(self) -> dict[int, Address]:
+        """Where the lower neighbour along each axis is to call."""
+        return {axis: listener.getsockname() for axis, listener in self._listeners.items()}
 
-    def connect(self, addresses: list[tuple[str, int]]) -> None:
-        """Every rank calls this at the same time, with the same list."""
-        # Even ranks call first and odd ranks answer first, so that no wait runs down the whole line.
-        for calling in (True, False) if self.rank % 2 == 0 else (False, True):
-            if calling and self.rank + 1 < self.size:
-                self._links[self.rank + 1] = self._call(addresses[self.rank + 1])
-            elif not calling and self.rank > 0:
-                self._links[self.rank - 1] = self._answer()
-        self._listener.close()
-        for link in self._links.values():
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.setblocking(False)
+    def connect(self, addresses: Mapping[int, Mapping[int, Address]], secret: bytes, share: bool = True) -> None:
+        """Every rank calls this at once, with each rank's `addresses`. Without `share`, all data go by socket."""
+        rank = self.block.rank
+        for axis, position in enumerate(self.block.index):
+            # Even blocks call first and odd blocks answer first, so that no wait runs down the whole line.
+            for side in (-1, 1) if position % 2 else (1, -1):
+                if (peer := self.block.neighbours.get((axis, side), rank)) == rank:
+                    continue
+                if side > 0:
+                    self.links[axis, side] = Link.call(addresses[peer][axis], rank, peer, secret, share)
+                else:
+                    self.links[axis, side] = Link.answer(self._listeners[axis], rank, peer, secret, share)
+                    self._listeners[axis].close()
+
+    def faces(self, field: NDArray[Any], face: Face) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The cells of `field` that leave through a face, and the halo beyond it."""
+        axis, side = face
+        width, length = self.grid.halo[axis], self.block.shape[axis]
+        after = len(self.grid.shape) - axis - 1
+        if field.ndim <= after or field.shape[-after - 1] != length + 2 * width:
+            cause = f"a field of shape {field.shape} is not the block {self.block.shape} with a halo {self.grid.halo}"
+            raise InputError(cause, "Make it with `subdomain.padded`.")
+        inner, outer = (width, 0) if side < 0 else (length, length + width)
+        rest = (slice(None),) * after
+        return view(field, [slice(inner, inner + width), *rest]), view(field, [slice(outer, outer + width), *rest])
 
     @contextmanager
-    def exchanging(self, field: NDArray[Any], width: int) -> Iterator[None]:
-        """Fill the `width` outer planes at each end of `field` from the neighbours' inner ones.
+    def exchanging(self, *fields: NDArray[Any]) -> Iterator[None]:
+        """Fill the fields' halos. Meanwhile, write neither to them nor to the cells that are a neighbour's halo."""
+        rounds: dict[int, dict[Face, tuple[Arrays, Arrays]]] = {}
+        for face in self.block.neighbours:
+            pairs = [self.faces(field, face) for field in fields]
+            # A corner travels as part of one axis's halo after another's.
+            own = rounds.setdefault(face[0] if self.grid.corners else 0, {})
+            own[face] = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        with self.swapping(*rounds.values()):
+            yield
 
-        Sending starts on entry, so work on planes further in can overlap it. The halo is complete on exit.
-        """
-        ends = {
-            self.rank - 1: (field[width : 2 * width], field[:width]),
-            self.rank + 1: (field[-2 * width : -width], field[-width:]),
-        }
-        transfers = {peer: [part.data.cast("B") for part in ends[peer]] for peer in self._links}
-        for peer, (outgoing, _) in transfers.items():
-            transfers[peer][0] = self._move(peer, outgoing, sending=True)
-        yield
-        self._complete(transfers)
+    @contextmanager
+    def swapping(self, first: Transfers | None = None, *later: Transfers) -> Iterator[None]:
+        """Swap any arrays with the neighbours, such as copies of a GPU's faces, in one round or several."""
+        links = self._post(first or {})
+        # What the sockets took at once travels by itself. The rest needs a thread to keep it moving.
+        if any(link.events & selectors.EVENT_WRITE for link in links) or (later and self.links):
+            arrival = self._courier.submit(self._finish, links, later)
+            yield
+            arrival.result()
+        else:
+            yield
+            self._finish(links, later)
+
+    def hang_up(self) -> None:
+        """Any thread may call this. The neighbours, and a thread that waits for them, get an error at once."""
+        for connection in (*self._listeners.values(), *(link.socket for link in list(self.links.values()))):
+            hang_up(connection)
 
     def close(self) -> None:
-        for link in (self._listener, *self._links.values()):
+        self.hang_up()
+        self._courier.shutdown()
+        for listener in self._listeners.values():
+            listener.close()
+        for link in self.links.values():
             link.close()
 
-    def _complete(self, transfers: dict[int, list[memoryview]]) -> None:
-        while True:
-            for peer, (outgoing, incoming) in transfers.items():
-                transfers[peer] = [self._move(peer, outgoing, sending=True), self._move(peer, incoming, sending=False)]
-            if not (transfers := {peer: parts for peer, parts in transfers.items() if any(parts)}):
-                return
+    def _post(self, transfers: Transfers) -> list[Link]:
+        for (axis, side), (sources, targets) in transfers.items():
+            if link := self.links.get((axis, side)):
+                link.post(sources, targets)
+            else:
+                for target, source in zip(targets, transfers[axis, -side][0], strict=True):
+                    target[...] = source
+        return [self.links[face] for face in transfers if face in self.links]
+
+    def _finish(self, links: list[Link], later: Sequence[Transfers]) -> None:
+        for link in links:
+            link.pump()
+        while busy := [link for link in links if link.events]:
             with selectors.PollSelector() as selector:
-                for peer, (outgoing, incoming) in transfers.items():
-                    events = selectors.EVENT_WRITE * bool(outgoing) | selectors.EVENT_READ * bool(incoming)
-                    selector.register(self._links[peer], events)
-                if not selector.select(TIMEOUT):
-                    raise self._lost(next(iter(transfers)), f"it was silent for {TIMEOUT:.0f} s")
-
-    def _move(self, peer: int, rest: memoryview, sending: bool) -> memoryview:
-        """Send or receive what can be without waiting, and give what is left."""
-        if not rest:
-            return rest
-        try:
-            moved = self._links[peer].send(rest) if sending else self._links[peer].recv_into(rest)
-        except BlockingIOError:
-            return rest
-        except OSError as error:
-            raise self._lost(peer, str(error)) from None
-        if not moved:
-            raise self._lost(peer, "it closed the connection")
-        return rest[moved:]
-
-    def _lost(self, peer: int, why: str) -> HpckitError:
-        return HpckitError(
-            f"rank {self.rank} lost its neighbour, rank {peer}: {why}", "See that rank's error in the log."
-        )
-
-    def _call(self, address: tuple[str, int]) -> socket.socket:
-        link = socket.create_connection(address, TIMEOUT)
-        if not self._greet(link, self.rank + 1):
-            link.close()
-            raise self._lost(self.rank + 1, "whoever answered does not know the team's secret")
-        return link
-
-    def _answer(self) -> socket.socket:
-        deadline = time.monotonic() + TIMEOUT
-        self._listener.settimeout(TIMEOUT)
-        while time.monotonic() < deadline:
-            link, _ = self._listener.accept()
-            link.settimeout(_HANDSHAKE_TIMEOUT)
-            if self._greet(link, self.rank - 1):
-                return link
-            link.close()
-        raise self._lost(self.rank - 1, "it did not call")
-
-    def _greet(self, link: socket.socket, peer: int) -> bool:
-        """Each side signs the other's random challenge, with both ranks, so that no answer can be replayed."""
-
-        def signed(challenge: bytes, signer: int, reader: int) -> bytes:
-            return hmac.digest(self._secret, b"%d>%d:%b" % (signer, reader, challenge), "sha256")
-
-        own = os.urandom(_NONCE)
-        try:
-            with link.makefile("rb", buffering=0) as stream:
-
-                def receive() -> bytes:
-                    return b"".join(stream.read(1) or b"" for _ in range(_NONCE))
-
-                link.sendall(own)
-                link.sendall(signed(receive(), self.rank, peer))
-                return hmac.compare_digest(receive(), signed(own, peer, self.rank))
-        except OSError:
-            return False
+                for link in busy:
+                    selector.register(link.socket, link.events, link)
+                if not (ready := selector.select(self.timeout)):
+                    raise busy[0].lost(f"it was silent for {self.timeout:g} s")
+            for key, _ in ready:
+                key.data.pump()
+        for link in links:
+            link.deliver()
+        if later:
+            self._finish(self._post(later[0]), later[1:])

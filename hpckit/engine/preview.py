@@ -13,7 +13,9 @@ from hpckit.model.params import is_url
 from hpckit.model.units import human_size, human_time, plural
 from hpckit.placement import hostlist
 from hpckit.placement.choose import describe_spans
+from hpckit.planning.kernels import device_note
 from hpckit.planning.place import ESTIMATE_SLACK, spans_of
+from hpckit.planning.scope import Scope
 
 if TYPE_CHECKING:
     from hpckit.engine.prepare import Plan
@@ -128,6 +130,10 @@ def plan_notes(plan: Plan) -> list[str]:
         notes.append(f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end")
     if failed := sum(task.state == "failed" for tasks in state.tasks.values() for task in tasks):
         notes.append(f"{plural(failed, 'task')} failed; `hpckit retry {state.run.name}` runs such tasks again")
+    for job in plan.jobs:
+        note = device_note(job.pack.fit, Scope(state.run, state.plan, state.plan.steps[job.step], job.pack.indices[0]))
+        if note and note not in notes:
+            notes.append(note)
     for name, value in state.plan.params.items():
         if name in plan.paths and value and not is_url(value) and not os.path.exists(value):
             notes.append(f"the param {name} is {value}, which does not exist yet")

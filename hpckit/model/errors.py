@@ -33,6 +33,10 @@ class StoreError(HpckitError):
     """A store is incomplete or damaged."""
 
 
+class GpuError(HpckitError):
+    """A granted GPU does not work. `place` is its node, which a retry then avoids."""
+
+
 class UnreachableError(HpckitError):
     """Slurm does not answer for now."""
 

@@ -16,7 +16,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from hpckit.model.errors import HpckitError
+from hpckit.model.errors import GpuError, HpckitError
 from hpckit.model.secrets import redact
 from hpckit.node.binding import Share, apply_binding, assume_gpus, set_threads
 from hpckit.node.context import Paused
@@ -41,7 +41,8 @@ def play(role: str, task: Task) -> int:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except HpckitError as error:
         print(redact(f"error: {error}"), file=sys.stderr)
-        task.report("failed", "error", str(error).partition("\n")[0])
+        reason, node = ("gpu", error.place) if isinstance(error, GpuError) else ("error", None)
+        task.report("failed", reason, str(error).partition("\n")[0], node=node)
     except Exception as error:
         print(redact(_traceback(error)), end="", file=sys.stderr)
         reason = "out_of_memory" if isinstance(error, MemoryError) else "error"

@@ -112,9 +112,11 @@ class Task:
             env["HPCKIT_SIMULATED_GPUS"] = "1"
         return env
 
-    def report(self, outcome: str, reason: str = "", message: str = "", value: Any = None) -> None:
+    def report(
+        self, outcome: str, reason: str = "", message: str = "", value: Any = None, node: str | None = None
+    ) -> None:
         """Leave word for the job's runner. Of several failures the first is kept, and any failure beats a value."""
-        end = End(outcome, time.time(), reason, redact(message), value=value)
+        end = End(outcome, time.time(), reason, redact(message), node, value=value)
         files.claim(self.mark("result" if outcome == "succeeded" else "fault"), end)
 
     def start_sampler(self, job: int, node: str) -> int:

@@ -181,3 +181,13 @@ def test_a_detected_profile_can_be_saved_and_used(mini):
     assert shown["partitions"][0]["nodes"] == [
         {"count": 4, "cpus": 8, "memory": 8 * 2**30, "gpus": {"sim": 2}, "features": ["gpu"]}
     ]
+
+
+def test_a_retry_avoids_the_node_whose_gpu_cannot_be_opened(mini):
+    mini.profile(simulated_gpus=False)
+    mini.write(
+        "lib.py", "from hpckit.apps.device import choose_device\n\ndef main(ctx):\n    choose_device('auto', ctx)\n"
+    )
+    task = only(mini.finish('steps: {a: {call: "lib:main", retries: 1, resources: {gpus: 1}}}', check=1), "a")
+    assert {failure["reason"] for failure in task["failures"]} == {"gpu"} and "cannot be opened" in task["message"]
+    assert len({failure["node"] for failure in task["failures"]}) == len(task["failures"]) > 1

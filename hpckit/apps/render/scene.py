@@ -1,132 +1,167 @@
-"""Draws one frame: a volume of signed values in its box, seen from above a corner."""
+"""Draws one frame: the box's far walls, any slices, the volume in front of them, and the labels."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from numpy.typing import NDArray
 
-from hpckit.apps.render.kernel import STEP, Floats, brick_peaks, march
+from hpckit.apps.device import cpu_threads
+from hpckit.apps.render import bricks, overlay
+from hpckit.apps.render.bricks import Brick, Floats
+from hpckit.apps.render.camera import Camera, Doubles, make_paint
+from hpckit.apps.render.on_cpu import CpuCanvas
+from hpckit.apps.render.ray import ENTRIES, Paint, Rays
+from hpckit.apps.render.style import Style
+from hpckit.apps.render.transfer import colour_map, make_table, opacity_curve
+from hpckit.apps.render.volume import Volume
 
+#: Cells between two samples of a ray.
+STEP = 0.7
+#: Along the longest edge, at least: with fewer, a small volume shows bands.
+_SAMPLES = 180
 _BACKGROUND = (0.035, 0.04, 0.06)
-_EDGE = (105, 115, 135)
-_TEXT = (215, 220, 230)
-#: Values below this part of the range are clear.
-_THRESHOLD = 0.14
-#: Red, green and blue at -1, near 0 from either side, and at 1.
-_STOPS = {
-    -1: (0.55, 0.9, 1),
-    -0.45: (0.1, 0.5, 1),
-    -0.01: (0.1, 0.15, 0.6),
-    0.01: (0.6, 0.08, 0.1),
-    0.45: (1, 0.4, 0.08),
-    1: (1, 0.93, 0.55),
-}
+_WALL_TINT = np.array([0.92, 0.98, 1.1], np.float32)
+#: Of the floor and the two walls.
+_WALL_LIGHT = (0.75, 1.0, 0.85)
+
+
+class Canvas(Protocol):
+    def add(self, brick: Brick) -> None:
+        """Behind those that came before."""
+
+    def result(self) -> Floats:
+        """Red, green, blue and the part of the background that shows, as (4, row, column)."""
 
 
 @dataclass(frozen=True)
-class Camera:
-    """An orthographic view of a box of `shape` cells. z points down."""
+class Scene:
+    """What all the frames of a movie share."""
 
-    shape: tuple[int, ...]
-    size: int
-    #: Degrees.
-    azimuth: float = 62
-    elevation: float = 24
+    volume: Volume
+    #: It shades the walls, from dark at the first of its `limits` to light at the second.
+    backdrop: Volume | None
+    limits: tuple[float, float]
+    style: Style
+    frames: int
+    #: Cells that may be held at once.
+    room: int
+    cuda: bool = False
+    #: Frames that one process draws at once, which then share its CPUs.
+    together: int = 1
 
-    @property
-    def axes(self) -> Floats:
-        """The view's own directions: forward, right and down."""
-        turn, tilt = math.radians(self.azimuth), math.radians(self.elevation)
-        forward = np.array([math.sin(tilt), -math.cos(tilt) * math.sin(turn), -math.cos(tilt) * math.cos(turn)])
-        right = np.array([0, -math.cos(turn), math.sin(turn)])
-        return np.array([forward, right, np.cross(forward, right) * np.sign(np.cross(forward, right)[0])], np.float32)
-
-    @property
-    def corner(self) -> Floats:
-        return np.array(self.shape, np.float32) - 1
-
-    @property
-    def cells_per_pixel(self) -> float:
-        return 1.12 * float((np.abs(self.axes[1:]) @ self.corner).max()) / self.size
-
-    def rays(self) -> tuple[Floats, Floats]:
-        """Each pixel's origin, and the distances at which its ray enters and leaves the box."""
-        forward, right, down = self.axes
-        offsets = (np.arange(self.size, dtype=np.float32) - (self.size - 1) / 2) * np.float32(self.cells_per_pixel)
-        origins = self.corner / 2 + offsets[:, None, None] * down + offsets[None, :, None] * right
-        walls = np.stack([-origins, self.corner - origins]) / np.where(forward == 0, np.float32(1e-9), forward)
-        return origins, np.stack([walls.min(axis=0).max(axis=-1), walls.max(axis=0).min(axis=-1)], axis=-1)
-
-    def project(self, point: Floats) -> tuple[float, float]:
-        x, y = self.axes[1:] @ (point - self.corner / 2) / self.cells_per_pixel + (self.size - 1) / 2
-        return float(x), float(y)
+    def camera(self, frame: int) -> Camera:
+        """The picture holds the box from every side that the orbit will show."""
+        style, shape = self.style, self.volume.shape
+        edges = np.array(shape) - 1
+        spacing = np.array(style.aspect) / edges if style.aspect else np.array(self.volume.spacing)
+        turned = style.azimuth + style.orbit * frame / self.frames
+        camera = Camera(shape, tuple(spacing), style.picture, 1, turned, style.elevation, 1)
+        views = np.linspace(0, min(abs(style.orbit), 180), 37 if style.orbit else 1) * np.sign(style.orbit)
+        outline = np.max([replace(camera, azimuth=style.azimuth + turn).outline() for turn in views], axis=0)
+        pixel = float((outline / style.picture / (0.8 if style.labels else 0.94, 0.94)).max()) / style.zoom
+        step = min(STEP / float(np.linalg.norm(camera.axes[0] / spacing)), float((edges * spacing).max()) / _SAMPLES)
+        return replace(camera, pixel=pixel, step=step)
 
 
-def draw(volume: Floats, scale: float, backdrop: Floats | None, size: int, caption: str) -> Image.Image:
-    """`volume` is cut open and coloured from -`scale` to `scale`. `backdrop`, from 0 to 1, shades the walls."""
-    camera = Camera(volume.shape, size)
-    origins, spans = camera.rays()
-    forward, right, down = camera.axes
-    pixels = np.full((size, size, 3), _BACKGROUND, np.float32)
-    _paint_walls(pixels, camera, origins, spans, backdrop)
-
-    # Only the far half is shown, so that the wavefronts inside the outermost one can be seen.
-    middle = volume.shape[1] // 2
-    spans[..., 0] = np.maximum(spans[..., 0], (middle - origins[..., 1]) / forward[1])
-    half = np.nan_to_num(volume[:, : middle + 2], nan=0, posinf=0, neginf=0)
-    half /= scale or 1
-    lamp = forward + 0.6 * down + 0.4 * right
-    table = _transfer_function(max(volume.shape))
-    march(half, brick_peaks(half) > _THRESHOLD, table, origins, forward, spans, lamp / np.linalg.norm(lamp), pixels)
-
-    image = Image.fromarray((pixels.clip(0, 1) * 255).astype(np.uint8))
-    pen = ImageDraw.Draw(image)
-    for start, axis in itertools.product(itertools.product((0, 1), repeat=3), range(3)):
-        if not start[axis]:
-            ends = (np.array(start, np.float32), np.array(start, np.float32) + np.eye(3, dtype=np.float32)[axis])
-            pen.line([camera.project(end * camera.corner) for end in ends], _EDGE)
-    pen.text((size // 40, size // 60), caption, _TEXT, ImageFont.load_default(max(size // 28, 8)))
-    return image
-
-
-def value_range(volume: Floats) -> float:
-    """A magnitude that a few cells exceed. The very largest, next to a source, would leave all else dark."""
-    magnitudes = np.abs(np.nan_to_num(volume[::2, ::2, ::2], posinf=0, neginf=0)).ravel()
-    active = magnitudes[magnitudes > 0.02 * magnitudes.max()]
-    return float(np.quantile(active, 0.97)) if active.size else 0.0
+def draw(scene: Scene, frame: int, snapshot: int, span: tuple[float, float]) -> NDArray[np.uint8]:
+    """`span` is the range of values that the colours stand for."""
+    style, volume, camera = scene.style, scene.volume, scene.camera(frame)
+    low, high = _shown_box(camera, style.cut)
+    rays = camera.rays(low, high)
+    colours = colour_map(style.colors, signed=span[0] == -span[1])
+    longest = float((camera.corner * camera.spacing).max())
+    table = make_table(colours, style.density * opacity_curve(style.opacity, *span), camera.step / longest)
+    paint = make_paint(camera, span, style.shading)
+    ground = _Ground(camera, rays)
+    ground.paint_walls(scene)
+    for axis, fraction in style.planes:
+        ground.paint_slice(volume, snapshot, axis, fraction, table, paint)
+    picture = overlay.draw_edges(ground.pixels, camera, front=False, solid=np.isfinite(ground.limits))
+    if table[:, 3].any():
+        canvas = _canvas(scene, rays, paint, table, ground.limits)
+        for own in bricks.front_to_back(bricks.split(volume.shape, scene.room, volume.chunks), rays.step):
+            if all(part.stop + 1 >= lo and part.start - 1 <= hi for part, lo, hi in zip(own, low, high, strict=True)):
+                held = bricks.with_margin(own, volume.shape)
+                canvas.add(bricks.make_brick(volume.read(snapshot, held), own, volume.shape, table, paint))
+        gathered = np.moveaxis(canvas.result(), 0, -1)
+        picture = gathered[..., :3] + gathered[..., 3:] * picture
+    pixels = (overlay.draw_edges(picture, camera, front=True).clip(0, 1) * 255 + 0.5).astype(np.uint8)
+    return (
+        overlay.draw_labels(pixels, volume.captions[snapshot], volume.title, colours, span) if style.labels else pixels
+    )
 
 
-def scales(ranges: Sequence[float]) -> list[float]:
-    """Each frame's colour scale: its own range, which follows a wave as it spreads and fades.
+def _canvas(scene: Scene, rays: Rays, paint: Paint, table: Floats, limits: Floats) -> Canvas:
+    if not scene.cuda:
+        return CpuCanvas(rays, paint, table, limits, max(cpu_threads() // scene.together, 1))
+    from hpckit.apps.render.on_gpu import GpuCanvas
 
-    Spreading alone dims a wave as 1/t. A frame far dimmer than that holds only what is left over, and stays dim.
-    """
-    ages = np.arange(1, len(ranges) + 1)
-    return [float(scale) for scale in np.maximum(ranges, 0.45 * np.quantile(ages * ranges, 0.65) / ages)]
-
-
-def _transfer_function(cells: int) -> Floats:
-    values = np.linspace(-1, 1, 511)
-    colours = [np.interp(values, list(_STOPS), [colour[part] for colour in _STOPS.values()]) for part in range(3)]
-    strength = np.clip((np.abs(values) - _THRESHOLD) / (1 - _THRESHOLD), 0, 1)
-    # The density is per box and not per cell, so that a finer grid does not look thicker.
-    opacity = 1 - np.exp(-STEP * max(110 / cells, 0.5) * strength**1.2)
-    return np.stack([*colours, opacity], axis=1).astype(np.float32)
+    return GpuCanvas(rays, paint, table, limits)
 
 
-def _paint_walls(pixels: Floats, camera: Camera, origins: Floats, spans: Floats, backdrop: Floats | None) -> None:
-    """Shade the box's far walls where each ray leaves it; the back wall shows the backdrop's middle section."""
-    inside = spans[..., 1] > spans[..., 0]
-    exits = (origins + spans[..., 1:] * camera.axes[0])[inside]
-    wall = np.minimum(exits, camera.corner - exits).argmin(axis=1)
-    level: Floats | float = 0.2
-    if backdrop is not None:
-        z, y, x = np.rint(exits).clip(0, camera.corner).astype(np.intp).T
-        level = backdrop[z, np.where(wall == 1, backdrop.shape[1] // 2, y), x]
-    grey = (0.09 + 0.25 * level) * np.array([0.75, 1.0, 0.85], np.float32)[wall]
-    pixels[inside] = grey[:, None] * np.array([0.92, 0.98, 1.1], np.float32)
+def _shown_box(camera: Camera, cut: str | None) -> tuple[Doubles, Doubles]:
+    """A cut takes away the half that is nearer, so that what lies inside a shell can be seen."""
+    low, high = np.zeros(3), camera.corner
+    if cut:
+        axis = "zyx".index(cut)
+        (high if camera.axes[0, axis] < 0 else low)[axis] = camera.shape[axis] // 2
+    return low, high
+
+
+class _Ground:
+    """What lies behind the volume in each pixel, and after how many steps its ray meets a slice."""
+
+    def __init__(self, camera: Camera, rays: Rays) -> None:
+        self.camera, self.step = camera, np.array(rays.step)
+        rows, columns = np.indices(camera.picture, np.float32, sparse=True)
+        self.origins = [rays.corner[axis] + rows * rays.down[axis] + columns * rays.right[axis] for axis in range(3)]
+        self.pixels = np.full((*camera.picture, 3), _BACKGROUND, np.float32)
+        self.limits = np.full(camera.picture, np.inf, np.float32)
+
+    def paint_walls(self, scene: Scene) -> None:
+        """The wall behind a cut shows the backdrop's section at the cut."""
+        for axis, length in enumerate(self.camera.shape):
+            wall = length - 1 if self.step[axis] > 0 else 0
+            hit, _, points = self._meet(axis, wall)
+            level: Floats = np.full(len(points[0]), 0.2, np.float32)
+            if scene.backdrop and hit.any():
+                index = length // 2 if scene.style.cut == "zyx"[axis] else wall
+                values = _interpolate(_plane(scene.backdrop, 0, axis, index), points)
+                level = np.nan_to_num((values - scene.limits[0]) / (scene.limits[1] - scene.limits[0])).clip(0, 1)
+            self.pixels[hit] = ((0.09 + 0.25 * level) * _WALL_LIGHT[axis])[:, None] * _WALL_TINT
+
+    def paint_slice(
+        self, volume: Volume, snapshot: int, axis: int, fraction: float, table: Floats, paint: Paint
+    ) -> None:
+        """It is solid, but for its missing values."""
+        index = round(fraction * (volume.shape[axis] - 1))
+        hit, steps, points = self._meet(axis, index)
+        values = _interpolate(_plane(volume, snapshot, axis, index), points)
+        shown = np.isfinite(values) & (steps[hit] < self.limits[hit])
+        hit[hit] = shown
+        entries = ((values[shown].astype(float) - paint.base) * paint.scale + 0.5).clip(0, ENTRIES - 1).astype(np.intp)
+        self.pixels[hit], self.limits[hit] = table[entries, :3], steps[hit]
+
+    def _meet(self, axis: int, index: int) -> tuple[NDArray[np.bool_], Floats, list[Floats]]:
+        """Which rays meet a plane within the box, after how many steps, and where in the plane."""
+        steps = (index - self.origins[axis]) / self.step[axis]
+        others = [other for other in range(3) if other != axis]
+        u, v = (self.origins[other] + steps * self.step[other] for other in others)
+        hit = (u >= 0) & (v >= 0) & (u <= self.camera.shape[others[0]] - 1) & (v <= self.camera.shape[others[1]] - 1)
+        return hit, steps, [u[hit], v[hit]]
+
+
+def _plane(volume: Volume, snapshot: int, axis: int, index: int) -> Floats:
+    region = tuple(slice(index, index + 1) if other == axis else slice(0, n) for other, n in enumerate(volume.shape))
+    return volume.read(snapshot, region).squeeze(axis)
+
+
+def _interpolate(plane: Floats, points: list[Floats]) -> Floats:
+    j, i = (np.minimum(along.astype(np.intp), n - 2) for along, n in zip(points, plane.shape, strict=True))
+    v, u = (points[0] - j).astype(np.float32), (points[1] - i).astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        near, far = (plane[row, i] * (1 - u) + plane[row, i + 1] * u for row in (j, j + 1))
+        return np.asarray(near * (1 - v) + far * v)

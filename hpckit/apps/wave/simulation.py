@@ -1,31 +1,27 @@
-"""Runs the simulation on a team of workers, one slab each."""
+"""Checks a simulation's arguments, and runs it on a domain."""
 
 from __future__ import annotations
 
-import json
 import math
-import shutil
 import time
-from dataclasses import astuple
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import hpckit
-from hpckit.apps import explain_device
-from hpckit.apps.wave.kernel import REACH, WEIGHTS
-from hpckit.apps.wave.slab import Setup, Slab
-from hpckit.apps.wave.velocity import Model, open_model
+from hpckit.apps.device import choose_device, own_context
+from hpckit.apps.wave.points import Doubles, Source, footprint, is_number, read_receivers, read_sources
+from hpckit.apps.wave.scheme import MIN_GRID, Scheme, cube, peak_frequency, time_step, to_scale
+from hpckit.apps.wave.solver import Shot, WaveSolver
+from hpckit.apps.wave.velocity import open_model
 
-#: The largest v dt / h at which the scheme is stable, and the part of it that is used.
-STABLE_COURANT = 2 / math.sqrt(3 * (abs(WEIGHTS[0]) + 2 * sum(map(abs, WEIGHTS[1:]))))
-SAFETY = 0.9
-#: Cells to the source's peak wavelength in the slowest rock. Its spectrum ends at about 3 cells, as the stencil does.
-CELLS_PER_WAVELENGTH = 8
-MIN_GRID = 16
-_SHARD_BYTES = 64 * 2**20
-_CHECKPOINT_FORMAT = 1
+#: Two time levels and the medium, two snapshots on their way to disk, and three arrays while a checkpoint is read.
+BYTES_PER_CELL = 32
+#: The driver holds the wavelets and the seismograms.
+MAX_SAMPLES = 2**30
+_UNITS = {"pressure": "Pa", "seismogram": "Pa", "velocity": "m/s", "time": "s"}
 
 
 def simulate(
@@ -37,109 +33,108 @@ def simulate(
     depth: float | None = None,
     variable: str | None = None,
     ctx: hpckit.Context | None = None,
-) -> dict[str, float]:
+    *,
+    spacing: float | None = None,
+    size: Sequence[float] | None = None,
+    duration: float | None = None,
+    dt: float | None = None,
+    frequency: float | None = None,
+    sources: Any = None,
+    receivers: Any = None,
+    free_surface: bool = False,
+    absorbing: int | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
     """Fire one shot in the store `model`, and write `pressure(time, z, y, x)` and `velocity` to the store `out`.
 
-    The model is stretched over a cube of `grid` cells a side. The source lies under its middle, `depth` km down.
+    With `spacing`, the model keeps its true `size`; without, it is stretched over a cube of `grid` cells a side. With
+    `receivers` the store has `seismogram(sample, receiver)` too. Units are metres, seconds and hertz, but for `depth`:
+    unless there are `sources`, one lies under the model's middle, `depth` km down.
     """
-    ctx = ctx or hpckit.Context()
-    for name, value, least in (("grid", grid, MIN_GRID), ("timesteps", timesteps, 1), ("snapshots", snapshots, 1)):
-        if not isinstance(value, int) or value < least:
-            raise hpckit.InputError(f"{name} is {value!r}", f"Give a whole number, {least} or more.")
-    workers = len(ctx.client.nthreads()) if ctx.client else 1
-    setup = _set_up(open_model(model, variable), grid, -(-timesteps // snapshots), depth, workers)
-    stops = [*range(setup.every, timesteps, setup.every), timesteps]
-    size, writer = -(-grid // setup.thickness), _writer(Path(out), setup, len(stops))
-    print(explain_device(ctx))
-    print(f"{grid}^3 cells of {setup.spacing:,.1f} m in {size} slabs; {timesteps} steps of {setup.dt * 1000:.3g} ms")
-
-    done, records = _read_checkpoint(ctx, setup, writer)
-    if not done:
-        writer.begin()
-    with hpckit.Team(ctx.client, size, partial(Slab, setup, writer)) as team:
-        if done:
-            print(f"going on from step {stops[done - 1]}")
-            team.each(Slab.restore, ctx.checkpoint_dir / str(done))
-        else:
-            records = team.each(Slab.write_velocity)
-        began = time.perf_counter()
-        for snapshot in range(done, len(stops)):
-            records += filter(None, team.each(Slab.run, snapshot, snapshot * setup.every, stops[snapshot]))
-            ctx.progress(stops[snapshot], timesteps, "time steps")
-            if ctx.stop_soon and snapshot + 1 < len(stops):
-                _write_checkpoint(ctx, team, setup, snapshot + 1, records)
-                print(f"saved at step {stops[snapshot]}")
-                ctx.pause()
-        print(f"the time steps took {time.perf_counter() - began:.1f} s")
-    records += writer.write_array("time", np.array(stops) * setup.dt)
-    for axis in "zyx":
-        records += writer.write_array(axis, np.arange(grid) * setup.spacing)
-    writer.publish(records)
-    return {"workers": size, "spacing": setup.spacing, "dt": setup.dt, "frequency": setup.frequency}
-
-
-def _set_up(model: Model, grid: int, every: int, depth: float | None, workers: int) -> Setup:
-    spacing = model.extent / (grid - 1)
-    if depth is not None and not 0 <= depth * 1000 <= model.extent:
-        raise hpckit.InputError(
-            f"a source {depth} km down is outside the model", f"Give 0 to {model.extent / 1000:g} km."
-        )
-    plane = round(0.3 * grid if depth is None else depth * 1000 / spacing)
-    return Setup(
-        model=model,
-        grid=grid,
-        thickness=max(-(-grid // workers), REACH),  # a halo comes from one neighbour
-        spacing=spacing,
-        dt=SAFETY * STABLE_COURANT * spacing / model.fastest,
-        frequency=model.slowest / (CELLS_PER_WAVELENGTH * spacing),
-        source=(plane, grid // 2, grid // 2),
-        layer=min(max(grid // 7, REACH), 40),
-        every=every,
+    ctx = ctx or own_context()
+    _check_counts(
+        grid=(grid, MIN_GRID), timesteps=(timesteps, 1), snapshots=(snapshots, 0), absorbing=(absorbing or 0, 0)
     )
+    _check_positive(spacing=spacing, duration=duration, dt=dt, frequency=frequency)
+    if not isinstance(free_surface, bool):
+        raise hpckit.InputError(f"free_surface is {free_surface!r}", "Give true or false.")
+    if size is not None and spacing is None:
+        raise hpckit.InputError("`size` has no effect on a cube of `grid` cells", "Give `spacing` too.")
+    medium = open_model(model, variable)
+    shape = to_scale(medium, spacing, size, absorbing, free_surface) if spacing else cube(medium, grid, absorbing)
+    cells = shape[0]
+    scheme = Scheme(
+        medium, *shape, free_surface, time_step(medium, cells, dt), peak_frequency(medium, cells.spacing[0], frequency)
+    )
+    steps = max(math.ceil(duration / scheme.dt - 1e-9), 1) if duration else timesteps
+    fired, heard = _sources(scheme, sources, depth), read_receivers(receivers, scheme.size)
+    if steps * (len(fired) + len(heard)) > MAX_SAMPLES:
+        cause = f"{steps:,} steps of {len(fired) + len(heard):,} sources and receivers are over {MAX_SAMPLES:,} samples"
+        raise hpckit.InputError(cause, "Check that lengths are in metres and times in seconds, or use fewer receivers.")
+    if not snapshots and not len(heard):
+        raise hpckit.InputError("with no snapshots and no receivers, nothing would be kept", "Give some of either.")
+    positions = np.array([source.at for source in fired])
+    for name, points in (("source", positions), ("receiver", heard)):
+        if free_surface and (points[:, 0] < 1e-6 * scheme.spacing).any():
+            raise hpckit.InputError(f"a {name} lies on the free surface, where the pressure is 0", "Put it deeper.")
+    choice = choose_device(device, ctx)
+    print(choice.why)
+    times = np.arange(steps, dtype=np.float64) * scheme.dt
+    wavelets = np.stack([source.wavelet(scheme.frequency, times) for source in fired], axis=1)
+    place = partial(footprint, grid=cells, surface=free_surface)
+    shot = Shot(scheme, place(positions), wavelets, place(heard), choice.cuda)
+
+    with hpckit.Domain(cells, partial(WaveSolver, shot), ctx, bytes_per_cell=BYTES_PER_CELL) as domain:
+        print(domain)
+        print(
+            f"cells of {scheme.spacing:,.1f} m; {steps:,} steps of {scheme.dt * 1000:.3g} ms; {scheme.frequency:.3g} Hz"
+        )
+        began = time.perf_counter()
+        domain.run(steps, _output(out, shot, domain, -(-steps // snapshots) if snapshots else 0, positions, heard))
+        print(f"the time steps took {time.perf_counter() - began:.1f} s")
+    facts = {"spacing": scheme.spacing, "dt": scheme.dt, "frequency": scheme.frequency, "timesteps": steps}
+    return {"workers": len(domain.cut.blocks), "device": "cuda" if choice.cuda else "cpu", **facts}
 
 
-def _writer(path: Path, setup: Setup, snapshots: int) -> hpckit.StoreWriter:
-    """A shard is one slab over a few snapshots, so each has one writer."""
-    cube, slab = (setup.grid,) * 3, (setup.thickness, setup.grid, setup.grid)
-    together = max(min(_SHARD_BYTES // (4 * math.prod(slab)), snapshots), 1)
-    single, double, space = np.dtype("f4"), np.dtype("f8"), ("z", "y", "x")
-    chunk = hpckit.ArraySpec("velocity", cube, single, shards=slab).chunks
-    arrays = [
-        hpckit.ArraySpec("pressure", (snapshots, *cube), single, ("time", *space), {}, (1, *chunk), (together, *slab)),
-        hpckit.ArraySpec("velocity", cube, single, space, {"units": "m/s"}, chunk, slab),
-        hpckit.ArraySpec("time", (snapshots,), double, ("time",), {"units": "s"}),
-        *(hpckit.ArraySpec(axis, (setup.grid,), double, (axis,), {"units": "m"}) for axis in space),
-    ]
-    attrs = {"dt": setup.dt, "frequency": setup.frequency, "source": setup.source, "absorbing_cells": setup.layer}
-    return hpckit.StoreWriter(path, arrays, {"": attrs}, overwrite=True)
+def _check_counts(**counts: tuple[Any, int]) -> None:
+    for name, (value, least) in counts.items():
+        if not isinstance(value, int) or isinstance(value, bool) or value < least:
+            raise hpckit.InputError(f"{name} is {value!r}", f"Give a whole number, {least} or more.")
 
 
-def _read_checkpoint(
-    ctx: hpckit.Context, setup: Setup, writer: hpckit.StoreWriter
-) -> tuple[int, list[hpckit.FileRecord]]:
-    """The snapshots that are done, and their shards. A checkpoint of another split is of no use."""
-    if writer.draft.exists() and (file := ctx.checkpoint_dir / "state.json").exists():
-        state = json.loads(file.read_text())
-        if (state["format"], state["thickness"]) == (_CHECKPOINT_FORMAT, setup.thickness):
-            return state["done"], [hpckit.FileRecord(*record) for record in state["records"]]
-    return 0, []
+def _check_positive(**numbers: Any) -> None:
+    for name, value in numbers.items():
+        if value is not None and not (is_number(value) and value > 0):
+            raise hpckit.InputError(f"{name} is {value!r}", "Give a positive number, in metres, seconds or hertz.")
 
 
-def _write_checkpoint(
-    ctx: hpckit.Context, team: hpckit.Team[Slab], setup: Setup, done: int, records: list[hpckit.FileRecord]
-) -> None:
-    """The state file is replaced last, so a kill at any moment leaves one whole checkpoint."""
-    folder = ctx.checkpoint_dir / str(done)
-    folder.mkdir(exist_ok=True)
-    team.each(Slab.save, folder)
-    state = {
-        "format": _CHECKPOINT_FORMAT,
-        "thickness": setup.thickness,
-        "done": done,
-        "records": [*map(astuple, records)],
+def _sources(scheme: Scheme, given: Any, depth: float | None) -> list[Source]:
+    if fired := read_sources(given, scheme.size):
+        if depth is not None:
+            raise hpckit.InputError("both `sources` and `depth` place the source", "Leave one out.")
+        return fired
+    if depth is not None and not (is_number(depth) and 0 <= depth * 1000 <= scheme.size[0]):
+        remedy = f"Give 0 to {scheme.size[0] / 1000:g} km."
+        raise hpckit.InputError(f"a source {depth} km down is outside the model", remedy)
+    z = 0.3 * scheme.size[0] if depth is None else depth * 1000
+    on_cells = (math.floor(at / scheme.spacing + 0.5 + 1e-9) for at in (z, scheme.size[1] / 2, scheme.size[2] / 2))
+    return [Source(tuple(cell * scheme.spacing for cell in on_cells))]
+
+
+def _output(out: str, shot: Shot, domain: hpckit.Domain, every: int, fired: Doubles, heard: Doubles) -> hpckit.Output:
+    scheme = shot.scheme
+    attrs = {
+        "dt": scheme.dt,
+        "frequency": scheme.frequency,
+        "source": np.rint((fired[0] - scheme.grid.origin) / scheme.spacing).astype(int).tolist(),
+        "sources": fired.tolist(),
+        "absorbing_cells": scheme.layer,
+        "free_surface": scheme.surface,
     }
-    (folder / "state.json").write_text(json.dumps(state))
-    (folder / "state.json").replace(ctx.checkpoint_dir / "state.json")
-    for older in ctx.checkpoint_dir.iterdir():
-        if older.is_dir() and older != folder:
-            shutil.rmtree(older)
+    series, arrays = None, {}
+    if len(heard):
+        series = hpckit.Series(
+            "seismogram", {"receiver": len(heard)}, partial(shot.seismograms, domain.cut.blocks), "f4"
+        )
+        arrays = {f"receiver_{axis}": (("receiver",), heard[:, number]) for number, axis in enumerate("zyx")}
+    return hpckit.Output(out, every, scheme.dt, _UNITS | dict.fromkeys(arrays, "m"), attrs, series, arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpckit
-from hpckit.store.metadata import read_fill_attribute
-
-Floats = NDArray[np.float32]
+from hpckit.apps.arrays import dimension_names, points_up, unpack
+from hpckit.apps.wave.patch import Floats
 
 #: The edge of the cube, in metres, for a model that gives no depth in units of length.
 DEFAULT_EXTENT = 3000.0
 _VELOCITY_NAMES = ("velocity", "vp", "v", "vel", "data")
 _DEPTH_NAMES = ("depth", "z", "level", "lev", "height", "altitude", "elevation", "radius")
-_UPWARD_NAMES = ("height", "altitude", "elevation", "radius")
 _METRES = {
     "m": 1,
     "meter": 1,
@@ -31,6 +30,8 @@ _METRES = {
 }
 #: No rock or fluid is slower than this in m/s, or faster in km/s.
 _KILOMETRES_BELOW = 100
+#: Cells that are read or made at once.
+_PIECE = 2**22
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,32 @@ class Model:
     scale: float
     slowest: float
     fastest: float
-    #: The edge of the cube that the model is stretched over, in metres.
-    extent: float
+    #: Metres along z, y and x; 0 where its coordinates do not say.
+    size: tuple[float, ...]
 
-    def resample(self, grid: int, planes: range) -> Floats:
-        """Those planes of a cubic grid, in m/s. A plane's values do not depend on which others are asked for."""
+    @property
+    def extent(self) -> float:
+        """The edge of a cube that the model is stretched over."""
+        return self.size[0] or DEFAULT_EXTENT
+
+    def sample(self, fractions: Sequence[NDArray[np.float64]]) -> Floats:
+        """In m/s, at these fractions of the model along z, y and x. No value depends on which others are asked for."""
         array = hpckit.open_store(self.store, check=False)[self.variable]
-        weights = [_weights(positions, grid) for positions in self.positions]
-        own = slice(planes.start, planes.stop)
-        lower, upper, fraction = weights[0][0][own], weights[0][1][own], weights[0][2][own]
-        first, last = int(min(lower.min(), upper.min())), int(max(lower.max(), upper.max()))
-        block = _unpack(array, _select(array, self.axes, slice(first, last + 1))) * np.float32(self.scale)
-        for axis, (below, above, part) in enumerate([(lower - first, upper - first, fraction), *weights[1:]]):
-            part = part.reshape([-1 if other == axis else 1 for other in range(3)])
-            block = block.take(below, axis) * (1 - part) + block.take(above, axis) * part
-        return np.ascontiguousarray(block, np.float32)
+        down, *across = (_weights(*axis) for axis in zip(self.positions, fractions, strict=True))
+        values = np.empty([len(axis) for axis in fractions], np.float32)
+        # A few planes at a time, whether the model or the grid is the finer.
+        read = array.size * abs(int(down[1][-1]) - int(down[0][0])) // array.shape[self.axes[0]]
+        step = max(_PIECE * len(values) // max(read, values.size), 1)
+        for start in range(0, len(values), step):
+            own = slice(start, start + step)
+            lower, upper, fraction = down[0][own], down[1][own], down[2][own]
+            first, last = int(min(lower.min(), upper.min())), int(max(lower.max(), upper.max()))
+            block = unpack(array, _select(array, self.axes, slice(first, last + 1))) * np.float32(self.scale)
+            for axis, (below, above, part) in enumerate([(lower - first, upper - first, fraction), *across]):
+                part = part.reshape([-1 if other == axis else 1 for other in range(3)])
+                block = block.take(below, axis) * (1 - part) + block.take(above, axis) * part
+            values[own] = block
+        return values
 
 
 def prepare_model(out: str, model: str | None = None, variable: str | None = None) -> dict[str, float]:
@@ -78,7 +90,7 @@ def open_model(store: str, variable: str | None = None) -> Model:
     group = hpckit.open_store(store)
     name = _choose_variable(dict(group.arrays()), variable)
     array = group[name]
-    dims = array.metadata.dimension_names or [""] * array.ndim
+    dims = dimension_names(array)
     varying = [axis for axis, length in enumerate(array.shape) if length > 1]
     coordinates = {axis: group[dims[axis]] for axis in varying if dims[axis] in group and group[dims[axis]].ndim == 1}
     vertical = (
@@ -97,17 +109,17 @@ def open_model(store: str, variable: str | None = None) -> Model:
         else np.arange(1.0 if axis is None else array.shape[axis])
         for axis in axes
     ]
-    extent, attrs = DEFAULT_EXTENT, coordinates[depth].attrs if depth in coordinates else {}
-    if attrs.get("positive", "up" if dims[depth].lower() in _UPWARD_NAMES else "down").lower() == "up":
+    if points_up(dims[depth], coordinates[depth].attrs if depth in coordinates else {}):
         positions[0] = -positions[0]
-    if metres := _METRES.get(str(attrs.get("units", "")).lower().removesuffix("s")):
-        extent = float(np.ptp(positions[0])) * metres
+    units = (str(coordinates[axis].attrs.get("units", "")) if axis in coordinates else "" for axis in axes)
+    metres = (_METRES.get(unit.lower().removesuffix("s"), 0) for unit in units)
+    size = tuple(float(np.ptp(axis)) * unit for axis, unit in zip(positions, metres, strict=True))
     slowest, fastest = _range(array, name, axes)
     stated = _METRES.get(
         str(array.attrs.get("units", "")).lower().replace("/", " ").replace(".", " ").partition(" ")[0]
     )
     scale = stated or (1000 if fastest < _KILOMETRES_BELOW else 1)
-    return Model(store, name, axes, tuple(positions), scale, slowest * scale, fastest * scale, extent)
+    return Model(store, name, axes, tuple(positions), scale, slowest * scale, fastest * scale, size)
 
 
 def _choose_variable(arrays: dict[str, Any], wanted: str | None) -> str:
@@ -138,17 +150,19 @@ def _positions(coordinate: Any, name: str) -> NDArray[np.float64]:
     return values
 
 
-def _weights(positions: NDArray[np.float64], grid: int) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+def _weights(
+    positions: NDArray[np.float64], fractions: NDArray[np.float64]
+) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
     """For each grid point, the samples on either side and the weight of the second. A repeated position is a jump."""
     order = np.arange(len(positions))[:: 1 if positions[-1] >= positions[0] else -1]
     order = order[np.argsort(positions[order], kind="stable")]
     rising = positions[order]
-    points = np.linspace(rising[0], rising[-1], grid)
+    points = np.interp(fractions, (0, 1), (rising[0], rising[-1]))
     lower = np.searchsorted(rising, points, side="right") - 1
-    lower[-1] = np.searchsorted(rising, rising[-1])  # a jump at the very bottom lies outside the model
+    lower = np.minimum(lower, np.searchsorted(rising, rising[-1]))  # a jump at the very bottom lies outside the model
     upper = np.minimum(lower + 1, len(rising) - 1)
     gap = rising[upper] - rising[lower]
-    fraction = np.divide(points - rising[lower], gap, out=np.zeros(grid), where=gap > 0)
+    fraction = np.divide(points - rising[lower], gap, out=np.zeros(len(points)), where=gap > 0)
     return order[lower], order[upper], fraction.astype(np.float32)
 
 
@@ -160,20 +174,12 @@ def _select(array: Any, axes: tuple[int | None, ...], depths: slice) -> NDArray[
     return block.reshape(block.shape[0], -1 if len(order) == 3 else 1, block.shape[len(order) - 1])
 
 
-def _unpack(array: Any, stored: NDArray[Any]) -> Floats:
-    """Apply netCDF's conventions for packed and missing values."""
-    attrs = array.attrs
-    markers = np.hstack([read_fill_attribute(attrs.get(key, np.nan)) for key in ("_FillValue", "missing_value")])
-    values = stored * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
-    return np.where(np.isin(stored, markers), np.nan, values).astype(np.float32)
-
-
 def _range(array: Any, name: str, axes: tuple[int | None, ...]) -> tuple[float, float]:
     depths = array.shape[axes[0]]
-    step = max(2**24 * depths // array.size, 1)
+    step = max(_PIECE * depths // array.size, 1)
     slowest, fastest = np.inf, 0.0
     for first in range(0, depths, step):
-        block = _unpack(array, _select(array, axes, slice(first, first + step)))
+        block = unpack(array, _select(array, axes, slice(first, first + step)))
         if (bad := np.argwhere(~(np.isfinite(block) & (block > 0)))).size:
             z, y, x = bad[0]
             cause = f"{name} is {block[z, y, x]} at z={first + z}, y={y}, x={x}, and a velocity must be positive"

@@ -1,0 +1,146 @@
+"""What runs on each block: a `Solver` of the user's own, or the one that `Stencil` makes from a kernel."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpckit.cluster.domain.grid import Block, Grid, Region, is_filled, rim, view
+from hpckit.cluster.halo import Halo
+from hpckit.model.errors import InputError
+
+#: Arrays by name. Each ends in the axes of the grid, and may have others before them.
+Fields = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Subdomain:
+    """One worker's block, with its links to the blocks around it."""
+
+    grid: Grid
+    block: Block
+    halo: Halo
+
+    @property
+    def coordinates(self) -> tuple[NDArray[np.float64], ...]:
+        """Where the block's cells lie, as one array for each axis. They broadcast to the block's shape."""
+        axes = (self.grid.coordinates(axis)[part] for axis, part in enumerate(self.block.region))
+        return tuple(np.meshgrid(*axes, indexing="ij", sparse=True))
+
+    def padded(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The block's `values` in a halo of zeros."""
+        values, shape = np.asarray(values), self.block.shape
+        before = values.shape[: max(values.ndim - len(shape), 0)]
+        field = np.zeros(
+            (*before, *(n + 2 * width for n, width in zip(shape, self.grid.halo, strict=True))), values.dtype
+        )
+        try:
+            self.inside(field)[...] = values
+        except ValueError:
+            cause = f"an array of shape {values.shape} does not fit the block {shape}"
+            raise InputError(cause, "Compute it from `subdomain.coordinates` or `subdomain.block.region`.") from None
+        return field
+
+    def inside(self, field: NDArray[Any]) -> NDArray[Any]:
+        """A view of `field` without its halo."""
+        return view(field, (slice(width, width + n) for n, width in zip(self.block.shape, self.grid.halo, strict=True)))
+
+    def core(self, depth: int = 1) -> Region:
+        """The block's cells that `depth` steps can reach with no word from a neighbour."""
+        faces = self.block.neighbours
+        return tuple(
+            slice(depth * width * ((axis, -1) in faces), length - depth * width * ((axis, 1) in faces))
+            for axis, (length, width) in enumerate(zip(self.block.shape, self.grid.halo, strict=True))
+        )
+
+
+class Solver(ABC):
+    """Holds one block's fields for as long as its `Domain` lives. Arrays go in and out without their halos."""
+
+    @abstractmethod
+    def advance(self, first: int, last: int) -> NDArray[Any] | None:
+        """Take the steps from `first` up to `last`. For a `Series`, give one row of measurements a step."""
+
+    @abstractmethod
+    def state(self) -> Fields:
+        """All that a checkpoint must hold."""
+
+    @abstractmethod
+    def restore(self, step: int, state: Fields) -> None:
+        """Go on from a checkpoint, which may come from other blocks."""
+
+    def snapshot(self) -> Fields:
+        """What the output shows of this moment. It is copied at once, so views will do."""
+        return self.state()
+
+    def constants(self) -> Fields:
+        """What the output holds once."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Free what memory management does not, such as threads."""
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A solver from plain functions.
+
+    `start(subdomain)` gives the fields at step 0. `kernel(old, new)` fills `new` from `old`, for some box of cells:
+    `new` holds views of just that box, and `old` of the box with a halo. Beyond an edge that is not periodic, `old`
+    is 0. A field that the kernel leaves alone stays as it is. `show(fields)` turns a block's fields into a snapshot.
+    """
+
+    start: Callable[[Subdomain], Fields]
+    kernel: Callable[[Fields, Fields], object]
+    show: Callable[[Fields], Fields] | None = None
+
+    def __call__(self, subdomain: Subdomain) -> Solver:
+        return _StencilSolver(self, subdomain)
+
+
+class _StencilSolver(Solver):
+    old: Fields
+    new: Fields
+
+    def __init__(self, stencil: Stencil, subdomain: Subdomain) -> None:
+        self.stencil, self.subdomain = stencil, subdomain
+        if not isinstance(fields := stencil.start(subdomain), Mapping) or not fields:
+            raise InputError(f"`start` gave a {type(fields).__name__}", "Give arrays by name, as in {'u': array}.")
+        self.restore(0, fields)
+
+    def advance(self, first: int, last: int) -> None:
+        core = self.subdomain.core()
+        edges = rim(self.subdomain.core(0), core)
+        for _ in range(first, last):
+            with self.subdomain.halo.exchanging(*self.old.values()):
+                if is_filled(core):
+                    self._update(core)
+            for box in edges:
+                self._update(box)
+            self.old, self.new = self.new, self.old
+
+    def state(self) -> Fields:
+        return {name: self.subdomain.inside(field) for name, field in self.old.items()}
+
+    def restore(self, step: int, state: Fields) -> None:
+        self.old = {name: self.subdomain.padded(values) for name, values in state.items()}
+        self.new = {name: field.copy() for name, field in self.old.items()}
+
+    def snapshot(self) -> Fields:
+        return self.stencil.show(self.state()) if self.stencil.show else self.state()
+
+    def _update(self, box: Region) -> None:
+        around = [slice(part.start, part.stop + 2 * n) for part, n in zip(box, self.subdomain.grid.halo, strict=True)]
+        old = {name: view(field, around) for name, field in self.old.items()}
+        for part in old.values():
+            part.flags.writeable = False
+        new = {name: view(self.subdomain.inside(field), box) for name, field in self.new.items()}
+        self.stencil.kernel(old, given := dict(new))
+        for name, part in new.items():
+            if given[name] is not part:  # the kernel wrote new[name] = ..., not new[name][...] = ...
+                part[...] = given[name]
