@@ -1,0 +1,37 @@
+"""The wave stencil beside Devito, the ray marcher beside VTK, and the halo exchange beside mpi4py.
+
+    python benchmarks/kernels.py [stencil] [snapshots] [render] [halo] [gpu]
+
+Each peer gets the best of the settings that are tried, takes turns with hpckit, and must give the same result. A figure
+is the best of several rounds, and a ratio is the lowest of its cases. `halo` needs the mini cluster. `gpu` needs a real
+device, and no packages but NumPy and Numba.
+"""
+
+import importlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+PARTS = {
+    "stencil": ("stencil", "against_devito"),
+    "snapshots": ("stencil", "with_snapshots"),
+    "render": ("rays", "against_vtk"),
+    "halo": ("halos", "against_mpi"),
+    "gpu": ("stencil", "on_a_gpu"),
+}
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - PARTS.keys():
+        sys.exit(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    ratios: dict[str, float] = {}
+    for module, function in (PARTS[name] for name in names or PARTS):
+        with tempfile.TemporaryDirectory() as folder:
+            ratios |= getattr(importlib.import_module(f"benchmarks.kernel_parts.{module}"), function)(Path(folder))
+    print(json.dumps({name: round(ratio, 2) for name, ratio in ratios.items()}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
