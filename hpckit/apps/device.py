@@ -80,7 +80,7 @@ def _choose_here(wanted: str, ctx: hpckit.Context) -> Choice:
     try:
         return Choice(True, f"the kernels run on the GPU, {_open_gpu()}")
     except Exception as error:  # the driver, its bindings and the compiler each have errors of their own
-        said = " ".join(str(error).split())[:300] or type(error).__name__
+        said = " ".join(str(error).split())[:300].rstrip(" :") or type(error).__name__
     if not granted and wanted == "auto":
         return Choice(False, f"the GPU cannot be used ({said}), so the kernels run on the CPU")
     if (DEV / "nvidiactl").exists() and not find_spec("numba_cuda"):

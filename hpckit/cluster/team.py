@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from urllib.parse import urlsplit
 
 from hpckit.cluster.link import LostNeighbour
 from hpckit.model.errors import HpckitError, InputError
@@ -47,6 +48,12 @@ class Worker:
     place: tuple[str, ...]
     #: The bytes that it may still take.
     memory: int
+
+    @property
+    def host(self) -> str:
+        """Where the other workers reach it."""
+        url = urlsplit(self.address or "")
+        return url.hostname if url.hostname and url.scheme != "inproc" else "127.0.0.1"
 
 
 @dataclass

@@ -41,8 +41,10 @@ def play(role: str, task: Task) -> int:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except HpckitError as error:
         print(redact(f"error: {error}"), file=sys.stderr)
-        reason, node = ("gpu", error.place) if isinstance(error, GpuError) else ("error", None)
-        task.report("failed", reason, str(error).partition("\n")[0], node=node)
+        if isinstance(error, GpuError):
+            task.report("failed", "gpu", error.cause, node=error.place)
+        else:
+            task.report("failed", "error", str(error).partition("\n")[0])
     except Exception as error:
         print(redact(_traceback(error)), end="", file=sys.stderr)
         reason = "out_of_memory" if isinstance(error, MemoryError) else "error"

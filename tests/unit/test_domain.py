@@ -1,6 +1,7 @@
 """A user's own solver on a domain: its output, its checkpoints, and what happens when something fails."""
 
 import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ from hpckit.cluster.domain import checkpoint, output, run
 from hpckit.node.context import Paused
 from hpckit.node.memory import free_memory
 from tests.domains import Hurried, workers
+from tests.harness import REPOSITORY
 
 GRID = hpckit.Grid((11, 10, 9), periodic=(True, False, True), spacing=0.5, units="m")
 
@@ -220,3 +222,12 @@ def test_free_memory_heeds_a_cgroup_above_the_process(tmp_path, line, file):
     unlimited = free_memory(tmp_path, tmp_path)
     limit.write_text("1000\n")
     assert free_memory(tmp_path, tmp_path) == 0 < unlimited
+
+
+def test_the_manuals_example_conserves_heat(on, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/simulation.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    names["main"](tmp_path / "heat.zarr", hpckit.Context(client=on(4)))
+    heat = xr.open_zarr(tmp_path / "heat.zarr", chunks=None).heat
+    np.testing.assert_allclose(heat.sum(["y", "x"]), [20 * np.pi] * 10)
+    assert heat[-1].max() == pytest.approx(20 / (20 + 4 * 0.2 * 100), rel=0.01)

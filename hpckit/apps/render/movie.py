@@ -24,7 +24,7 @@ from hpckit.apps.render.encoding import check_fps, encode_frames
 from hpckit.apps.render.folder import Folder, Spans, publish
 from hpckit.apps.render.style import Style
 from hpckit.apps.render.transfer import Summary, choose_ranges, summarise
-from hpckit.apps.render.volume import Volume, open_backdrop, open_volume, stamp
+from hpckit.apps.render.volume import Volume, open_backdrop, open_volume
 from hpckit.cluster.team import find_workers
 from hpckit.model.units import MIB, parse_size, plural
 from hpckit.model.where import Where
@@ -97,7 +97,7 @@ def render_movie(
     together, room = _share_out(ctx, volume, memory, choice.cuda)
     print(choice.why)
 
-    settings = (hpckit.__version__, volume, stamp(volume), walls and (walls, stamp(walls)), style, count)
+    settings = (hpckit.__version__, volume, walls, style, count)
     folder = Folder(
         Path(frames or Path(out).with_suffix(".frames")).absolute(), hashlib.sha256(repr(settings).encode()).hexdigest()
     )

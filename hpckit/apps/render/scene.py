@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -20,7 +21,8 @@ from hpckit.apps.render.volume import Volume
 
 #: Cells between two samples of a ray.
 STEP = 0.7
-#: Along the longest edge, at least: with fewer, a small volume shows bands.
+_THIN = 20
+#: Through the volume, at least: with fewer, a small volume shows bands.
 _SAMPLES = 180
 _BACKGROUND = (0.035, 0.04, 0.06)
 _WALL_TINT = np.array([0.92, 0.98, 1.1], np.float32)
@@ -62,7 +64,7 @@ class Scene:
         views = np.linspace(0, min(abs(style.orbit), 180), 37 if style.orbit else 1) * np.sign(style.orbit)
         outline = np.max([replace(camera, azimuth=style.azimuth + turn).outline() for turn in views], axis=0)
         pixel = float((outline / style.picture / (0.8 if style.labels else 0.94, 0.94)).max()) / style.zoom
-        step = min(STEP / float(np.linalg.norm(camera.axes[0] / spacing)), float((edges * spacing).max()) / _SAMPLES)
+        step = min(STEP / float(np.linalg.norm(camera.axes[0] / spacing)), _depth(edges * spacing) / _SAMPLES)
         return replace(camera, pixel=pixel, step=step)
 
 
@@ -72,8 +74,8 @@ def draw(scene: Scene, frame: int, snapshot: int, span: tuple[float, float]) -> 
     low, high = _shown_box(camera, style.cut)
     rays = camera.rays(low, high)
     colours = colour_map(style.colors, signed=span[0] == -span[1])
-    longest = float((camera.corner * camera.spacing).max())
-    table = make_table(colours, style.density * opacity_curve(style.opacity, *span), camera.step / longest)
+    depth = _depth(camera.corner * camera.spacing)
+    table = make_table(colours, style.density * opacity_curve(style.opacity, *span), camera.step / depth)
     paint = make_paint(camera, span, style.shading)
     ground = _Ground(camera, rays)
     ground.paint_walls(scene)
@@ -92,6 +94,11 @@ def draw(scene: Scene, frame: int, snapshot: int, span: tuple[float, float]) -> 
     return (
         overlay.draw_labels(pixels, volume.captions[snapshot], volume.title, colours, span) if style.labels else pixels
     )
+
+
+def _depth(edges: Doubles) -> float:
+    """The length that opacities refer to: the longest edge, unless a thin sheet would then be clear."""
+    return float(min(edges.max(), _THIN * edges.min()))
 
 
 def _canvas(scene: Scene, rays: Rays, paint: Paint, table: Floats, limits: Floats) -> Canvas:
@@ -129,7 +136,7 @@ class _Ground:
             level: Floats = np.full(len(points[0]), 0.2, np.float32)
             if scene.backdrop and hit.any():
                 index = length // 2 if scene.style.cut == "zyx"[axis] else wall
-                values = _interpolate(_plane(scene.backdrop, 0, axis, index), points)
+                values = _interpolate(_wall(scene.backdrop, 0, axis, index), points)
                 level = np.nan_to_num((values - scene.limits[0]) / (scene.limits[1] - scene.limits[0])).clip(0, 1)
             self.pixels[hit] = ((0.09 + 0.25 * level) * _WALL_LIGHT[axis])[:, None] * _WALL_TINT
 
@@ -157,6 +164,10 @@ class _Ground:
 def _plane(volume: Volume, snapshot: int, axis: int, index: int) -> Floats:
     region = tuple(slice(index, index + 1) if other == axis else slice(0, n) for other, n in enumerate(volume.shape))
     return volume.read(snapshot, region).squeeze(axis)
+
+
+#: Every frame shows the same walls, and an upright one takes a part of every chunk.
+_wall = lru_cache(maxsize=6)(_plane)
 
 
 def _interpolate(plane: Floats, points: list[Floats]) -> Floats:

@@ -27,6 +27,8 @@ class Volume:
     store: str
     #: The array's path in the store; "" if the store is the array.
     name: str
+    #: Changes when the array does: the number of its files, their bytes, and the latest change to any.
+    stamp: tuple[int, ...]
     #: None for an array of three dimensions.
     snapshots: int | None
     stored: tuple[int, ...]
@@ -93,10 +95,9 @@ def open_backdrop(volume: Volume, name: str | None) -> Volume | None:
     return None
 
 
-def stamp(volume: Volume) -> list[Any]:
-    """Changes when the array does: the number of its files, their bytes, and the latest change to any."""
-    files = [file.stat() for file in Path(volume.store, volume.name).rglob("*") if file.is_file()]
-    return [len(files), sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)]
+def _stamp(folder: Path) -> tuple[int, ...]:
+    files = [file.stat() for file in folder.rglob("*") if file.is_file()]
+    return len(files), sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
 
 
 def _open(store: str) -> Any:
@@ -129,7 +130,16 @@ def _describe(store: str, name: str, arrays: dict[str, Any]) -> Volume:
     captions = _captions(dims[0], axes[0], array.shape[0]) if array.ndim == 4 else ("",)
     snapshots = array.shape[0] if array.ndim == 4 else None
     return Volume(
-        store, name, snapshots, stored, array.chunks[-3:], flipped, _spacing(stored, space, spans), title, captions
+        store,
+        name,
+        _stamp(Path(store, name)),
+        snapshots,
+        stored,
+        array.chunks[-3:],
+        flipped,
+        _spacing(stored, space, spans),
+        title,
+        captions,
     )
 
 

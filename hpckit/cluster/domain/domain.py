@@ -47,8 +47,9 @@ class Domain:
         used = [self._workers[block.rank] for block in self.cut.blocks]
         if bytes_per_cell:
             self._check_memory(bytes_per_cell, used)
-        makers = (partial(Resident, grid, block, timeout) for block in self.cut.blocks)
-        self._team = Team(self.ctx.client, {worker.address: make for worker, make in zip(used, makers, strict=True)})
+        pairs = zip(used, self.cut.blocks, strict=True)
+        makers = {worker.address: partial(Resident, grid, block, worker.host, timeout) for worker, block in pairs}
+        self._team = Team(self.ctx.client, makers)
         try:
             addresses = zip((block.rank for block in self.cut.blocks), self._team.each(Resident.addresses), strict=True)
             self._team.each(Resident.join, dict(addresses), os.urandom(32), build)

@@ -17,7 +17,6 @@ from hpckit.cluster.halo import Halo
 from hpckit.cluster.link import Address
 from hpckit.cluster.team import Member
 from hpckit.model.errors import InputError
-from hpckit.node.context import Context
 from hpckit.store.manifest import FileRecord
 from hpckit.store.verify import open_store
 from hpckit.store.writer import StoreWriter
@@ -29,9 +28,9 @@ STATE, PENDING = "state_", "pending_"
 class Resident(Member):
     solver: Solver
 
-    def __init__(self, grid: Grid, block: Block, timeout: float) -> None:
+    def __init__(self, grid: Grid, block: Block, host: str, timeout: float) -> None:
         self.block = block
-        self.subdomain = Subdomain(grid, block, Halo(grid, block, Context.current().address, timeout))
+        self.subdomain = Subdomain(grid, block, Halo(grid, block, host, timeout))
         self._scribe = ThreadPoolExecutor(1, "snapshots")
         self._writing: Future[None] | None = None
 
