@@ -42,6 +42,7 @@ BYTES_PER_CELL = 24
 _SAMPLE = 2**19
 #: Frames of an orbit around an array that has only one snapshot.
 _TURNTABLE = 48
+_MOST_FRAMES = 100_000
 
 
 def render_movie(
@@ -88,8 +89,8 @@ def render_movie(
         size, colors, opacity, density, range, shading, azimuth, elevation, orbit, zoom, aspect, slices, cut, labels
     )
     count = (_TURNTABLE if snapshots == 1 and orbit else snapshots) if count is None else count
-    if not isinstance(count, int) or count < 1:
-        raise hpckit.InputError(f"count is {count!r}", "Give a number of frames, 1 or more.")
+    if not isinstance(count, int) or not 1 <= count <= _MOST_FRAMES:
+        raise hpckit.InputError(f"count is {count!r}", f"Give a number of frames, from 1 to {_MOST_FRAMES:,}.")
     if Path(out).suffix.lower() != ".mp4" or Path(out).is_dir():
         raise hpckit.InputError("a movie is an MP4 file", "Give a name that ends in .mp4.", out)
     walls = open_backdrop(volume, backdrop)

@@ -21,7 +21,8 @@ from hpckit.apps.render.volume import Volume
 
 #: Cells between two samples of a ray.
 STEP = 0.7
-_THIN = 20
+#: A sheet is as dense as a volume this many times its thickness, up to a limit that bounds the samples of a ray.
+_THIN, _THINNEST = 20, 500
 #: Through the volume, at least: with fewer, a small volume shows bands.
 _SAMPLES = 180
 _BACKGROUND = (0.035, 0.04, 0.06)
@@ -58,7 +59,7 @@ class Scene:
         """The picture holds the box from every side that the orbit will show."""
         style, shape = self.style, self.volume.shape
         edges = np.array(shape) - 1
-        spacing = np.array(style.aspect) / edges if style.aspect else np.array(self.volume.spacing)
+        spacing = np.array(style.aspect) / max(style.aspect) / edges if style.aspect else np.array(self.volume.spacing)
         turned = style.azimuth + style.orbit * frame / self.frames
         camera = Camera(shape, tuple(spacing), style.picture, 1, turned, style.elevation, 1)
         views = np.linspace(0, min(abs(style.orbit), 180), 37 if style.orbit else 1) * np.sign(style.orbit)
@@ -98,7 +99,7 @@ def draw(scene: Scene, frame: int, snapshot: int, span: tuple[float, float]) -> 
 
 def _depth(edges: Doubles) -> float:
     """The length that opacities refer to: the longest edge, unless a thin sheet would then be clear."""
-    return float(min(edges.max(), _THIN * edges.min()))
+    return float(np.clip(_THIN * edges.min(), edges.max() / _THINNEST, edges.max()))
 
 
 def _canvas(scene: Scene, rays: Rays, paint: Paint, table: Floats, limits: Floats) -> Canvas:

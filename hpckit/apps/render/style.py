@@ -46,15 +46,17 @@ class Style:
         insist("opacity", lambda given: given in OPACITIES or _is_curve(given), curve)
         span = f"Give one of {', '.join(RANGES)}, or [low, high]."
         insist("range", lambda given: given in RANGES or (numbers(given, 2) and given[1] - given[0] > 1e-30), span)
-        for name in ("density", "zoom"):
-            insist(name, lambda value: numbers([value], 1) and value > 0, "Give a positive number.")
+        insist("density", lambda value: numbers([value], 1) and value > 0, "Give a positive number.")
+        insist("zoom", lambda value: numbers([value], 1) and 0.01 <= value <= 100, "Give 0.01 to 100.")
         for name in ("azimuth", "orbit"):
             insist(name, lambda value: numbers([value], 1), "Give a number of degrees.")
         insist("elevation", lambda value: numbers([value], 1) and abs(value) <= 90, "Give -90 to 90 degrees.")
         for name in ("shading", "labels"):
             insist(name, lambda value: isinstance(value, bool), "Give true or false.")
-        edges = "Give the lengths of the box's edges, as [z, y, x]."
-        insist("aspect", lambda given: given is None or (numbers(given, 3) and min(given) > 0), edges)
+        edges = "Give the lengths of the box's edges, as [z, y, x], within a factor of 10,000."
+        insist(
+            "aspect", lambda given: given is None or (numbers(given, 3) and 0 < max(given) <= 1e4 * min(given)), edges
+        )
         insist("cut", lambda axis: axis in (None, "z", "y", "x"), "Give z, y or x.")
         planes = "Give an axis and a fraction from 0 to 1 for each, as in z=0.5."
         insist("slices", lambda _: all(0 <= fraction <= 1 for _, fraction in self.planes), planes)

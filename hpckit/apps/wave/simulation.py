@@ -90,7 +90,7 @@ def simulate(
             f"cells of {scheme.spacing:,.1f} m; {steps:,} steps of {scheme.dt * 1000:.3g} ms; {scheme.frequency:.3g} Hz"
         )
         began = time.perf_counter()
-        domain.run(steps, _output(out, shot, domain, -(-steps // snapshots) if snapshots else 0, positions, heard))
+        domain.run(steps, _output(out, shot, domain, -(-steps // snapshots) if snapshots else 0, fired, heard))
         print(f"the time steps took {time.perf_counter() - began:.1f} s")
     facts = {"spacing": scheme.spacing, "dt": scheme.dt, "frequency": scheme.frequency, "timesteps": steps}
     return {"workers": len(domain.cut.blocks), "device": "cuda" if choice.cuda else "cpu", **facts}
@@ -121,13 +121,17 @@ def _sources(scheme: Scheme, given: Any, depth: float | None) -> list[Source]:
     return [Source(tuple(cell * scheme.spacing for cell in on_cells))]
 
 
-def _output(out: str, shot: Shot, domain: hpckit.Domain, every: int, fired: Doubles, heard: Doubles) -> hpckit.Output:
+def _output(
+    out: str, shot: Shot, domain: hpckit.Domain, every: int, fired: Sequence[Source], heard: Doubles
+) -> hpckit.Output:
     scheme = shot.scheme
     attrs = {
         "dt": scheme.dt,
         "frequency": scheme.frequency,
-        "source": np.rint((fired[0] - scheme.grid.origin) / scheme.spacing).astype(int).tolist(),
-        "sources": fired.tolist(),
+        "source": np.rint(np.subtract(fired[0].at, scheme.grid.origin) / scheme.spacing).astype(int).tolist(),
+        "sources": [list(source.at) for source in fired],
+        "amplitudes": [source.amplitude for source in fired],
+        "delays": [source.delay for source in fired],
         "absorbing_cells": scheme.layer,
         "free_surface": scheme.surface,
     }

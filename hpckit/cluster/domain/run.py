@@ -40,7 +40,8 @@ class Run:
         blocked += [block_spec(name, form, grid, cut.block) for name, form in constants.items()]
         self.writer = output_writer(output, grid, steps, blocked)
         settings = (self.writer.path, grid, steps, self.stops, output.dt, output.attrs, self.shown)
-        self.identity = hashlib.sha256(repr(settings).encode()).hexdigest()
+        added = b"".join(data.tobytes() for _, data in output.arrays.values())
+        self.identity = hashlib.sha256(repr(settings).encode() + added).hexdigest()
         self.step = 0
         #: The number of the last checkpoint, or 0.
         self.saved = 0
