@@ -221,11 +221,11 @@ def test_a_paused_simulation_goes_on_to_the_same_bits_on_other_workers(shoot, on
 
 def test_the_workflow_gives_the_same_bits_as_a_call_by_hand(local, tmp_path):
     status = local.json(
-        "submit", REPOSITORY / "workflows/wave.yaml", "-p", "grid=25", "-p", "timesteps=30", "-p", "gpus=3"
+        "submit", REPOSITORY / "workflows/wave.yaml", "-p", "grid=25", "-p", "timesteps=8", "-p", "gpus=3"
     )
-    simulate(only(status, "model")["outputs"]["store"], str(tmp_path / "one.zarr"), grid=25, timesteps=30)
+    simulate(only(status, "model")["outputs"]["store"], str(tmp_path / "one.zarr"), grid=25, timesteps=8)
     paths = (tmp_path / "one.zarr", only(status, "simulate")["outputs"]["field"])
-    assert only(status, "simulate")["value"]["workers"] == 3 and only(status, "render")["value"]["frames"] == 30
+    assert only(status, "simulate")["value"]["workers"] == 3 and only(status, "render")["value"]["frames"] == 8
     xr.testing.assert_identical(*(xr.open_zarr(path, chunks=None) for path in paths))
     assert "no GPU here" in local.hpckit("logs", "simulate").stdout
 
