@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import selectors
 import socket
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +19,8 @@ from hpckit.model.errors import InputError
 
 #: Seconds of silence after which a neighbour that still lives counts as lost.
 TIMEOUT = 1800.0
+#: Seconds for which a neighbour is awaited without sleeping: waking a core costs more than most waits last.
+_SPIN = 0.002
 
 #: For each face: what is sent through it, and what is filled from it.
 Transfers = Mapping[Face, tuple[Arrays, Arrays]]
@@ -86,6 +90,11 @@ class Halo:
             arrival.result()
         else:
             yield
+            deadline = time.perf_counter() + _SPIN
+            while any(link.events for link in links) and time.perf_counter() < deadline:
+                for link in links:
+                    link.pump()
+                os.sched_yield()
             self._finish(links, later)
 
     def hang_up(self) -> None:

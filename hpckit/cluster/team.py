@@ -37,7 +37,7 @@ R = TypeVar("R")
 P = ParamSpec("P")
 
 #: Seconds between two looks at the other workers, while one is busy.
-_PATIENCE = 0.5
+_PATIENCE = 2.0
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ async def _leave(name: str, dask_worker: Any) -> None:
         resident.member.hang_up()
         closing = resident.thread.submit(resident.member.close)
         resident.thread.shutdown(wait=False)
-        await asyncio.wait([asyncio.wrap_future(closing)], timeout=10 * _PATIENCE)
+        await asyncio.wait([asyncio.wrap_future(closing)], timeout=2 * _PATIENCE)
 
 
 def _portable(error: Exception, worker: object) -> Exception:
