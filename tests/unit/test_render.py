@@ -230,6 +230,7 @@ def test_frames_of_an_odd_size_are_encoded_and_of_mixed_sizes_refused(tmp_path):
 def test_the_command_renders_a_store_and_explains_a_mistake(local):
     np.save(f"{local.dir}/wave.npy", WAVE)
     assert "hpckit stage" in local.hpckit("render", "wave.npy", check=2).stderr
+    assert "not from a URL" in local.hpckit("render", "memory://wave.zarr", check=2).stderr
     hpckit.stage(f"{local.dir}/wave.npy", f"{local.dir}/wave.zarr")
     flags = (
         "--size 64x48 --range -0.1,0.1 --opacity -0.1:1,0:0,0.1:1 --colors navy,#ffcc00 --slice z=0.7 --aspect 1,2,2"

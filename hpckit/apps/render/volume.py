@@ -15,6 +15,8 @@ import hpckit
 from hpckit.apps.arrays import dimension_names, points_up, unpack
 from hpckit.apps.render.bricks import Floats, Region
 from hpckit.model.errors import suggest
+from hpckit.model.params import is_url
+from hpckit.model.secrets import redact
 
 #: Where coordinates do not give its proportions, no edge of a volume is drawn shorter than this part of the longest.
 _THINNEST = 0.25
@@ -101,6 +103,9 @@ def _stamp(folder: Path) -> tuple[int, ...]:
 
 
 def _open(store: str) -> Any:
+    if is_url(os.fspath(store)):
+        remedy = "Copy it here with `hpckit stage`: each snapshot is read more than once."
+        raise hpckit.InputError("a store is rendered from a filesystem, not from a URL", remedy, redact(store))
     if os.path.exists(store) and not any(Path(store, name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
         raise hpckit.InputError("this is not a Zarr store", "Make one from it with `hpckit stage`.", store)
     return hpckit.open_store(store)
