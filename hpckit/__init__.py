@@ -25,9 +25,13 @@ if TYPE_CHECKING:
     from hpckit.model.resources import Resources
     from hpckit.model.workflow import Step, Workflow, load
     from hpckit.node.context import Context
+    from hpckit.store.arrays import write_store
+    from hpckit.store.export import export
     from hpckit.store.layout import ArraySpec
     from hpckit.store.manifest import FileRecord
-    from hpckit.store.staging import stage
+    from hpckit.store.regions import RegionWriter
+    from hpckit.store.repair import repair
+    from hpckit.store.staging import plan_stage, stage
     from hpckit.store.verify import open_store, verify
     from hpckit.store.writer import StoreWriter
 
@@ -44,6 +48,7 @@ __all__ = [
     "Param",
     "Plan",
     "Profile",
+    "RegionWriter",
     "Resources",
     "Run",
     "Step",
@@ -53,15 +58,19 @@ __all__ = [
     "Team",
     "UnreachableError",
     "Workflow",
+    "export",
     "load",
     "open_run",
     "open_store",
     "plan",
+    "plan_stage",
+    "repair",
     "runs",
     "stage",
     "submit",
     "topology",
     "verify",
+    "write_store",
 ]  # fmt: skip
 
 _HOMES = {
@@ -79,9 +88,13 @@ _HOMES = {
     "model.resources": "Resources",
     "model.workflow": "Step Workflow load",
     "node.context": "Context",
+    "store.arrays": "write_store",
+    "store.export": "export",
     "store.layout": "ArraySpec",
     "store.manifest": "FileRecord",
-    "store.staging": "stage",
+    "store.regions": "RegionWriter",
+    "store.repair": "repair",
+    "store.staging": "plan_stage stage",
     "store.verify": "open_store verify",
     "store.writer": "StoreWriter",
 }

@@ -14,7 +14,7 @@ from hpckit.model.errors import HpckitError
 VERBS = (
     *("init", "plan", "submit", "status", "wait", "logs", "retry", "cancel", "report", "runs", "clean"),
     *("schedule", "tick", "metrics"),
-    *("script", "topology", "cluster", "site", "stage", "verify"),
+    *("script", "topology", "cluster", "site", "stage", "verify", "export"),
     *("doctor", "schema", "completion"),
 )
 

@@ -2,40 +2,83 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
-from hpckit.cli.common import json_option, print_json
-from hpckit.model.where import Where, parse_count
+from hpckit.cli.common import json_option, print_json, say, site_option, table
+from hpckit.cli.transfer import progress_display, threads_option
+from hpckit.model.errors import InputError
+from hpckit.model.profile import find_profile
+from hpckit.model.units import human_size, plural
+from hpckit.model.where import Where
+from hpckit.store.options import ACCESS, parse_options, with_profile
 
 
-def _lengths(_: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
-    return [Where(f"--{option.name}").parse(parse_count, part) for part in text.split(",")] if text else None
+class _Flags(Where):
+    """An option's place is its flag."""
+
+    def __truediv__(self, key: str | int) -> Where:
+        return Where(f"--{str(key).replace('_', '-')}")
 
 
 @click.command()
 @click.argument("source")
 @click.argument("destination")
+@click.argument("more", nargs=-1, metavar="")
 @click.option("--variable", "variables", multiple=True, help="Only this array, with its coordinates.")
-@click.option("--chunks", metavar="N,N,...", callback=_lengths, help="The unit of reading; by default about 1 MiB.")
-@click.option("--shards", metavar="N,N,...", callback=_lengths, help="The unit of storage; by default up to 64 MiB.")
-@click.option("--threads", type=click.IntRange(1), help="Shards to write at once.")
+@click.option("--join", metavar="DIM", help="Join a pattern's files along this dimension, or stack them on a new one.")
+@click.option("--shape", metavar="N,N,...", help="The shape of a raw file. One length may be -1.")
+@click.option("--dtype", metavar="TYPE", help="The type of a raw file, such as float32 or '>i2'.")
+@click.option("--order", metavar="C|F", help="F if a raw file's first axis varies fastest.")
+@click.option("--offset", metavar="BYTES", help="The length of a raw file's header.")
+@click.option(
+    "--access", metavar="|".join(ACCESS), help="How it will be read: a time at once, along time, or in boxes."
+)
+@click.option("--chunks", metavar="N,N,...", help="The unit of reading; by default about 1 MiB.")
+@click.option("--shards", metavar="N,N,...", help="The unit of storage; by default 64 MiB, or 256 on Lustre and GPFS.")
+@click.option(
+    "--max-files", metavar="N", help="The most files and folders; by default shards grow to stay under 10,000."
+)
+@click.option("--stripe-count", metavar="N", help="On Lustre, the storage targets for each file.")
+@click.option("--stripe-size", metavar="SIZE", help="On Lustre, the size of a stripe.")
+@click.option("--memory", metavar="SIZE", help="The most memory to use; by default 80 MiB, and 128 for each thread.")
+@threads_option
 @click.option("--overwrite", is_flag=True, help="Replace an existing store, once the new one is complete.")
+@click.option("--dry-run", is_flag=True, help="Show the layout, files, bytes and peak memory, and write nothing.")
+@site_option
 @json_option
-def stage(source: str, destination: str, as_json: bool, **options: Any) -> None:
-    """Copy .npy, netCDF, HDF5 or Zarr, from a path or a URL, into a sharded Zarr store with a manifest.
+def stage(
+    source: str,
+    destination: str,
+    more: tuple[str, ...],
+    overwrite: bool,
+    dry_run: bool,
+    site: str | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Copy .npy, raw binary, netCDF, HDF5, TIFF or Zarr into a sharded Zarr store with a manifest.
 
-    Example: hpckit stage vp.nc /scratch/vp.zarr
+    SOURCE is a path, a URL, or a quoted pattern. A stage that was stopped goes on when it is run again.
+
+    Example: hpckit stage 'era5/*.nc' /scratch/era5.zarr --access series
     """
+    if more:
+        raise InputError(f"got {len(more) + 1} sources", "Quote the pattern, as in hpckit stage 'run/*.nc' run.zarr.")
+    options = with_profile(parse_options(given, _Flags()), find_profile(site))
     from hpckit.store import staging
-    from hpckit.store.manifest import read_manifest
+    from hpckit.store.verify import read_manifest
 
-    with _progress_bar() as progress:
-        store = staging.stage(source, destination, progress=progress, **options)
+    with staging.planned(source, destination, options, overwrite) as plan:
+        for note in plan.notes:
+            say(f"note: {note}")
+        if dry_run:
+            print_json(plan.as_json()) if as_json else click.echo(_describe(plan.as_json()))
+            return
+        with progress_display() as progress:
+            store = staging.carry_out(plan, progress=progress)
     if as_json and (manifest := read_manifest(store)):
         size = sum(record.size for record in manifest.files.values())
         print_json({"store": str(store), "files": len(manifest.files), "bytes": size})
@@ -43,17 +86,23 @@ def stage(source: str, destination: str, as_json: bool, **options: Any) -> None:
         click.echo(store)
 
 
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[float, float], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
-    from rich.console import Console
+def _describe(plan: Mapping[str, Any]) -> str:
+    def lengths(values: tuple[int, ...]) -> str:
+        return ",".join(map(str, values)) or "-"
 
-    columns = (progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn())
-    with progress.Progress(
-        *columns, progress.TimeRemainingColumn(), console=Console(stderr=True), transient=True
-    ) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    arrays = [
+        (name, a["dtype"], *(lengths(a[key]) for key in ("shape", "chunks", "shards")), a["shard_count"], a["passes"])
+        for name, a in plan["arrays"].items()
+    ]
+    striping = ", ".join(f"stripe {key} {value}" for key, value in (plan["striping"] or {}).items() if value)
+    pieces = f", and {human_size(size)} more between the passes" if (size := plan["temporary_bytes"]) else ""
+    facts = [
+        ("store", f"{plan['store']} ({', '.join(filter(None, (plan['filesystem'], striping)))})"),
+        ("files", f"{plan['files']:,} with folders, and up to {plan['temporary_files']:,} more while writing"),
+        (
+            "bytes",
+            f"about {human_size(plan['bytes'])} of {human_size(plan['uncompressed_bytes'])} uncompressed{pieces}",
+        ),
+        ("peak memory", f"{human_size(plan['peak_memory'])} with {plural(plan['threads'], 'thread')}"),
+    ]
+    return f"{table([('array', 'type', 'shape', 'chunks', 'shards', 'files', 'passes'), *arrays])}\n\n{table(facts)}"

@@ -11,8 +11,8 @@ from typing import Any
 from hpckit.model.errors import suggest
 from hpckit.model.params import locate
 from hpckit.model.resources import flag_name, parse_flags
-from hpckit.model.units import parse_size, parse_time
-from hpckit.model.where import Where, parse_count, parse_flag, parse_line
+from hpckit.model.units import parse_size, parse_stripe_size, parse_time
+from hpckit.model.where import Where, parse_count, parse_flag, parse_line, parse_stripe_count
 from hpckit.model.yamlfile import read_yaml
 
 PROFILE_VERSION = 1
@@ -31,6 +31,7 @@ class Profile:
     constraint: str | None = None
     partitions: tuple[str, ...] = ()
     service_partition: str | None = None
+    transfer_partition: str | None = None
     default_time: int = 3600
     max_jobs: int | None = None
     submit_from_nodes: bool = True
@@ -46,6 +47,8 @@ class Profile:
     mpi: str | None = None
     interface: str | None = None
     scratch: str | None = None
+    stripe_count: int | None = None
+    stripe_size: int | None = None
     container_command: tuple[str, ...] = ()
     dask_worker: str = "distributed"
     gpu_memory: Mapping[str, int] = field(default_factory=dict)
@@ -127,7 +130,7 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
 
     return {
         **dict.fromkeys(("name", "account", "qos", "constraint", "service_partition"), by(parse_line)),
-        **dict.fromkeys(("mpi", "interface", "scratch", "currency"), by(parse_line)),
+        **dict.fromkeys(("mpi", "interface", "scratch", "currency", "transfer_partition"), by(parse_line)),
         **dict.fromkeys(("run_root", "topology_file", "container"), path),
         **dict.fromkeys(("partitions", "rack_features", "modules"), words),
         **dict.fromkeys(("default_time", "poll_interval", "file_latency"), by(parse_time)),
@@ -135,6 +138,8 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
         **dict.fromkeys(("submit_from_nodes", "simulated_gpus"), by(parse_flag)),
         **dict.fromkeys(("max_jobs", "gpus_per_node"), by(parse_count)),
         "client": lambda where, value: where.choice(value, ("commands", "pyslurm")),
+        "stripe_count": by(parse_stripe_count),
+        "stripe_size": by(parse_stripe_size),
         "gpu_flag": lambda where, value: where.choice(value, ("gpus-per-node", "gres", "none")),
         "dask_worker": lambda where, value: where.choice(value, ("distributed", "dask-cuda")),
         "memory_flag": lambda where, value: where.choice(value, ("mem", "mem-per-cpu", "none")),

@@ -43,6 +43,15 @@ def parse_size(value: object) -> int:
     return math.ceil(float(match[1]) * (1 << 10 * " kmgtp".index(match[2] or "m")))
 
 
+def parse_stripe_size(value: object) -> int:
+    try:
+        if 0 < (size := parse_size(value)) < 4 * GIB and not size % 2**16:
+            return size
+    except ValueError:
+        pass
+    raise ValueError("a multiple of 64K below 4G, such as 4M")
+
+
 def slurm_time(seconds: int) -> str:
     minutes, second = divmod(seconds, 60)
     hours, minute = divmod(minutes, 60)

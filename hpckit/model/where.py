@@ -92,6 +92,13 @@ def parse_whole(value: object) -> int:
     return parse_count(value, least=0)
 
 
+def parse_stripe_count(value: object) -> int:
+    try:
+        return -1 if str(value).strip() == "-1" else parse_count(value)
+    except ValueError:
+        raise ValueError("a number of storage targets, or -1 for all of them") from None
+
+
 def parse_flag(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):

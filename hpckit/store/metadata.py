@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from hpckit.model.errors import InputError
 from hpckit.store.layout import ArraySpec
 
 BLOSC_LEVEL = 5
@@ -17,17 +19,23 @@ _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
 
 
-def documents(arrays: Sequence[ArraySpec], groups: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Each node's document by its path; the root's path is "". The root repeats the others, to save a reader opens."""
+def documents(arrays: Sequence[ArraySpec], groups: Mapping[str, Mapping[str, Any]]) -> dict[str, bytes]:
+    """Each node's document by its path in the store. The root repeats the others, to save a reader opens."""
     names = {"", *groups, *(a.name.rsplit("/", depth)[0] for a in arrays for depth in range(1, a.name.count("/") + 1))}
     nodes: dict[str, dict[str, Any]] = {
         name: {"zarr_format": 3, "node_type": "group", "attributes": _attributes(groups.get(name, {}))}
         for name in sorted(names)
     }
-    nodes |= {array.name: _array(array) for array in arrays}
+    for array in arrays:
+        if array.name in nodes:
+            raise InputError(f"'{array.name}' names two things in the store", "Give each array a name of its own.")
+        nodes[array.name] = _array(array)
     members = {name: node for name, node in nodes.items() if name}
     nodes[""]["consolidated_metadata"] = {"kind": "inline", "must_understand": False, "metadata": members}
-    return nodes
+    return {
+        f"{name}/zarr.json".lstrip("/"): json.dumps(node, indent=1, allow_nan=False).encode()
+        for name, node in nodes.items()
+    }
 
 
 def _array(spec: ArraySpec) -> dict[str, Any]:
@@ -83,7 +91,9 @@ def _data_type(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 def _fill_attribute(spec: ArraySpec) -> Any:
     """xarray keeps a float's _FillValue as base 64. One that the type cannot hold masks nothing, and is left out."""
-    value = _plain(spec.attrs.get("_FillValue"))
+    value = plain(spec.attrs.get("_FillValue"))
+    if isinstance(value, str) and spec.dtype.kind == "S":
+        return base64.standard_b64encode(value.encode()).decode()
     if not isinstance(value, int | float):
         return None
     if spec.dtype.kind == "f":
@@ -91,30 +101,41 @@ def _fill_attribute(spec: ArraySpec) -> Any:
     return int(value) if spec.dtype.kind in "iu" and math.isfinite(value) and value == int(value) else None
 
 
-def read_fill_attribute(value: Any) -> Any:
+def read_fill_attribute(value: Any, dtype: np.dtype[Any] | None = None) -> Any:
+    if isinstance(value, str) and dtype is not None and dtype.kind == "S":
+        return base64.standard_b64decode(value)
     if isinstance(value, str) and len(value) == 12 and value.endswith("="):
         return struct.unpack("<d", base64.standard_b64decode(value))[0]
     return value
 
 
 def _attributes(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {key: _plain(value) for key, value in attrs.items()}
+    values = plain(attrs)
     # NaN is missing in any case, and as text it would confuse a reader.
-    if isinstance(missing := plain.get("missing_value"), float) and math.isnan(missing):
-        del plain["missing_value"]
-    return {key: _finite(value) for key, value in plain.items()}
+    if isinstance(missing := values.get("missing_value"), float) and math.isnan(missing):
+        del values["missing_value"]
+    return {key: _finite(value) for key, value in values.items()}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """An attribute in JSON's types. What has none, such as a date or a reference, becomes text."""
     if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "Mm" or value.dtype == np.longdouble:
+            value = value.astype(float if value.dtype.kind == "f" else str)
         value = value.item() if value.size == 1 else value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _finite(value: Any) -> Any:
     """Strict JSON has no NaN and no infinity, so they take Zarr's own spelling."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_finite(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):

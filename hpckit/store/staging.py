@@ -1,107 +1,119 @@
-"""Copies a source into a sharded Zarr store."""
+"""Copies a source into a sharded Zarr store, and goes on where an earlier attempt stopped."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from hpckit.model.errors import InputError, suggest
-from hpckit.model.params import is_url, locate
-from hpckit.model.secrets import redact
-from hpckit.store.layout import ArraySpec, Index
-from hpckit.store.manifest import FileRecord
+from hpckit.store import durable
+from hpckit.store.copying import Copy, copy_all, intact, missing_bytes
+from hpckit.store.draft import Draft
+from hpckit.store.locations import resolve
+from hpckit.store.manifest import digest
+from hpckit.store.options import Options, api_options
+from hpckit.store.parallel import Crew
+from hpckit.store.plan import StagePlan, make_plan, present
+from hpckit.store.progress import Progress
+from hpckit.store.routes import Route
 from hpckit.store.sources import open_source
-from hpckit.store.sources.base import Variable
-from hpckit.store.writer import StoreWriter
-
-#: More threads than this would be rude on a login node.
-DEFAULT_THREADS = 4
+from hpckit.store.sources.chunks import written_by_us
+from hpckit.store.writer import destination_path, draft_of
 
 
 def stage(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
-    variables: Sequence[str] | str | None = None,
-    chunks: Sequence[int] | None = None,
-    shards: Sequence[int] | None = None,
     overwrite: bool = False,
-    threads: int | None = None,
-    progress: Callable[[float, float], None] | None = None,
+    client: Any = None,
+    progress: Progress | None = None,
+    **options: Any,
 ) -> Path:
-    """Write `source`, a path or an fsspec URL, as a store that xarray opens. Gives the store's absolute path.
+    """Write `source`, a path, a pattern or an fsspec URL, as a store that xarray opens. Gives its absolute path.
 
-    `variables` selects arrays, with their coordinates. `chunks` and `shards` apply to the arrays with that many axes.
-    `progress` is called with the bytes done and the total.
+    `options` are those of `hpckit stage`, such as `variables`, `access` and `memory`; docs/stores.md lists them. With a
+    Dask `client`, its workers write the shards. `progress` is called with the bytes done and the total.
     """
-    if is_url(os.fspath(destination)):
-        raise InputError(
-            "a store is written to a filesystem, not to a URL", "Give a path.", redact(os.fspath(destination))
-        )
-    location, path = locate(os.fspath(source), Path.cwd()), Path(os.path.abspath(destination))
-    if not is_url(location) and Path(location).resolve().is_relative_to(path.resolve()):
-        raise InputError("the destination would replace the source", "Choose another destination.", str(path))
-    with open_source(location, spool=path.parent) as dataset:
-        chosen = _select(dataset.variables, [variables] if isinstance(variables, str) else variables)
-        specs = _lay_out(chosen, tuple(chunks or ()), tuple(shards or ()))
-        writer = StoreWriter(path, specs, dataset.groups, redact(location), overwrite)
-        writer.begin()
+    with planned(source, destination, api_options(options), overwrite) as plan:
+        return carry_out(plan, client, progress)
 
-        def copy(job: tuple[Variable, ArraySpec, Index]) -> tuple[FileRecord, int]:
-            variable, spec, index = job
-            data = variable.read(spec.region(index))
-            return writer.write_shard(spec.name, index, data), data.size * spec.dtype.itemsize
 
-        jobs = [(v, spec, index) for v, spec in zip(chosen, specs, strict=True) for index in spec.shard_indices()]
-        records, done, total = [], 0, sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
-        pool = ThreadPoolExecutor(threads or min(DEFAULT_THREADS, os.cpu_count() or 1))
-        try:
-            for record, size in pool.map(copy, jobs):
-                records.append(record)
-                done += size
+def plan_stage(
+    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, overwrite: bool = False, **options: Any
+) -> dict[str, Any]:
+    """What `stage` would do with these arguments, as `hpckit stage --dry-run --json` prints it."""
+    with planned(source, destination, api_options(options), overwrite) as plan:
+        return plan.as_json()
+
+
+@contextlib.contextmanager
+def planned(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    options: Options,
+    overwrite: bool,
+    most_memory: int | None = None,
+) -> Iterator[StagePlan]:
+    path = destination_path(destination)
+    with durable.writing(path):
+        Draft(draft_of(path)).check_free()  # before its download is touched
+    with open_source(resolve(source), options, spool_of(path)) as opened:
+        with durable.writing(path):
+            plan = make_plan(opened, path, options, overwrite, most_memory)
+        yield plan
+
+
+def spool_of(store: Path) -> Path:
+    """Beside the store, where there is room for it and where other nodes can read it."""
+    return store.with_name(f"{store.name}.hpckit-download")
+
+
+def carry_out(plan: StagePlan, client: Any = None, progress: Progress | None = None) -> Path:
+    writer, crew, origin = plan.writer, Crew(plan.threads, client), plan.source.location
+    try:
+        writer.begin(plan.striping)
+        with durable.writing(writer.path):
+            kept = intact(writer.journal, list(plan.written.values()), crew)
+            turned = [route for route in plan.routes if route.first and missing_bytes(route.last, kept)]
+            total = sum(route.last.spec.nbytes for route in (*plan.routes, *turned))
+            left = sum(missing_bytes(r.last, kept) for r in plan.routes) + sum(r.last.spec.nbytes for r in turned)
+
+            def advance(size: int) -> None:
+                nonlocal left
+                left -= size
                 if progress:
-                    progress(done, total)
-        finally:
-            pool.shutdown(cancel_futures=True)
-    return writer.publish(records)
+                    progress(total - left, total)
+
+            advance(0)
+            direct = [Copy(route.last, route.variable.read, origin) for route in plan.routes if not route.first]
+            copy_all(writer.journal, direct, kept, crew, advance)
+            # One at a time, so that the pieces of only one array take room.
+            for route in turned:
+                with _pieces(plan, route, crew, advance) as copy:
+                    copy_all(writer.journal, [copy], kept, crew, advance)
+        plan.source.check_unchanged()
+        return writer.publish(kept.values(), plan.recipe)
+    except BaseException:
+        writer.journal.release()
+        raise
 
 
-def _select(variables: Sequence[Variable], wanted: Sequence[str] | None) -> Sequence[Variable]:
-    if not wanted:
-        return variables
-    known = {variable.name: variable for variable in variables}
-    for name in wanted:
-        if name not in known:
-            raise InputError(f"the source has no variable '{name}'", suggest(name, known))
-    related = {
-        other
-        for name in wanted
-        for other in (*known[name].dims, *_text(known[name].attrs.get("coordinates", "")).split())
-    }
-    return [v for v in variables if v.name in wanted or v.name.rpartition("/")[2] in related]
-
-
-def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def _lay_out(variables: Sequence[Variable], chunks: tuple[int, ...], shards: tuple[int, ...]) -> list[ArraySpec]:
-    for given in filter(None, (chunks, shards)):
-        if not any(len(variable.shape) == len(given) for variable in variables):
-            raise InputError(f"no array has the {len(given)} axes of {given}", "Give one length for each axis.")
-    specs = []
-    for variable in variables:
-        if not set(variable.name.split("/")).isdisjoint(("", ".", "..", "zarr.json")):
-            raise InputError(f"'{variable.name}' cannot name an array in a store", "Leave it out with `variables`.")
-        own = [given if len(given) == len(variable.shape) else () for given in (chunks, shards)]
-        spec = ArraySpec(variable.name, variable.shape, variable.dtype, variable.dims, variable.attrs, *own)
-        if variable.fortran and not any(own):
-            # Shards follow the file's own order, or each would be gathered from countless small reads.
-            turned = ArraySpec(variable.name, variable.shape[::-1], variable.dtype)
-            spec = replace(spec, chunks=turned.chunks[::-1], shards=turned.shards[::-1])
-        specs.append(spec)
-    return specs
+@contextlib.contextmanager
+def _pieces(plan: StagePlan, route: Route, crew: Crew, advance: Callable[[int], None]) -> Iterator[Copy]:
+    """Make the first of two passes, and give the second. A failure leaves the pieces for the next attempt."""
+    assert route.first
+    spec, name = route.first.spec, route.variable.name
+    identity = digest([plan.writer.identity, name, spec.chunks, spec.shards])
+    draft = Draft(plan.writer.journal.work / f"pieces-{digest(name)[:8]}", identity)
+    draft.open()
+    try:
+        kept = intact(draft, list(present(draft).values()), crew)
+        advance(spec.nbytes - missing_bytes(route.first, kept))
+        copy_all(draft, [Copy(route.first, route.variable.read, plan.source.location)], kept, crew, advance)
+        yield Copy(route.last, written_by_us(spec, f"{draft.folder}/{spec.name}/c/"), str(draft.folder))
+    finally:
+        draft.release()
+    draft.clear()

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import itertools
-import json
+import contextlib
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
-import xxhash
-from numcodecs import VLenUTF8, blosc
 from numpy.typing import NDArray
 
-from hpckit.model.errors import InputError, StoreError
-from hpckit.store.layout import ArraySpec, Index, region_of
-from hpckit.store.manifest import MANIFEST, FileRecord, Manifest
-from hpckit.store.metadata import BLOSC_LEVEL, documents, type_size
+from hpckit.model.errors import InputError, StoreError, suggest
+from hpckit.model.params import is_url
+from hpckit.model.secrets import redact
+from hpckit.store import durable
+from hpckit.store.codec import encode_shard
+from hpckit.store.draft import Draft
+from hpckit.store.filesystem import Striping
+from hpckit.store.layout import ArraySpec, Index, cut, describe, extent
+from hpckit.store.locations import resolve
+from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, WORK, FileRecord, Manifest
+from hpckit.store.metadata import documents
+from hpckit.store.parallel import in_order
+from hpckit.store.verify import problem_of
 
-#: The index entry of a chunk that lies beyond the array's edge.
-_ABSENT = 2**64 - 1
-
-blosc.use_threads = False  # its own pool is one for the process, and would serialise the writers' threads
+#: These only wait for the filesystem.
+_WAITING_THREADS = 8
+#: Seconds for which NFS may hide a file that another node wrote.
+_FILE_LATENCY = 3
 
 
 @dataclass(frozen=True)
@@ -42,122 +47,130 @@ class StoreWriter:
     groups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     source: str | None = None
     overwrite: bool = False
+    #: Names the content. `begin` keeps the shards that a writer with the same identity left.
+    identity: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", destination_path(self.path))
 
     @property
     def draft(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.partial")
+        return draft_of(self.path)
+
+    @property
+    def journal(self) -> Draft:
+        return Draft(self.draft, self.identity)
 
     def array(self, name: str) -> ArraySpec:
-        return next(spec for spec in self.arrays if spec.name == name)
+        for spec in self.arrays:
+            if spec.name == name:
+                return spec
+        raise InputError(f"the store has no array '{name}'", suggest(name, (spec.name for spec in self.arrays)))
 
-    def begin(self) -> None:
+    def check(self) -> None:
+        """Refuse now whatever would keep the store from being published."""
+        documents(self.arrays, self.groups)
         self._check_destination()
-        shutil.rmtree(self.draft, ignore_errors=True)
-        self.draft.mkdir(parents=True)
+        self.journal.check_free()
+
+    def begin(self, striping: Striping | None = None) -> None:
+        with durable.writing(self.path):
+            durable.restore(self.path)
+            self.check()
+            self.journal.open(striping)
 
     def write_shard(self, name: str, index: Index, data: NDArray[Any]) -> FileRecord:
         """`data` must be the whole shard, since two writers of one shard would lose data."""
         spec = self.array(name)
         inside = len(index) == len(spec.grid) and all(0 <= i < n for i, n in zip(index, spec.grid, strict=True))
-        if not inside or data.shape != tuple(part.stop - part.start for part in spec.region(index)):
+        if not inside or data.shape != extent(spec.region(index)):
             cause = f"data of shape {data.shape} is not the whole of shard {index} of {name}"
             raise InputError(cause, f"Its shards are {spec.shards}, cut off at the array's shape {spec.shape}.")
-        return self._write(spec.key(index), _encode_shard(spec, data))
+        check_type(spec, data)
+        with durable.writing(self.path):
+            pieces = encode_shard(spec, index, [spec.region(index)], lambda _: data)
+            return self.journal.commit(durable.write_unsynced(self.draft, spec.key(index), pieces))
 
     def write_array(self, name: str, data: NDArray[Any]) -> list[FileRecord]:
         spec = self.array(name)
-        return [self.write_shard(name, index, np.asarray(data[spec.region(index)])) for index in spec.shard_indices()]
+        if data.shape != spec.shape:
+            raise InputError(f"data of shape {data.shape} is not the whole of {name}", f"Its shape is {spec.shape}.")
+        return [self.write_shard(name, i, np.asanyarray(cut(data, spec.region(i)))) for i in spec.shard_indices()]
 
-    def publish(self, records: Iterable[FileRecord]) -> Path:
-        files: dict[str, FileRecord] = {}
-        for record in records:
-            if files.setdefault(record.key, record) != record:
-                raise StoreError(f"{record.key} had two writers", "Give each shard to one.", str(self.path))
-        for spec in self.arrays:
-            for key in map(spec.key, spec.shard_indices()):
-                if key not in files:
-                    raise StoreError(f"{key} was never written", "Write every shard before publishing.", str(self.path))
-        for name, document in documents(self.arrays, self.groups).items():
-            key = f"{name}/zarr.json".lstrip("/")
-            files[key] = self._write(key, [json.dumps(document, indent=1, allow_nan=False).encode()])
-        self._write(MANIFEST, [Manifest(files, self.source).dumps()])
-        for folder in {(self.draft / key).parents[up] for key in files for up in range(key.count("/") + 1)}:
-            _sync_folder(folder)
-        self._check_destination()
-        old = self.path.with_name(f"{self.path.name}.replaced-{os.urandom(4).hex()}")
-        if os.path.lexists(self.path):
-            self.path.rename(old)
-        self.draft.rename(self.path)
-        _sync_folder(self.path.parent)
-        if old.is_symlink():
-            old.unlink()
-        shutil.rmtree(old, ignore_errors=True)
+    def publish(self, records: Iterable[FileRecord], recipe: Mapping[str, Any] | None = None) -> Path:
+        files = self._complete(records)
+        with durable.writing(self.path):
+            self.journal.check_owner()
+            texts = documents(self.arrays, self.groups)
+            # Without the root's document no reader opens the draft, so that comes last.
+            for keys in ([key for key in texts if key != "zarr.json"], ["zarr.json"]):
+                written = in_order(
+                    lambda key: durable.write_file(self.draft, key, [texts[key]]), keys, _WAITING_THREADS
+                )
+                files |= {record.key: record for record in written}
+            durable.write_file(self.draft, MANIFEST, [Manifest(files, self.source, recipe).dumps()])
+            in_order(durable.sync_folder, durable.folders_of(self.draft, files), _WAITING_THREADS)
+            self._check_destination()
+            durable.replace_folder(self.draft, self.path)
+        with contextlib.suppress(OSError):
+            durable.remove(self.path / WORK)
         return self.path
+
+    def _complete(self, records: Iterable[FileRecord]) -> dict[str, FileRecord]:
+        given: dict[str, FileRecord] = {}
+        for record in records:
+            if given.setdefault(record.key, record) != record:
+                raise StoreError(f"{record.key} had two writers", "Give each shard to one.", str(self.path))
+        files, deadline = {}, None
+        for spec in self.arrays:
+            for index in spec.shard_indices():
+                if (key := spec.key(index)) not in given:
+                    cause = f"{key} was never written ({describe(spec.name, spec.region(index))})"
+                    raise StoreError(cause, "Write every shard before publishing.", str(self.path))
+                while problem := problem_of(self.draft / key, given[key], checksums=False):
+                    if time.monotonic() > (deadline := deadline or time.monotonic() + _FILE_LATENCY):
+                        remedy = "Write the store again, on a filesystem that all its writers share."
+                        raise StoreError(f"{key} was written, but is {problem} now", remedy, str(self.path))
+                    time.sleep(0.2)
+                    for folder in durable.folders_of(self.draft, [key]):
+                        with contextlib.suppress(OSError):
+                            os.listdir(folder)  # this refreshes NFS's cache of the folder
+                files[key] = given[key]
+        return files
 
     def _check_destination(self) -> None:
         if not os.path.lexists(self.path) or (self.path.is_dir() and not any(self.path.iterdir())):
             return
-        if not any((self.path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+        if not any((self.path / name).exists() for name in (*ROOT_DOCUMENTS, MANIFEST)):
             raise InputError("this exists, and is not a Zarr store", "Choose another destination.", str(self.path))
         if not self.overwrite:
             raise InputError("this store exists", "Choose another destination, or use --overwrite.", str(self.path))
 
-    def _write(self, key: str, pieces: Iterable[bytes]) -> FileRecord:
-        target = self.draft / key
-        target.parent.mkdir(parents=True, exist_ok=True)
-        temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
-        checksum, size = xxhash.xxh3_128(), 0
-        try:
-            with temporary.open("wb") as file:
-                for piece in pieces:
-                    checksum.update(piece)
-                    size += file.write(piece)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-        return FileRecord(key, size, checksum.hexdigest())
+
+def draft_of(store: Path) -> Path:
+    return store.with_name(f"{store.name}.partial")
 
 
-def _encode_shard(spec: ArraySpec, data: NDArray[Any]) -> Iterator[bytes]:
-    """The chunks, then their index. A chunk of fill values is written too, so that absence always means damage."""
-    if not spec.shape:
-        yield from _checked(_encode_chunk(spec, data))
-        return
-    entries: list[tuple[int, int]] = []
-    offset = 0
-    for index in itertools.product(
-        *(range(shard // chunk) for shard, chunk in zip(spec.shards, spec.chunks, strict=True))
-    ):
-        part = data[region_of(index, spec.chunks, spec.shards)]
-        if not part.size:
-            entries.append((_ABSENT, _ABSENT))
-            continue
-        encoded = _encode_chunk(spec, part)
-        yield from _checked(encoded)
-        entries.append((offset, len(encoded) + 4))
-        offset += len(encoded) + 4
-    yield from _checked(np.array(entries, "<u8").tobytes())
+def destination_path(destination: str | os.PathLike[str]) -> Path:
+    if is_url(location := resolve(destination)):
+        remedy = "Give a path, then copy the store to the URL with `hpckit export`."
+        raise InputError("a store is written to a filesystem, not to a URL", remedy, redact(location))
+    path = Path(location)
+    if path.suffix == ".partial" or not path.name:
+        raise InputError("this cannot name a store", "Give a name that does not end in .partial.", location)
+    return path
 
 
-def _encode_chunk(spec: ArraySpec, part: NDArray[Any]) -> bytes:
-    if part.shape != spec.chunks:
-        whole = np.full(spec.chunks, "", object) if spec.dtype.kind == "O" else np.zeros(spec.chunks, spec.dtype)
-        whole[tuple(map(slice, part.shape))] = part
-        part = whole
-    flat = np.ascontiguousarray(part, spec.dtype).reshape(-1)
-    raw = VLenUTF8().encode(flat) if spec.dtype.kind == "O" else flat.view(np.uint8)
-    return bytes(blosc.compress(raw, b"lz4", BLOSC_LEVEL, blosc.SHUFFLE, 0, type_size(spec)))
-
-
-def _checked(data: bytes) -> tuple[bytes, bytes]:
-    return data, google_crc32c.value(data).to_bytes(4, "little")
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def check_type(spec: ArraySpec, data: NDArray[Any]) -> None:
+    """A cast may round a float, but it may not drop a fraction, an imaginary part or a sign."""
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise InputError(f"{spec.name} has masked values, and a store has no mask", "Fill them first, as with NaN.")
+    if spec.dtype.kind == "O":
+        fits = data.dtype.kind in "UT" or all(isinstance(item, str) for item in data.flat)
+    elif spec.dtype.kind in "iu" and data.dtype.kind in "iu" and not np.can_cast(data.dtype, spec.dtype):
+        fits = not data.size or np.iinfo(spec.dtype).min <= data.min() <= data.max() <= np.iinfo(spec.dtype).max
+    else:
+        fits = np.can_cast(data.dtype, spec.dtype, "safe" if spec.dtype.kind == "S" else "same_kind")
+    if not fits:
+        holds = "text" if spec.dtype.kind == "O" else spec.dtype
+        raise InputError(f"{spec.name} holds {holds}, and cannot take this {data.dtype}", "Convert it first.")

@@ -2,90 +2,134 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
 
-import fsspec
-
-from hpckit.model.errors import HpckitError, InputError
+from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
 from hpckit.model.secrets import redact
-from hpckit.model.textfile import missing_file
-from hpckit.store.sources.base import Dataset
+from hpckit.store import durable
+from hpckit.store.locations import expand, is_web, reading
+from hpckit.store.manifest import digest
+from hpckit.store.options import Options
+from hpckit.store.parallel import in_order
+from hpckit.store.sources.base import Dataset, select
+from hpckit.store.sources.files import File, download, find_file, has_ranges, stamp
+from hpckit.store.sources.joined import join
 from hpckit.store.sources.netcdf3 import read_netcdf3
 from hpckit.store.sources.netcdf4 import read_netcdf4
-from hpckit.store.sources.npy import read_npy
-from hpckit.store.sources.stores import read_zarr
-from hpckit.store.verify import open_store
+from hpckit.store.sources.stores import read_zarr, stamp_store
+from hpckit.store.sources.strided import read_npy, read_raw
+from hpckit.store.sources.tiff import read_tiff
+from hpckit.store.verify import read_member, require_whole
 
-_FORMATS = "Give a .npy file, a netCDF or HDF5 file, or a Zarr store."
-
-
-@contextmanager
-def open_source(location: str, spool: Path) -> Iterator[Dataset]:
-    """A source that cannot be read in ranges is first copied into the folder `spool`."""
-    shown = redact(location)
-    with ExitStack() as stack:
-        try:
-            dataset = _open(location, spool, stack)
-        except HpckitError as error:
-            raise type(error)(error.cause, error.remedy, error.place or shown) from None
-        except FileNotFoundError:
-            if not is_url(location):
-                raise missing_file(Path(location)) from None
-            raise InputError("there is nothing at this URL, or it cannot be reached", "Check it.", shown) from None
-        except ImportError as error:
-            raise InputError(f"this URL needs another package: {error}", "Install that package.", shown) from None
-        except (OSError, ValueError, IndexError, EOFError) as error:
-            raise InputError(redact(f"cannot read it: {error}"), f"Check that it is whole. {_FORMATS}", shown) from None
-        yield dataset
-
-
-def _open(location: str, spool: Path, stack: ExitStack) -> Dataset:
-    local = location.removeprefix("file://")
-    if not is_url(local) and Path(local).is_dir():
-        return read_zarr(open_store(local))
-    if is_url(local) and local.partition("?")[0].rstrip("/").endswith(".zarr"):
-        import zarr
-
-        return read_zarr(zarr.open(location, mode="r"))
-    file = _open_remote(location, spool, stack) if is_url(local) else Path(local).open("rb")  # noqa: SIM115
-    stack.enter_context(file)
-    magic = file.read(8)
-    file.seek(0)
-    if magic.startswith(b"\x93NUMPY"):
-        return read_npy(file)
-    if magic[:4] in (b"CDF\1", b"CDF\2", b"CDF\5"):
-        return read_netcdf3(file)
-    if magic == b"\x89HDF\r\n\x1a\n":
-        return read_netcdf4(file, stack)
-    raise InputError("the file is empty" if not magic else "its format is not one that hpckit reads", _FORMATS)
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_READERS: dict[tuple[bytes, ...], Callable[[File], Dataset]] = {
+    (b"\x93NUMPY",): read_npy,
+    (b"CDF\1", b"CDF\2", b"CDF\5"): read_netcdf3,
+    (_HDF5,): read_netcdf4,
+    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): read_tiff,
+}
+_OTHERS = {
+    (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): ("it is compressed as a whole", "Unpack it first."),
+    (b"PK\3\4",): ("it is a zip or .npz archive", "Unpack it, or name a member as in zip://a.npy::file:///data/a.npz."),
+    (b"GRIB",): ("it is GRIB, which hpckit does not read", "Open it with xarray, and pass that to hpckit.write_store."),
+    (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"): (
+        "it is a web page",
+        "Check the URL, and whether it needs a login.",
+    ),
+    (b"version https://git-lfs",): ("it is a Git LFS pointer", "Fetch the data with `git lfs pull`."),
+}
+_FORMATS = "Give .npy, netCDF, HDF5, TIFF or Zarr, or describe a raw file with --shape and --dtype."
+#: Opening the files of a pattern is mostly waiting.
+_OPENERS = 8
 
 
-def _open_remote(url: str, spool: Path, stack: ExitStack) -> IO[bytes]:
-    filesystem, path = fsspec.core.url_to_fs(url)
-    remote: IO[bytes] = filesystem.open(path, "rb")
-    if _has_ranges(remote):
-        return remote
-    remote.close()
-    spool.mkdir(parents=True, exist_ok=True)
-    copy = stack.enter_context(tempfile.TemporaryFile(dir=spool))  # noqa: SIM115 (the stack closes it)
-    with filesystem.open(path, "rb", block_size=0) as stream:
-        shutil.copyfileobj(stream, copy, 1 << 22)
-    copy.seek(0)
-    return copy
+@dataclass(frozen=True)
+class Source:
+    location: str
+    dataset: Dataset
+    #: The files or stores that it is made of.
+    members: tuple[str, ...]
+    #: Changes when any of them does.
+    stamp: str
+
+    def check_unchanged(self) -> None:
+        if _stamp(self.members) != self.stamp:
+            cause = "the source changed while it was read"
+            raise InputError(cause, "Stage it again once its writer has finished.", redact(self.location))
 
 
-def _has_ranges(file: IO[bytes]) -> bool:
-    """A plain web server ignores a request for a range, and that shows only when one is tried."""
+@contextlib.contextmanager
+def open_source(location: str, options: Options, spool: Path) -> Iterator[Source]:
+    """A file whose server gives no ranges is first copied into the folder `spool`."""
+
+    def open_member(member: str) -> Dataset:
+        with reading(member):
+            dataset = _open(member, options, spool)
+            return replace(dataset, variables=select(dataset.variables, options.variables))
+
     try:
-        file.seek(max(file.seek(0, 2) - 1, 0))
-        file.read(1)
-        file.seek(0)
-    except (ValueError, NotImplementedError):
-        return False
-    return True
+        with reading(location):
+            members = (matches := expand(location)) or [location]
+            if options.join and not matches:
+                raise InputError("`join` is for a pattern, and this is none", "Quote the pattern, as in 'run/*.nc'.")
+            before = _stamp(members)
+            datasets = in_order(open_member, members, _OPENERS)
+            dataset = join(datasets, members, options.join) if matches else datasets[0]
+            if not dataset.variables:
+                raise InputError("it holds no array", "Check that it is the right file.")
+        yield Source(location, dataset, tuple(members), before)
+    finally:
+        if spool.exists():
+            durable.remove(spool)
+
+
+def _stamp(members: Sequence[str]) -> str:
+    def of(member: str) -> str:
+        with reading(member):
+            return stamp(file) if (file := _find(member)) else stamp_store(member)
+
+    return digest(in_order(of, members, _OPENERS))
+
+
+def _find(location: str) -> File | None:
+    """None for a store. A web server cannot say that something is a folder."""
+    if is_web(location) and re.search(r"(\.zarr/?|/)$", location.partition("?")[0]):
+        return None
+    try:
+        return find_file(location)
+    except FileNotFoundError:
+        if not is_url(location):
+            require_whole(location)
+        elif is_web(location) and any(read_member(location, name) for name in ("zarr.json", ".zmetadata")):
+            return None
+        raise
+
+
+def _open(location: str, options: Options, spool: Path) -> Dataset:
+    if (file := _find(location)) is None:
+        if options.shape:
+            raise InputError("shape and dtype describe a raw file, and this is a folder", "Leave them out.")
+        return read_zarr(location)
+    if not has_ranges(file):
+        with durable.writing(spool):
+            spool.mkdir(parents=True, exist_ok=True)
+        file = download(file, spool / os.urandom(8).hex())
+    if not file.size:
+        raise InputError("the file is empty", "Copy or download it again.")
+    head = file.read(0, min(file.size, 32))
+    if options.shape:
+        return read_raw(file, options)
+    for magic, read in _READERS.items():
+        if head.startswith(magic):
+            return read(file)
+    # HDF5 may follow a block of the user's own, as in MATLAB's files.
+    if any(file.read(offset, 8) == _HDF5 for offset in (512, 1024, 2048, 4096) if offset + 8 <= file.size):
+        return read_netcdf4(file)
+    unknown = ("its format is not one that hpckit reads", _FORMATS)
+    raise InputError(*next((words for magic, words in _OTHERS.items() if head.lstrip().startswith(magic)), unknown))

@@ -1,33 +1,31 @@
-"""What every source format gives: arrays that can be read by region."""
+"""What every source format gives: arrays that can be read by region.
+
+A reader holds no open file. So threads share it, a pattern may match countless files, and workers can be sent it.
+"""
 
 from __future__ import annotations
 
-import itertools
-import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.model.errors import InputError
-from hpckit.model.units import human_size
-from hpckit.store.layout import Region
+from hpckit.model.errors import InputError, suggest
+from hpckit.store.codec import Read
+from hpckit.store.layout import Index, Region, Shape, blocks_under, cut, extent, overlap, region_of, within
+from hpckit.store.metadata import plain
+from hpckit.store.shapes import Outline
 
 
-@dataclass(frozen=True)
-class Variable:
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    #: Safe to call from several threads.
-    read: Callable[[Region], NDArray[Any]]
-    dims: tuple[str, ...] = ()
-    attrs: Mapping[str, Any] = field(default_factory=dict)
-    #: True if the first axis varies fastest in the file.
-    fortran: bool = False
+@dataclass(frozen=True, kw_only=True)
+class Variable(Outline):
+    read: Read
+    #: Where there is no grain: a shorter run of bytes costs as much to read as one of this length.
+    seek: int = 1
+    #: How many times its size a region takes while it is read.
+    copies: int = 1
 
 
 @dataclass(frozen=True)
@@ -35,51 +33,40 @@ class Dataset:
     variables: Sequence[Variable]
     #: The attributes of each group; the root is "".
     groups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: The dimensions that the format lets grow.
+    unlimited: tuple[str, ...] = ()
 
 
-class Bytes:
-    """Ranges of an open file, for several threads."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._lock = threading.Lock()
-        self.size = file.seek(0, 2)
-
-    def read(self, offset: int, size: int) -> bytes:
-        self.require(offset + size)
-        with self._lock:
-            self._file.seek(offset)
-            data = self._file.read(size)
-        if len(data) != size:
-            raise InputError("the file became shorter while it was read", "Stage it once it is complete.")
-        return data
-
-    def require(self, size: int) -> None:
-        if size > self.size:
-            cause = f"the file is cut short: it has {human_size(self.size)}, and its header describes {size:,} bytes"
-            raise InputError(cause, "Copy or download it again.")
+def gather(region: Region, grain: Shape, dtype: np.dtype[Any], block: Callable[[Index], Any]) -> NDArray[Any]:
+    """A region of an array that is kept in blocks. `block` gives one, or the value that fills one which is absent."""
+    out = None
+    for index in blocks_under(region, grain):
+        whole = region_of(index, grain, [part.stop for part in region])
+        part, data = overlap(whole, region), block(index)
+        if is_array := isinstance(data, np.ndarray) and data.ndim == len(region):
+            data = cut(data, within(part, whole))
+        if is_array and part == region:
+            return np.asarray(data)
+        out = np.empty(extent(region), dtype) if out is None else out
+        out[within(part, region)] = data
+    return np.empty(extent(region), dtype) if out is None else out
 
 
-def strided_reader(
-    source: Bytes, offset: int, shape: Sequence[int], dtype: np.dtype[Any], first_stride: int | None = None
-) -> Callable[[Region], NDArray[Any]]:
-    """Reads an uncompressed C-ordered array. `first_stride` is for one whose first axis is interleaved with others."""
-    packed = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
-    strides = [first_stride or packed[0], *packed[1:]] if shape else []
-    if math.prod(shape):
-        source.require(
-            offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + dtype.itemsize
-        )
+def select(variables: Sequence[Variable], wanted: Sequence[str]) -> Sequence[Variable]:
+    """The wanted arrays, with those that describe them."""
+    known = {variable.name: variable for variable in variables}
+    pending, chosen = [name.strip("/") for name in wanted], set()
+    while pending:
+        if (name := pending.pop()) not in known:
+            raise InputError(f"the source has no variable '{name}'", suggest(name, known))
+        chosen.add(name)
+        links = (plain(known[name].attrs.get(key, "")) for key in ("coordinates", "bounds", "grid_mapping"))
+        words = [*known[name].dims, *(word.rstrip(":") for link in links for word in str(link).split())]
+        folders = [name.rsplit("/", up)[0] + "/" for up in range(1, name.count("/") + 1)]
+        pending += ({folder + word for word in words for folder in (*folders, "")} & known.keys()) - chosen
+    return [variable for variable in variables if variable.name in chosen] if wanted else variables
 
-    def read(region: Region) -> NDArray[Any]:
-        extent = tuple(part.stop - part.start for part in region)
-        # Trailing axes that are taken whole join the last partial one in a single run of bytes.
-        axis = max((axis for axis in range(len(shape)) if extent[axis] != shape[axis]), default=0)
-        axis = max(axis, int(strides != packed))
-        run = math.prod(extent[axis:]) * dtype.itemsize
-        first = offset + sum(part.start * stride for part, stride in zip(region, strides, strict=True))
-        steps = (range(0, n * stride, stride) for n, stride in zip(extent[:axis], strides, strict=False))
-        data = b"".join([source.read(first + sum(parts), run) for parts in itertools.product(*steps)])
-        return np.frombuffer(data, dtype).reshape(extent)
 
-    return read
+def own_dims(name: str, axes: int) -> tuple[str, ...]:
+    """Arrays that name no axes must not share names, because their lengths may differ."""
+    return tuple(f"{name.rpartition('/')[2]}_dim_{axis}" for axis in range(axes)) if name != "data" else ()

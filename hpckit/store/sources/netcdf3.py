@@ -10,14 +10,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from hpckit.store.sources.base import Bytes, Dataset, Variable, strided_reader
+from hpckit.store.sources.base import Dataset
+from hpckit.store.sources.files import File
+from hpckit.store.sources.strided import strided_variable
 
 _TYPES = (None, "i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")
 
 
-def read_netcdf3(file: IO[bytes]) -> Dataset:
-    source = Bytes(file)
-    header = _Header(source)
+def read_netcdf3(file: File) -> Dataset:
+    with file.stream() as stream:
+        return _read(file, _Header(file, stream))
+
+
+def _read(file: File, header: _Header) -> Dataset:
     records = header.count()
     dims = [(header.name(), header.count()) for _ in range(header.listed())]
     attrs = header.attributes()
@@ -36,13 +41,13 @@ def read_netcdf3(file: IO[bytes]) -> Dataset:
     }
     record = sum(slabs.values()) if len(slabs) == 1 else sum(_padded(size) for size in slabs.values())
     if slabs and records == 256**header.width - 1:  # still being written, or streamed
-        records = (source.size - min(slabs)) // record
+        records = (file.size - min(slabs)) // record
     variables = []
     for name, axes, own, dtype, begin in entries:
         shape = tuple(length or records for _, length in axes)
-        read = strided_reader(source, begin, shape, dtype, record if axes and not axes[0][1] else None)
-        variables.append(Variable(name, shape, dtype, read, tuple(dim for dim, _ in axes), own))
-    return Dataset(variables, {"": attrs})
+        names, stride = tuple(dim for dim, _ in axes), record if axes and not axes[0][1] else None
+        variables.append(strided_variable(name, file, begin, shape, dtype, names, own, first_stride=stride))
+    return Dataset(variables, {"": attrs}, tuple(dim for dim, length in dims if not length))
 
 
 def _padded(size: int) -> int:
@@ -50,16 +55,14 @@ def _padded(size: int) -> int:
 
 
 class _Header:
-    def __init__(self, source: Bytes) -> None:
-        self.source = source
-        self.offset = 4
-        self.version = source.read(3, 1)[0]
+    def __init__(self, file: File, stream: IO[bytes]) -> None:
+        self.file, self.stream = file, stream
+        self.version = self.take(4)[3]
         self.width = 8 if self.version == 5 else 4
 
     def take(self, size: int) -> bytes:
-        data = self.source.read(self.offset, size)
-        self.offset += _padded(size)
-        return data
+        self.file.require(self.stream.tell() + size)
+        return self.stream.read(_padded(size))[:size]
 
     def number(self, width: int) -> int:
         return int.from_bytes(self.take(width))

@@ -1,40 +1,206 @@
-"""netCDF 4, and plain HDF5."""
+"""netCDF 4, and plain HDF5.
+
+The HDF5 library serves one thread at a time and inflates slowly, so the common layouts are read here, past it.
+"""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from functools import partial
-from typing import IO, Any
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.model.errors import require
-from hpckit.store.layout import Region
-from hpckit.store.sources.base import Dataset, Variable
+from hpckit.model.errors import InputError, require
+from hpckit.store.layout import Index, Region, Shape, extent, grid_of, overlap, within
+from hpckit.store.sources.base import Dataset, Variable, gather, own_dims
+from hpckit.store.sources.files import File, Fill
+from hpckit.store.sources.strided import strided_variable
+
+_DEFLATE, _SHUFFLE = 1, 2
+_OWN_ATTRIBUTES = ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST")
+#: The library calls back into Python to read a remote file, and two threads in it at once can deadlock.
+_LIBRARY = threading.RLock()
 
 
-def read_netcdf4(file: IO[bytes], stack: ExitStack) -> Dataset:
-    require("h5py", "netcdf")
-    root = stack.enter_context(
-        require("h5netcdf", "netcdf").File(file, "r", phony_dims="access", decode_vlen_strings=True)
-    )
-    variables, groups, pending = [], {}, [root]
+def read_netcdf4(file: File) -> Dataset:
+    h5netcdf = require("h5netcdf", "netcdf")
+    require("deflate", "netcdf")
+    with _opened(file) as plain:
+        try:
+            with file.stream() as stream, h5netcdf.File(stream, "r", phony_dims="access") as root:
+                return _as_netcdf(file, root, plain)
+        except (
+            ValueError,
+            KeyError,
+            OSError,
+        ):  # HDF5 that netCDF's model cannot describe, as with links to other files
+            return _as_hdf5(file, plain)
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[Any]:
+    h5py = require("h5py", "netcdf")
+    with _LIBRARY, contextlib.ExitStack() as stack:
+        if file.filesystem is not None:
+            yield stack.enter_context(h5py.File(stack.enter_context(file.stream()), "r"))
+            return
+        try:
+            root = h5py.File(file.path, "r", locking=False)  # Lustre is often mounted without locks
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+            root = h5py.File(file.path, "r")  # this process has it open already, with locks
+        yield stack.enter_context(root)
+
+
+def _as_netcdf(file: File, root: Any, plain: Any) -> Dataset:
+    variables, groups, unlimited, pending = [], {}, [], [root]
     while pending:
         group = pending.pop(0)
         path = group.name.strip("/")
         groups[path] = dict(group.attrs)
         pending += group.groups.values()
+        unlimited += [name for name, dimension in group.dimensions.items() if dimension.isunlimited()]
         for name, variable in group.variables.items():
-            dtype = np.dtype(object if variable.dtype is str else variable.dtype)
-            read = partial(_read, variable, dtype)
-            variables.append(
-                Variable(
-                    f"{path}/{name}".lstrip("/"), variable.shape, dtype, read, variable.dimensions, dict(variable.attrs)
+            # netCDF renames a variable that has a dimension's name and is not its coordinate.
+            key = next(key for key in (f"{path}/_nc4_non_coord_{name}", f"{path}/{name}") if key in plain)
+            described = (variable.shape, variable.dimensions, dict(variable.attrs))
+            variables.append(_variable(f"{path}/{name}".lstrip("/"), file, plain, key, *described))
+    return Dataset(variables, groups, tuple(unlimited))
+
+
+def _as_hdf5(file: File, root: Any) -> Dataset:
+    h5py = require("h5py", "netcdf")
+    variables, groups, pending = [], {}, [("", root, [root.id])]
+    while pending:
+        path, group, above = pending.pop(0)
+        groups[path] = dict(group.attrs)
+        for name, member in group.items():
+            key = f"{path}/{name}".lstrip("/")
+            if member is None:
+                raise InputError(
+                    f"'{key}' is a link to something that is not there", "Put the file that it names back."
                 )
-            )
+            if isinstance(member, h5py.Group) and member.id not in above:
+                pending.append((key, member, [*above, member.id]))
+            elif isinstance(member, h5py.Dataset) and member.shape is not None:
+                attrs = {key: member.attrs[key] for key in member.attrs if key not in _OWN_ATTRIBUTES}
+                variables.append(_variable(key, file, root, key, member.shape, own_dims(key, member.ndim), attrs))
     return Dataset(variables, groups)
 
 
-def _read(variable: Any, dtype: np.dtype[Any], region: Region) -> NDArray[Any]:
-    return np.asarray(variable[region or ...], dtype)
+def _variable(
+    name: str, file: File, root: Any, key: str, shape: Shape, dims: tuple[str, ...], attrs: Mapping[str, Any]
+) -> Variable:
+    h5py, array = require("h5py", "netcdf"), root[key]
+    dtype = np.dtype(array.dtype.str) if array.dtype.kind != "V" else array.dtype
+    if dtype.kind == "O" and not h5py.check_string_dtype(array.dtype):
+        dtype = np.dtype([("ragged", object)])  # which no store takes
+    if array.is_virtual:
+        _check_sources(name, array)
+    # The bytes in the file must be just those of the type: HDF5 also has 12-bit integers, and text padded with spaces.
+    direct = dtype.kind in "iufc" and array.id.get_type() == h5py.h5t.py_create(dtype) and array.shape == shape
+    direct = direct and array.file == root and not root.userblock_size
+    if direct and not array.chunks and (offset := array.id.get_offset()) is not None:
+        return strided_variable(name, file, offset, shape, dtype, dims, attrs)
+    settings = array.id.get_create_plist()
+    filters = tuple(settings.get_filter(number)[0] for number in range(settings.get_nfilters()))
+    if direct and array.chunks and {*filters} <= {_DEFLATE, _SHUFFLE} and hasattr(array.id, "chunk_iter"):
+        read = _Chunks(file, key, dtype, array.chunks, filters, array.fillvalue)
+        return Variable(name, shape, dtype, dims, attrs, array.chunks, read=read)
+    return Variable(name, shape, dtype, dims, attrs, array.chunks, read=_Library(file, key), seek=file.seek, copies=2)
+
+
+def _check_sources(name: str, array: Any) -> None:
+    """The library reads a virtual array's missing file as fill values."""
+    for source in {source.file_name for source in array.virtual_sources()} - {"."}:
+        if "%" not in source and not os.path.exists(os.path.join(os.path.dirname(array.file.filename), source)):
+            raise InputError(f"'{name}' takes data from {source}, which is not there", "Put it beside this file.")
+
+
+@dataclass(frozen=True)
+class _Library:
+    file: File
+    key: str
+
+    def __call__(self, region: Region) -> NDArray[Any]:
+        with contextlib.suppress(ImportError):
+            import hdf5plugin  # noqa: F401 (importing it adds filters such as Zstandard and Blosc)
+        with _opened(self.file) as root:
+            array = root[self.key]
+            is_text = array.dtype.kind == "O"
+            held = overlap(region, tuple(slice(0, n) for n in array.shape))
+            source = array.asstr(errors="replace") if is_text else array
+            if held == region:
+                return np.asarray(source[region], array.dtype)
+            # A variable may be shorter than its unlimited dimension.
+            out = np.full(extent(region), "" if is_text else array.fillvalue, array.dtype)
+            if min(extent(held)) > 0:
+                out[within(held, region)] = source[held]
+            return out
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    file: File
+    key: str
+    dtype: np.dtype[Any]
+    chunks: Shape
+    filters: tuple[int, ...]
+    fill: Any
+
+    def __call__(self, region: Region) -> NDArray[Any]:
+        with _LIBRARY:
+            places = _places(self.file, self.key)
+        with self.file.opened() as fill:
+            return gather(region, self.chunks, self.dtype, lambda index: self._chunk(fill, places, index))
+
+    def _chunk(self, fill: Fill, places: NDArray[Any], index: Index) -> Any:
+        import deflate
+
+        offset, size, skipped = places[index].tolist()
+        if not size:
+            return self.fill
+        data = np.empty(size, np.uint8)
+        fill(offset, data.data)
+        for position, code in reversed(list(enumerate(self.filters))):
+            if skipped >> position & 1:
+                continue
+            if code == _SHUFFLE:
+                data = _unshuffle(data, self.dtype.itemsize)
+                continue
+            try:
+                data = np.frombuffer(deflate.zlib_decompress(data, math.prod(self.chunks) * self.dtype.itemsize), "u1")
+            except deflate.DeflateError:
+                raise ValueError(f"chunk {index} of {self.key.lstrip('/')} is damaged") from None
+        return data.view(self.dtype).reshape(self.chunks)
+
+
+@lru_cache(16)
+def _places(file: File, key: str) -> NDArray[Any]:
+    """Each chunk's offset, size and skipped filters. A chunk that was never written has the size 0."""
+    with _opened(file) as root:
+        array = root[key]
+        chunks = array.chunks
+        places = np.zeros((*grid_of(array.shape, chunks), 3), np.int64)
+
+        def note(chunk: Any) -> None:
+            index = tuple(start // n for start, n in zip(chunk.chunk_offset, chunks, strict=True))
+            places[index] = chunk.byte_offset, chunk.size, chunk.filter_mask
+
+        array.id.chunk_iter(note)
+    return places
+
+
+def _unshuffle(data: NDArray[Any], itemsize: int) -> NDArray[Any]:
+    out = np.empty((len(data) // itemsize, itemsize), np.uint8)
+    for byte, plane in enumerate(data.reshape(itemsize, -1)):
+        out[:, byte] = plane
+    return out.reshape(-1)

@@ -2,43 +2,112 @@
 
 from __future__ import annotations
 
-from functools import partial
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
+from hpckit.model.errors import InputError
+from hpckit.model.params import is_url
 from hpckit.store.layout import Region
+from hpckit.store.locations import filesystem_of, is_web, request, version_of
+from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, digest
 from hpckit.store.metadata import read_fill_attribute
-from hpckit.store.sources.base import Dataset, Variable
+from hpckit.store.sources.base import Dataset, Variable, own_dims
+from hpckit.store.sources.chunks import direct_reader
+from hpckit.store.verify import member, read_member, require_whole
 
 
-def read_zarr(root: Any) -> Dataset:
-    """From an open `zarr` group or array."""
+def read_zarr(location: str) -> Dataset:
+    require_whole(location)
+    if not any(read_member(location, name) is not None for name in ROOT_DOCUMENTS):
+        if is_url(location):
+            raise InputError("there is no Zarr store at this URL", "Check it.")
+        raise InputError(
+            "this folder is not a Zarr store", "For the files in it, give a pattern such as 'FOLDER/*.nc'."
+        )
+    if not is_url(location):
+        return _read(location, location, None)
     import zarr
 
-    if isinstance(root, zarr.Array):
-        return Dataset([_variable("data", root)])
-    members = dict(sorted(root.members(max_depth=None), key=lambda member: member[0]))
-    groups = {name: dict(member.attrs) for name, member in members.items() if isinstance(member, zarr.Group)}
-    arrays = [_variable(name, member) for name, member in members.items() if name not in groups]
+    filesystem, path = filesystem_of(location)
+    if is_web(location) and "?" in location:
+        raise InputError("a store's URL cannot have a query", "Use the storage's own protocol, such as s3://.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the filesystem is shared with callers that do not use asyncio
+        store = zarr.storage.FsspecStore.from_mapper(filesystem.get_mapper(path), read_only=True)
+    return request(filesystem, lambda: _read(location, store, filesystem))
+
+
+def _read(location: str, store: Any, filesystem: Any) -> Dataset:
+    import zarr
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about files that are not Zarr's, and types that are not in its standard yet
+        root = zarr.open(store, mode="r")
+        if isinstance(root, zarr.Array):
+            return Dataset([_variable("data", root, location, filesystem)])
+        members = dict(sorted(root.members(max_depth=None), key=lambda member: member[0]))
+        if not members and is_web(location):
+            raise InputError("the server lists none of the store's arrays", "Consolidate the store's metadata.")
+        groups = {name: dict(node.attrs) for name, node in members.items() if isinstance(node, zarr.Group)}
+        arrays = [
+            _variable(name, node, member(location, name), filesystem)
+            for name, node in members.items()
+            if name not in groups
+        ]
     return Dataset(arrays, {"": dict(root.attrs), **groups})
 
 
-def _variable(name: str, array: Any) -> Variable:
+def _variable(name: str, array: Any, folder: str, filesystem: Any) -> Variable:
     attrs = dict(array.attrs)
     dims = attrs.pop("_ARRAY_DIMENSIONS", None)
     if dims is not None and array.metadata.zarr_format == 2 and array.fill_value is not None:
         attrs["_FillValue"] = array.fill_value  # where xarray keeps it in format 2
     elif "_FillValue" in attrs:
-        attrs["_FillValue"] = read_fill_attribute(attrs["_FillValue"])
+        attrs["_FillValue"] = read_fill_attribute(attrs["_FillValue"], array.dtype)
     dims = dims or getattr(array.metadata, "dimension_names", None) or ()
-    # Arrays that name no axes must not share names, because their lengths may differ.
-    unnamed = tuple(f"{name.rpartition('/')[2]}_dim_{axis}" for axis in range(array.ndim)) if name != "data" else ()
+    dims = tuple(dims) if dims and all(dims) else own_dims(name, array.ndim)
+    if filesystem is None and (direct := direct_reader(folder, array)):
+        return Variable(name, array.shape, array.dtype, dims, attrs, array.chunks, read=direct)
     return Variable(
-        name, array.shape, array.dtype, partial(_read, array), tuple(dims) if dims and all(dims) else unnamed, attrs
+        name, array.shape, array.dtype, dims, attrs, array.chunks, read=_Library(array, filesystem), copies=4
     )
 
 
-def _read(array: Any, region: Region) -> NDArray[Any]:
-    return np.asarray(array[region])
+@dataclass(frozen=True)
+class _Library:
+    array: Any
+    filesystem: Any
+
+    def __call__(self, region: Region) -> NDArray[Any]:
+        if self.filesystem is None:
+            return np.asarray(self.array[region])
+        return np.asarray(request(self.filesystem, lambda: self.array[region]))
+
+
+def stamp_store(location: str) -> str:
+    """The manifest covers every file. Without one they are listed, which a web server cannot be trusted to do."""
+    if manifest := read_member(location, MANIFEST) if is_url(location) else None:
+        return xxhash.xxh3_128_hexdigest(manifest)
+    if is_web(location):
+        return digest([read_member(location, name) for name in (*ROOT_DOCUMENTS, ".zmetadata")])
+    # A sum needs neither an order nor all the names in memory.
+    return f"{sum(xxhash.xxh3_64_intdigest(os.fsencode(line)) for line in _listing(location)):x}"
+
+
+def _listing(location: str) -> Iterator[str]:
+    if is_url(location):
+        filesystem, path = filesystem_of(location)
+        for name, info in request(filesystem, lambda: filesystem.find(path, detail=True)).items():
+            yield f"{name} {info['size']} {version_of(info)}"
+        return
+    for folder, _, names in os.walk(location):
+        for name in names:
+            status = os.stat(os.path.join(folder, name))
+            yield f"{folder[len(location) :]}/{name} {status.st_size} {status.st_mtime_ns}"

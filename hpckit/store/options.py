@@ -1,0 +1,122 @@
+"""The options of a stage. The command, a workflow's step and a call from Python are all checked here.
+
+Planning uses this on a login node, so it loads no NumPy.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hpckit.model.profile import Profile, find_profile
+from hpckit.model.units import parse_size, parse_stripe_size
+from hpckit.model.where import Where, parse_count, parse_line, parse_stripe_count
+
+ACCESS = ("slice", "series", "block")
+#: The options that say what the source holds. A repair needs them again.
+SOURCE_OPTIONS = ("variables", "join", "shape", "dtype", "order", "offset")
+
+_DTYPE = re.compile(
+    r"[<>=|]?([iu][1248]|f[248]|c8|c16|b1)|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|bool",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/stores.md describes each. Sizes are bytes."""
+
+    variables: tuple[str, ...] = ()
+    join: str | None = None
+    shape: tuple[int, ...] = ()
+    dtype: str | None = None
+    order: str = "C"
+    offset: int = 0
+    access: str | None = None
+    chunks: tuple[int, ...] = ()
+    shards: tuple[int, ...] = ()
+    max_files: int | None = None
+    memory: int | None = None
+    threads: int | None = None
+    stripe_count: int | None = None
+    stripe_size: int | None = None
+
+
+def parse_options(given: Mapping[str, Any], where: Where, later: frozenset[str] = frozenset()) -> Options:
+    """`later` names the options whose values are not known yet."""
+    keys = {key: value for key, value in where.mapping(given, _READERS).items() if _is_given(value)}
+    raw = [key for key in ("shape", "dtype", "order", "offset") if key in keys]
+    for needed in ("shape", "dtype") if raw else ():
+        if needed not in keys:
+            remedy = "Give both shape and dtype for a raw file, and none of shape, dtype, order and offset otherwise."
+            raise (where / raw[0]).error(f"this describes a raw file, whose {needed} is not given", remedy)
+    options = Options(**{key: _READERS[key](where / key, value) for key, value in keys.items() if key not in later})
+    chunks, shards = options.chunks, options.shards
+    if len(chunks) == len(shards) and any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
+        cause = f"shards {shards} are not whole chunks {chunks}"
+        raise (where / "shards").error(cause, "Make each length a multiple of its chunk.")
+    return options
+
+
+def api_options(given: Mapping[str, Any]) -> Options:
+    """Keyword arguments from Python, on the site that the user's profile describes."""
+    return with_profile(parse_options(given, Where()), find_profile())
+
+
+def with_profile(options: Options, profile: Profile) -> Options:
+    """The site's striping holds where the user asks for none."""
+    count, size = options.stripe_count or profile.stripe_count, options.stripe_size or profile.stripe_size
+    return replace(options, stripe_count=count, stripe_size=size)
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and not (isinstance(value, list | tuple) and not value)
+
+
+def _whole(value: object, least: int = 0) -> int:
+    if not re.fullmatch(r"\d{1,18}", text := str(value).strip()) or int(text) < least:
+        raise ValueError(f"a whole number, {least} or more")
+    return int(text)
+
+
+def _lengths(value: Any, unknown: bool = False) -> tuple[int, ...]:
+    """With `unknown`, one length may be -1."""
+    try:
+        parts = value if isinstance(value, list | tuple) else str(value).strip("()[], ").split(",")
+        lengths = tuple(-1 if unknown and str(part).strip() == "-1" else _whole(part, 1) for part in parts)
+        if lengths.count(-1) > 1:
+            raise ValueError
+    except ValueError:
+        raise ValueError(f"a length for each axis, as in 64,512,512{'; one may be -1' if unknown else ''}") from None
+    return lengths
+
+
+def _dtype(value: Any) -> str:
+    # From Python it may be a NumPy type, or a dtype.
+    text = str(getattr(value, "__name__", value)) if type(value) is type and value not in (int, float) else str(value)
+    if not _DTYPE.fullmatch(text):
+        raise ValueError("a type with its width, such as float32, uint16, or '>f4' for big-endian")
+    return text
+
+
+def _by(parser: Callable[[Any], Any]) -> Callable[[Where, Any], Any]:
+    return lambda where, value: where.parse(parser, value)
+
+
+_READERS: dict[str, Callable[[Where, Any], Any]] = {
+    "variables": Where.texts,
+    "join": _by(parse_line),
+    "shape": _by(lambda value: _lengths(value, unknown=True)),
+    "dtype": _by(_dtype),
+    "order": lambda where, value: where.choice(value, ("C", "F")),
+    "offset": _by(_whole),
+    "access": lambda where, value: where.choice(value, ACCESS),
+    "chunks": _by(_lengths),
+    "shards": _by(_lengths),
+    "max_files": _by(parse_count),
+    "memory": _by(parse_size),
+    "threads": _by(parse_count),
+    "stripe_count": _by(parse_stripe_count),
+    "stripe_size": _by(parse_stripe_size),
+}
