@@ -22,7 +22,7 @@ from hpckit.engine.preview import describe_plan, plan_json, plan_notes
 from hpckit.engine.state import RunState, TaskState
 from hpckit.model import VERSION
 from hpckit.model.errors import InputError
-from hpckit.model.params import resolve_params
+from hpckit.model.params import is_url, resolve_params
 from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources
 from hpckit.model.secrets import conceal
@@ -116,7 +116,7 @@ def plan(
     stamps: dict[str, str] = {}
     outside = Outside(
         table=lambda path: conceal(read_table(path), secrets),
-        stamp=lambda location: stamps.get(location) or stamps.setdefault(location, stamp(location)),
+        stamp=lambda location: stamps.get(location) or stamps.setdefault(location, _stamp(location)),
         source=module_source,
         code=gather_code,
         keys=lambda step: attempts_by_key(read_entries(run, step)),
@@ -135,6 +135,14 @@ def plan(
     drafts = tuple(Drafter(state, snapshot, backend.estimate, where=workflow.where).drafts())
     estimates, helperless = _try_out(drafts, snapshot, backend, workflow), _try_helper(state, drafts, snapshot, backend)
     return Plan(state, snapshot, drafts, reasons, estimates, tuple(codes), secrets, paths, helperless)
+
+
+def _stamp(location: str) -> str:
+    if not is_url(location) and not os.path.isfile(location):
+        from hpckit.store.verify import require_whole
+
+        require_whole(location)
+    return stamp(location)
 
 
 def _concealed(step: Step, secrets: dict[str, str]) -> Step:

@@ -39,6 +39,7 @@ class Step:
     after: Sequence[str] | str = ()
     inputs: Mapping[str, Any] | Sequence[str] = field(default_factory=dict)
     outputs: Mapping[str, str] = field(default_factory=dict)
+    scratch: Sequence[str] | str = ()
     launch: str = "single"
     devices: str = "rotated"
     resources: Resources | Mapping[str, Any] = field(default_factory=Resources)
@@ -159,7 +160,9 @@ def _step(step: object, where: Where) -> Step:
         for key in ("run", "call", "stage", "each", "launch", "container", "python")
         if (value := getattr(step, key)) is not None
     }
-    lists: dict[str, Any] = {key: (where / key).texts(getattr(step, key)) for key in ("after", "modules", "code")}
+    lists: dict[str, Any] = {
+        key: (where / key).texts(getattr(step, key)) for key in ("after", "modules", "code", "scratch")
+    }
     resources = step.resources.given() if isinstance(step.resources, Resources) else step.resources
     return replace(
         step,

@@ -114,7 +114,9 @@ def _partitions(needs: Needs, site: Site, where: Where) -> list[Partition]:
     wanted = needs.partition.split(",") if needs.partition else site.profile.partitions
     for name in wanted:
         if name not in known:
-            at = where / "partition" if needs.partition else Where(site.profile.file or "", ("partitions",))
+            key = "transfer_partition" if needs.partition else "partitions"
+            is_own = needs.partition not in (None, site.profile.transfer_partition)
+            at = where / "partition" if is_own else Where(site.profile.file or "", (key,))
             raise at.error(f"there is no partition '{name}'", suggest(name, known))
     return [known[name] for name in wanted or known]
 

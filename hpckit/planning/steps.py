@@ -20,15 +20,13 @@ from hpckit.model.template import as_text, fill, names_in
 from hpckit.model.textfile import missing_file
 from hpckit.model.where import Where, parse_count, parse_whole
 from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, Step, Workflow, parse_checkpoint
-from hpckit.planning import graph
+from hpckit.planning import graph, transfers
 from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.scope import Scope
 from hpckit.planning.sweep import MAX_TASKS, check_room, digest, expand_sweep, task_keys
 from hpckit.records.code import Code
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan, StepPlan, TaskPlan, Variant
-
-STAGE_OPTIONS = ("variables", "chunks", "shards")
 
 
 @dataclass(frozen=True)
@@ -92,8 +90,11 @@ class _StepPlanner:
         self.check_outputs(scopes)
         if draft.kind == "run":
             self.check_command(draft.action, scopes)
-        elif draft.kind == "stage":
-            (self.where / "args").mapping(draft.args, STAGE_OPTIONS)
+        elif transfers.is_transfer(draft):
+            for scope in self.distinct([draft.action, draft.args], scopes):
+                transfers.check_transfer(scope, self.where)
+        for scope in self.distinct(draft.inputs, scopes) if draft.scratch else ():
+            transfers.check_scratch(scope, self.where / "scratch")
         code = self.code(draft, scopes)
         variants, chosen = self.variants(scopes)
         parts, fingerprints = self.fingerprints(draft, code, scopes)
@@ -123,6 +124,7 @@ class _StepPlanner:
             args=step.args,
             inputs=dict(step.inputs),  # type: ignore[arg-type]  # a checked step holds a mapping
             outputs=step.outputs,
+            scratch=tuple(step.scratch),
             env=step.env,
             modules=tuple(step.modules),
             container=step.container or self.site_container(kind),
@@ -137,7 +139,8 @@ class _StepPlanner:
 
     def site_container(self, kind: str) -> str | None:
         """The profile's image is for a user's own code. Staging is hpckit's, and needs its dependencies."""
-        return self.plan.profile.container if kind != "stage" and self.plan.backend != "local" else None
+        is_ours = kind == "stage" or self.step.call == transfers.EXPORT
+        return self.plan.profile.container if not is_ours and self.plan.backend != "local" else None
 
     def table(self, file: str) -> list[dict[str, Any]]:
         return self.outside.table(Path(locate(file, self.workflow.directory)))
@@ -203,15 +206,18 @@ class _StepPlanner:
         known: dict[str, int] = {}
         chosen = []
         for scope in scopes:
-            if (values := repr([scope(name) for name in names])) not in known:
+            partition = transfers.partition_for(scope)
+            if (values := repr([partition, *map(scope, names)])) not in known:
                 filled = fill(template, scope)
+                needs = parse_needs(filled["resources"], where / "resources")
                 variant = Variant(
-                    parse_needs(filled["resources"], where / "resources"),
+                    replace(needs, partition=needs.partition or partition),
                     (where / "launch").choice(filled["launch"], LAUNCHES),
                     (where / "retries").parse(parse_whole, filled["retries"]),
                 )
-                if step.stage is not None and variant.launch == "ranks":
-                    raise (where / "launch").error("a stage step cannot run as ranks", "Remove launch.")
+                if transfers.is_transfer(scope.step) and variant.launch == "ranks":
+                    remedy = "Remove launch. To spread a stage over nodes, give launch: dask."
+                    raise (where / "launch").error("a step that moves data cannot run as ranks", remedy)
                 known[values] = numbers.setdefault(variant, len(numbers))
             chosen.append(known[values])
         return tuple(numbers), chosen
@@ -256,7 +262,7 @@ class _StepPlanner:
             wanted.append((source, ("stage",)))
         stamps = []
         for value, keys in wanted:
-            for location in _flat(value):
+            for location in transfers.locations(value):
                 try:
                     stamps.append(self.outside.stamp(location))
                 except OSError as error:
@@ -281,10 +287,6 @@ def use_copies(command: str, scripts: Collection[str]) -> str:
 
 def _known_now(scope: Scope, name: str) -> Any:
     return 0 if "." in name else scope(name)
-
-
-def _flat(value: Any) -> list[str]:
-    return [path for item in value for path in _flat(item)] if isinstance(value, list) else [value] if value else []
 
 
 def _pack(value: object) -> int | None:

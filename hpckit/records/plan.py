@@ -48,6 +48,8 @@ class StepPlan:
     args: Mapping[str, Any] = field(default_factory=dict)
     inputs: Mapping[str, Any] = field(default_factory=dict)
     outputs: Mapping[str, str] = field(default_factory=dict)
+    #: The placeholders whose paths are in node-local scratch.
+    scratch: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     modules: tuple[str, ...] = ()
     container: str | None = None

@@ -16,7 +16,9 @@ from hpckit.model.secrets import reveal
 from hpckit.model.template import fill
 from hpckit.model.units import MIB, human_size
 from hpckit.node.context import Context
+from hpckit.planning.transfers import is_transfer
 from hpckit.runtime.task import Task
+from hpckit.runtime.transfers import transfer
 
 MAX_VALUE = 1 * MIB
 
@@ -38,11 +40,8 @@ def call(task: Task, client: Any = None) -> None:
     context = Context.current()
     context.client = client
     arguments = fill(reveal(task.step.args), task.lookup)
-    if task.step.kind == "stage":
-        from hpckit.store.staging import stage
-
-        source = reveal(task.scope.located(task.step.action))
-        stage(source, task.scope.output("store"), threads=context.cpus, progress=context.progress, **arguments)
+    if is_transfer(task.step):
+        transfer(task, context, arguments)
         return
     module, _, name = task.text(task.step.action).partition(":")
     function: Any = reduce(getattr, name.split("."), importlib.import_module(module))

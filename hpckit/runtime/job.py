@@ -24,6 +24,7 @@ from hpckit.records import files
 from hpckit.records.batch import Pool, Receipt, Start
 from hpckit.records.layout import RunDir
 from hpckit.records.ledger import Entry
+from hpckit.runtime import scratch
 from hpckit.runtime.launch import gpu_fault
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.task import Task
@@ -50,6 +51,8 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     dismissed = _dismiss_timer(task, backend)
     with telemetry.finishing(task.start_sampler(allocation.index, allocation.nodes[0])):
         fine = _gpus_work(slot, own) and _run_slots(slot, own)
+    if task.step.scratch:
+        scratch.clear(task, allocation.nodes)
     if not dismissed:
         _dismiss_timer(task, backend)  # its submitter may have noted it meanwhile
     cut_short = slot.signals.stopped and not (deadline and slot.signals.stopped > deadline - 2)

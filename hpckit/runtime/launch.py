@@ -53,6 +53,11 @@ def run_dask(task: Task, play: Play) -> int:
     return supervise([head, *nodes], leader=head)
 
 
+def run_on_nodes(task: Task, role: str, play: Play) -> int:
+    """One process on each of the job's nodes."""
+    return supervise(_start(task, role, _nodes(task), task.batch.shape.cpus, "none", play))
+
+
 def take_address(task: Task, binding: Binding | None = None) -> str:
     return network.take_address(task.plan.profile.interface, binding) if task.plan.on_nodes else "127.0.0.1"
 

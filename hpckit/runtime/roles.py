@@ -5,6 +5,8 @@ rank        one of the processes of `launch: ranks`
 head, node  under `launch: dask`, the one that becomes the driver, and one on each node that becomes its workers
 call, driver, workers
             the function, the scheduler with its client, and a node's workers, inside the step's own software
+fetch, deliver
+            for a step with `scratch`, one on each node that copies its inputs there, and one that copies outputs back
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from hpckit.model.errors import HpckitError
 from hpckit.model.secrets import redact
 from hpckit.node.binding import Share, apply_binding, assume_gpus, set_threads
 from hpckit.node.context import Paused
-from hpckit.runtime import call, launch, software
+from hpckit.runtime import call, launch, scratch, software
 from hpckit.runtime.task import Task, deal_ranks, own_index
 
 #: The exit code of a task that paused.
@@ -47,6 +49,10 @@ def play(role: str, task: Task) -> int:
         reason = "out_of_memory" if isinstance(error, MemoryError) else "error"
         task.report("failed", reason, f"{type(error).__name__}: {error}".partition("\n")[0][:500])
     return 1
+
+
+def play_attempt(task: Task) -> int:
+    return scratch.around(task, play, play_forked) if task.step.scratch else play_forked(task)
 
 
 def play_forked(task: Task) -> int:
@@ -149,4 +155,6 @@ _ROLES: dict[str, Callable[[Task], int]] = {
     "call": _call,
     "driver": _driver,
     "workers": _workers,
+    "fetch": scratch.fetch,
+    "deliver": scratch.deliver,
 }

@@ -15,6 +15,7 @@ from hpckit.backends.base import Backend
 from hpckit.backends.local import KILL_WAIT
 from hpckit.engine.observe import observe
 from hpckit.engine.verdict import out_of_memory, out_of_time
+from hpckit.model.errors import HpckitError
 from hpckit.model.workflow import Checkpointing
 from hpckit.node import health
 from hpckit.node.signals import Signals, fork, reap, send
@@ -22,8 +23,9 @@ from hpckit.records import files
 from hpckit.records.batch import End, Start
 from hpckit.records.logs import tail
 from hpckit.records.stamps import count_files
-from hpckit.runtime.roles import play_forked
+from hpckit.runtime.roles import play_attempt
 from hpckit.runtime.task import Task
+from hpckit.runtime.transfers import check_stores, clear_but_drafts
 
 #: A packed job takes no task that would leave less than this many seconds to hand the rest on.
 HANDOVER = 15
@@ -44,6 +46,7 @@ class Slot:
     _ran: int = 0
     _waited_in_vain: bool = False
     _cleared: set[tuple[str, range]] = field(default_factory=set)
+    _whole: set[tuple[str, int | str]] = field(default_factory=set)
 
     def work(self, positions: Iterable[int]) -> bool:
         """Gives True if every task that it took succeeded, and it left none behind."""
@@ -74,6 +77,11 @@ class Slot:
         """None if the job is being stopped for a reason that only the back end knows."""
         if not self._parents_succeeded(task):
             return End("released", time.time(), message="a task before it has not succeeded")
+        try:
+            check_stores(task, self._whole)
+        except HpckitError as error:
+            task.dir.log(task.position).write_text(f"error: {error}\n")
+            return End("failed", time.time(), "error", str(error).partition("\n")[0])
         began, counter = time.time(), health.oom_counter()
         kills_before, answered_before = health.oom_kills(counter), sum(self.kills[:])
         _prepare(task)
@@ -113,7 +121,7 @@ class Slot:
             log = os.open(task.dir.log(task.position), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            return play_forked(task)
+            return play_attempt(task)
 
         now, shape, saving = time.time(), task.batch.shape, task.step.checkpoint
         limit = now + shape.task_time if shape.task_time and self.deadline else None
@@ -211,9 +219,9 @@ def _prepare(task: Task) -> None:
     scope = task.scope
     if not files.list_folder(scope.checkpoints):
         # The checkpoints of other versions of the task go too, since they count on the files that are removed here.
-        for folder in (scope.checkpoints.parent, scope.directory):
-            if os.path.isdir(folder):
-                shutil.rmtree(folder)
+        if scope.checkpoints.parent.is_dir():
+            shutil.rmtree(scope.checkpoints.parent)
+        clear_but_drafts(scope.directory, scope.outputs().values())
     for path in scope.outputs().values():
         os.makedirs(path if path == scope.directory else os.path.dirname(path), exist_ok=True)
     # Folders are made only where they may be used, because a large sweep can exhaust a quota of files.

@@ -17,7 +17,7 @@ from hpckit.model.errors import InputError
 from hpckit.model.params import is_url, locate
 from hpckit.model.secrets import reveal
 from hpckit.model.shell import fill_command
-from hpckit.runtime.task import Task
+from hpckit.runtime.task import SCRATCH, Task
 
 # A job has the `module` function only if the submitting shell exported it, and cron's does not.
 _LOAD_MODULES = """\
@@ -108,7 +108,7 @@ def _container(task: Task) -> list[str]:
     command = [next(filter(shutil.which, ("apptainer", "singularity")), "apptainer"), "exec"]
     if task.batch.shape.gpus_per_node:
         command.append("--rocm" if os.path.exists("/dev/kfd") else "--nv")
-    for folder in (task.run.path, task.plan.directory, _package().resolve()):
+    for folder in (task.run.path, task.plan.directory, _package().resolve(), *filter(None, [os.environ.get(SCRATCH)])):
         command += ["--bind", str(folder)]
     return command
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import time
 from dataclasses import dataclass, field
@@ -13,11 +14,15 @@ from hpckit.model.secrets import redact, reveal
 from hpckit.model.template import as_text, fill
 from hpckit.node import hardware, telemetry
 from hpckit.planning.scope import Scope
+from hpckit.planning.sweep import digest
 from hpckit.records import files
 from hpckit.records.batch import Batch, End, Start
 from hpckit.records.layout import BatchDir, RunDir
 from hpckit.records.ledger import Attempt, attempts_by_key, read_entries
 from hpckit.records.plan import RunPlan, StepPlan
+
+#: The variable that names the job's folder in node-local scratch, for a step that uses it.
+SCRATCH = "HPCKIT_SCRATCH"
 
 
 @dataclass
@@ -84,7 +89,19 @@ class Task:
         """A placeholder's value, with any credential back in it."""
         if name in ("task.dir", "task.checkpoint"):
             os.makedirs(self.scope(name), exist_ok=True)
-        return reveal(self.scope(name))
+        value = reveal(self.scope(name))
+        return self._in_scratch(value, name.startswith("outputs.")) if name in self.step.scratch else value
+
+    @property
+    def scratch_directory(self) -> Path:
+        """Stands for the task's own directory on a node's disk."""
+        return Path(os.environ[SCRATCH], f"task-{self.position}")
+
+    def _in_scratch(self, value: Any, is_output: bool) -> Any:
+        if not isinstance(value, str):
+            return value and [self._in_scratch(item, is_output) for item in value]
+        base, folder = (self.scope.directory, self.scratch_directory) if is_output else input_in_scratch(value)
+        return str(folder / os.path.relpath(value, base))
 
     def text(self, template: str | None) -> str:
         return as_text(fill(reveal(template or ""), self.lookup))
@@ -131,6 +148,12 @@ class Task:
 
     def ask_to_stop(self) -> None:
         self.mark("stop").touch()
+
+
+def input_in_scratch(path: str) -> tuple[Path, Path]:
+    """The folder that holds an input or all that it matches, and the folder that stands for it on a node's disk."""
+    base = next(folder for folder in Path(path).parents if not glob.has_magic(str(folder)))
+    return base, Path(os.environ[SCRATCH], digest(path))
 
 
 def deal_ranks(processes: int, nodes: int) -> list[range]:

@@ -70,6 +70,11 @@ def write_file(folder: Path, key: str, pieces: Iterable[bytes]) -> FileRecord:
     return written.record
 
 
+def copy_file(file: Path, target: Path) -> None:
+    with file.open("rb") as stream:
+        write_file(target.parent, target.name, iter(lambda: stream.read(4 * MIB), b""))
+
+
 def _discard(file: IO[bytes]) -> None:
     with contextlib.suppress(OSError):  # closing flushes, which a full disk refuses again
         file.close()

@@ -19,7 +19,7 @@ from hpckit.model.params import is_url
 from hpckit.model.secrets import redact
 from hpckit.model.textfile import missing_file
 from hpckit.store import durable
-from hpckit.store.locations import filesystem_of, is_web, nested, request, resolve, words_for
+from hpckit.store.locations import check_destination, filesystem_of, nested, request, resolve, words_for
 from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, UNFINISHED, WORK, digest
 from hpckit.store.parallel import default_threads, each
 from hpckit.store.progress import Progress
@@ -64,13 +64,6 @@ def export(
     return redact(target)
 
 
-def check_destination(url: str) -> None:
-    if is_web(url):
-        raise InputError(
-            "a web server cannot be written to", "Use the storage's own protocol, such as s3://.", redact(url)
-        )
-
-
 @dataclass(frozen=True)
 class _Remote:
     filesystem: Any
@@ -96,8 +89,7 @@ class _Remote:
     def put(self, file: Path, path: str) -> None:
         self.make_parent(path)
         if self.is_local:
-            with file.open("rb") as stream:
-                durable.write_file(Path(path).parent, Path(path).name, iter(partial(stream.read, 1 << 22), b""))
+            durable.copy_file(file, Path(path))
             return
         self.call("put_file", str(file), path)
         if (size := self.call("size", path)) != file.stat().st_size:
@@ -172,14 +164,14 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
             remote.put(folder / key, f"{target}/{key}")
         return local[key].st_size
 
-    done, total, rounds = 0, sum(status.st_size for status in local.values()), _rounds(local)
-    for size in (size for keys in rounds for size in each(put, keys, remote.threads)):
+    done, total, ordered = 0, sum(status.st_size for status in local.values()), rounds(local)
+    for size in (size for keys in ordered for size in each(put, keys, remote.threads)):
         progress(done := done + size, total)
     if target == side:
         remote.mark(root, None, is_store)
-        for key in (key for keys in reversed(_rounds(there)[1:]) for key in keys if is_store):
+        for key in (key for keys in reversed(rounds(there)[1:]) for key in keys if is_store):
             remote.call("rm_file", f"{root}/{key}")
-        for keys in rounds:
+        for keys in ordered:
             list(each(lambda key: remote.move(f"{side}/{key}", f"{root}/{key}"), keys, remote.threads))
     # Only a store is replaced as a whole: in any other folder, other files may be someone's own.
     for key in remote.sizes(root).keys() - local.keys() - {UNFINISHED} if is_store else ():
@@ -191,7 +183,7 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
         remote.call("rm", side, recursive=True)
 
 
-def _rounds(files: Mapping[str, object]) -> list[list[str]]:
+def rounds(files: Mapping[str, object]) -> list[list[str]]:
     """The data, then the arrays' documents, then the root's."""
     last = (*ROOT_DOCUMENTS, ".zmetadata", MANIFEST)
     ranks = {key: 2 if key in last else int(key.rpartition("/")[2] in last) for key in files}

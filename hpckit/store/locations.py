@@ -59,6 +59,13 @@ def check_protocol(url: str, installed: bool = True) -> None:
             raise InputError(f"a URL of the kind '{protocol}' needs another package", f"{error}.") from None
 
 
+def check_destination(url: str) -> None:
+    if is_web(url):
+        raise InputError(
+            "a web server cannot be written to", "Use the storage's own protocol, such as s3://.", redact(url)
+        )
+
+
 def filesystem_of(url: str) -> tuple[Any, str]:
     import fsspec
 

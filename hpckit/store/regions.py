@@ -250,8 +250,7 @@ def _settle(writer: StoreWriter, spec: ArraySpec, index: Index, parts: Sequence[
     try:
         os.link(last.file, target)
     except OSError:  # some filesystems have no hard links
-        with last.file.open("rb") as file:
-            durable.write_file(writer.draft, key, iter(lambda: file.read(1 << 22), b""))
+        durable.copy_file(last.file, target)
     return FileRecord(key, last.size, last.checksum)
 
 

@@ -1,0 +1,97 @@
+"""Checks the steps that move data, and what a step copies to node-local scratch, before anything waits in a queue."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from hpckit.model.errors import InputError, suggest
+from hpckit.model.params import is_url
+from hpckit.model.template import fill, names_in
+from hpckit.model.where import Where, parse_count
+from hpckit.planning.scope import Scope
+from hpckit.records.plan import StepPlan
+from hpckit.store.locations import check_destination, check_protocol, is_remote
+from hpckit.store.options import parse_options
+
+#: The `call` that stages results out.
+EXPORT = "hpckit:export"
+
+
+def is_transfer(step: StepPlan) -> bool:
+    return step.kind == "stage" or (step.kind, step.action) == ("call", EXPORT)
+
+
+def names_of(step: StepPlan) -> list[str]:
+    """The placeholders that the step's own work uses."""
+    return list(dict.fromkeys(name for name, _ in names_in([step.action, dict(step.args), dict(step.env)], Where())))
+
+
+def check_transfer(scope: Scope, where: Where) -> None:
+    """`where` is the step."""
+    step = scope.step
+    # What an earlier step returns is not known yet.
+    later = frozenset(key for key, value in step.args.items() if any(_is_value(n) for n, _ in names_in(value, where)))
+    arguments = fill(dict(step.args), scope)
+    if step.kind == "stage":
+        parse_options(arguments, where / "args", later)
+    else:
+        _check_export({key: value for key, value in arguments.items() if key not in later}, step.args, where / "args")
+    try:
+        if isinstance(url := _far_end(scope), str):
+            # Software of the step's own may have a reader that this Python lacks.
+            check_protocol(url, installed=not (step.python or step.container or step.modules))
+            if step.kind != "stage":
+                check_destination(url)
+    except InputError as error:
+        at = where / "stage" if step.kind == "stage" else where / "args" / "destination"
+        raise at.error(error.cause, error.remedy) from None
+
+
+def _check_export(known: Mapping[str, Any], given: Collection[str], where: Where) -> None:
+    where.mapping(dict.fromkeys(given), ("source", "destination", "overwrite", "threads"))
+    for key in ("source", "destination"):
+        if key not in given:
+            raise where.error(f"{EXPORT} needs the argument '{key}'", "Add it under args.")
+        if not isinstance(known.get(key, "later"), str) or not known.get(key, "later"):
+            raise (where / key).expected("one path or URL; for a sweep, give this step `each`", known[key])
+    if not isinstance(known.get("overwrite", False), bool):
+        raise (where / "overwrite").expected("true or false", known["overwrite"])
+    (where / "threads").parse(parse_count, known.get("threads", 1))
+
+
+def _is_value(name: str) -> bool:
+    return name.startswith("steps.") and name.endswith(".value")
+
+
+def _far_end(scope: Scope) -> Any:
+    return fill(scope.step.action if scope.step.kind == "stage" else scope.step.args.get("destination"), scope)
+
+
+def partition_for(scope: Scope) -> str | None:
+    """Where the site allows a task that needs the network, if this is one."""
+    partition = scope.plan.profile.transfer_partition
+    is_far = partition and is_transfer(scope.step) and isinstance(url := _far_end(scope), str) and is_remote(url)
+    return partition if is_far else None
+
+
+def check_scratch(scope: Scope, where: Where) -> None:
+    """`where` is the step's `scratch`."""
+    step = scope.step
+    if step.scratch and is_transfer(step):
+        raise where.error("a step that only moves data gains nothing from scratch", "Remove it.")
+    paths = [n for n in names_of(step) if n.startswith(("inputs.", "outputs.", "steps.")) and not _is_value(n)]
+    for index, name in enumerate(step.scratch):
+        if name not in paths:
+            hint = suggest(name, paths) if paths else "Name one as in inputs.NAME, outputs.NAME or steps.STEP.OUTPUT."
+            raise (where / index).error(f"'{name}' is not an input or an output that this step uses", hint)
+        if name.startswith("outputs.") and step.checkpoint:
+            cause = "an output in scratch would be lost at a checkpoint"
+            raise (where / index).error(cause, "Keep only inputs in scratch, or remove checkpoint.")
+        if name.startswith("inputs.") and any(map(is_url, locations(scope(name)))):
+            raise (where / index).error("a URL cannot be copied to scratch", "Fetch it with a stage step first.")
+
+
+def locations(value: Any) -> list[str]:
+    """The paths of an input or a reference, which may be a list of them, or None."""
+    return [path for item in value for path in locations(item)] if isinstance(value, list) else [value] if value else []

@@ -1,0 +1,94 @@
+"""A task's dealings with stores: the steps that stage in and out, and the check of every step's inputs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from hpckit.model.errors import InputError
+from hpckit.model.params import is_url
+from hpckit.model.secrets import reveal
+from hpckit.model.units import MIB
+from hpckit.model.where import Where
+from hpckit.node.context import Context
+from hpckit.planning.transfers import locations, names_of
+from hpckit.runtime.task import Task
+from hpckit.store.manifest import WORK
+from hpckit.store.options import parse_options, with_profile
+from hpckit.store.progress import Meter, Progress
+
+#: The part of a process's memory that a stage may plan with. The rest is for the page cache of what it writes.
+_MEMORY = 0.7
+
+
+def transfer(task: Task, context: Context, arguments: Mapping[str, Any]) -> None:
+    if task.step.kind != "stage":
+        from hpckit.store.export import export
+
+        task.report("succeeded", value=export(**{"threads": context.cpus, **arguments}, progress=_progress(context)))
+        return
+    from hpckit.store import staging
+
+    if not isinstance(source := reveal(task.scope.located(task.step.action)), str):
+        raise InputError("the step has no single source", "Give one path, pattern or URL; for a sweep, use `each`.")
+    options = with_profile(
+        parse_options({"threads": context.cpus, **arguments}, Where(keys=("args",))), task.plan.profile
+    )
+    shape = task.batch.shape
+    most = int(shape.memory * _MEMORY / shape.processes_per_node / shape.slots) if shape.memory else None
+    with staging.planned(source, task.scope.output("store"), options, True, most) as plan:
+        for note in plan.notes:
+            print(f"hpckit: {note}")
+        staging.carry_out(plan, context.client, _progress(context))
+
+
+def _progress(context: Context) -> Progress:
+    """A transfer can go on anywhere, so one that nears its job's limit pauses for the next job."""
+    meter = Meter()
+
+    def tell(done: float, total: float) -> None:
+        pace = meter.pace(done, total)
+        context.progress(done / MIB, total / MIB, f"MiB, {pace}".rstrip(", "))
+        if pace and done < total and context.stop_soon:
+            context.pause()
+
+    return tell
+
+
+def check_stores(task: Task, passed: set[tuple[str, int | str]]) -> None:
+    """Refuse an incomplete store among what the task reads. `passed` spares a job's later tasks the same checks."""
+    names = [f"inputs.{name}" for name in task.step.inputs]
+    for name in names + [n for n in names_of(task.step) if n.startswith("steps.") and not n.endswith(".value")]:
+        if name.startswith("steps."):
+            parent = task.plan.steps[name.split(".")[1]]
+            reference = (name, task.scope.index if parent.family and parent.family == task.step.family else "all")
+            if reference in passed:
+                continue
+        for path in locations(task.scope(name)):
+            if ("", path) not in passed and not is_url(path) and not os.path.isfile(path):
+                from hpckit.store.verify import require_whole
+
+                require_whole(path)
+            passed.add(("", path))
+        if name.startswith("steps."):
+            passed.add(reference)
+
+
+def clear_but_drafts(folder: str, outputs: Collection[str]) -> None:
+    """Remove a task's directory, but for the drafts of its stores: a writer knows whether it may go on with one."""
+    drafts = {Path(f"{path}.partial") for path in outputs if os.path.isdir(f"{path}.partial/{WORK}")}
+    above = {parent for draft in drafts for parent in draft.parents}
+
+    def clear(path: Path) -> None:
+        if path in above:
+            for entry in path.iterdir():
+                clear(entry)
+        elif path.is_symlink() or not path.is_dir():
+            path.unlink(missing_ok=True)
+        elif path not in drafts:
+            shutil.rmtree(path)
+
+    clear(Path(folder))
