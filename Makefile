@@ -32,4 +32,5 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/staging.py
 	$(BIN)/python benchmarks/placement.py $(CAPTURES)

@@ -6,6 +6,7 @@ The HDF5 library serves one thread at a time and inflates slowly, so the common 
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import os
 import threading
@@ -49,6 +50,11 @@ def _opened(file: File) -> Iterator[Any]:
     h5py = require("h5py", "netcdf")
     with _LIBRARY, contextlib.ExitStack() as stack:
         if file.filesystem is not None:
+            # h5py holds its lock while it waits for fsspec's thread. A collection in that thread would want the lock
+            # too, to free some object of h5py's, and both would wait for ever.
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
             yield stack.enter_context(h5py.File(stack.enter_context(file.stream()), "r"))
             return
         try:
