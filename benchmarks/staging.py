@@ -81,7 +81,9 @@ def with_tensorstore() -> Work:
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
         }
         spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{store}/data"}, "metadata": metadata}
-        array = tensorstore.open(spec | {"context": {"data_copy_concurrency": {"limit": THREADS}}}, create=True).result()
+        array = tensorstore.open(
+            spec | {"context": {"data_copy_concurrency": {"limit": THREADS}}}, create=True
+        ).result()
         array.write(values, can_reference_source_data_indefinitely=True).result()
 
     return work
@@ -178,7 +180,12 @@ def check(store: Path, planes: int, layout: tuple[Any, Any] | None) -> None:
 
 def race(source: Path, writers: list[str], rounds: int, planes: int = PLANES) -> list[Result]:
     results: dict[str, list[Result]] = {writer: [] for writer in writers}
-    layouts = {"hpckit": (CHUNKS, SHARDS), "tensorstore": (CHUNKS, SHARDS), "hpckit series": (SERIES, None), "dask": (SERIES, None)}
+    layouts = {
+        "hpckit": (CHUNKS, SHARDS),
+        "tensorstore": (CHUNKS, SHARDS),
+        "hpckit series": (SERIES, None),
+        "dask": (SERIES, None),
+    }
     for number in range(rounds):
         for writer in writers:
             store = source.with_name("out.zarr")

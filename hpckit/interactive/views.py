@@ -73,8 +73,7 @@ class Store:
         return require("xarray", "notebook").open_zarr(os.fspath(self.path), **options)
 
     def _repr_html_(self) -> str:
-        from hpckit.store.manifest import read_manifest
-        from hpckit.store.verify import open_store, verify
+        from hpckit.store.verify import open_store, read_manifest, verify
 
         root, manifest = open_store(self.path, check=False), read_manifest(Path(self.path))
         members = root.members(max_depth=None) if hasattr(root, "members") else [("data", root)]

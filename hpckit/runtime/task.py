@@ -125,6 +125,8 @@ class Task:
             "HPCKIT_FIRST_NODE": os.environ.get("SLURMD_NODENAME", ""),
             "PYTHONUNBUFFERED": "1",
         }
+        if self.plan.profile.file and os.path.isfile(self.plan.profile.file):
+            env["HPCKIT_SITE"] = self.plan.profile.file  # for the stores that the task's own code writes
         if self.plan.profile.simulated_gpus and self.plan.on_nodes:
             env["HPCKIT_SIMULATED_GPUS"] = "1"
         return env

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -18,18 +18,21 @@ from hpckit.model.where import Where
 from hpckit.store.filesystem import Striping, find_filesystem
 from hpckit.store.layout import Index
 from hpckit.store.manifest import FileRecord
-from hpckit.store.options import api_options
+from hpckit.store.options import LayoutOptions
 from hpckit.store.shapes import Outline, lay_out
 from hpckit.store.sources.base import own_dims
-from hpckit.store.writer import StoreWriter, destination_path
-
-_OPTIONS = ("access", "chunks", "shards", "max_files", "stripe_count", "stripe_size")
+from hpckit.store.writer import StoreWriter, api_options, destination_path
 
 Groups = dict[str, Mapping[str, Any]]
 
 
 def write_store(
-    data: Any, destination: str | os.PathLike[str], *, overwrite: bool = False, client: Any = None, **options: Any
+    data: Any,
+    destination: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    client: Any = None,
+    **options: Unpack[LayoutOptions],
 ) -> Path:
     """Write an xarray Dataset, DataArray or DataTree, a Dask or NumPy array, or a dict of arrays.
 
@@ -39,7 +42,7 @@ def write_store(
     from dask.base import compute
     from dask.delayed import delayed
 
-    settings = api_options(Where().mapping(options, _OPTIONS))
+    settings = api_options(Where().mapping(options, LayoutOptions.__annotations__), destination)
     path, groups = destination_path(destination), Groups()
     arrays = list(_arrays(data, groups))
     filesystem = find_filesystem(path)

@@ -40,7 +40,12 @@ class Draft:
             self.clear()
         self.folder.mkdir(parents=True, exist_ok=True)
         if striping:
-            set_striping(self.folder, striping)
+            try:
+                set_striping(self.folder, striping)
+            except InputError:
+                with contextlib.suppress(OSError):  # one that is being resumed is not empty, and stays
+                    self.folder.rmdir()
+                raise
         self.work.mkdir(exist_ok=True)
         self._write_header([os.uname().nodename, os.getpid(), time.time()] if self.identity else None)
 
@@ -67,7 +72,7 @@ class Draft:
 
     def release(self) -> None:
         """For a writer that fails but lives on, as in a notebook."""
-        if self.identity and self.resumable():
+        if (self._header().get("owner") or [])[:2] == [os.uname().nodename, os.getpid()] and self.resumable():
             with contextlib.suppress(OSError):
                 self._write_header(None)
 

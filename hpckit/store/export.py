@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,7 @@ def export(
             _export_file(path, remote, root, overwrite)
     except HpckitError as error:
         raise type(error)(error.cause, error.remedy, error.place or redact(target)) from None
-    except Exception as error:  # each storage's library has errors of its own
+    except OSError as error:
         remedy = "Check the address, your credentials and your quota, then run this again: finished work is kept."
         raise HpckitError(f"cannot write there: {words_for(error)}", remedy, redact(target)) from None
     return redact(target)
@@ -72,7 +72,12 @@ class _Remote:
 
     def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         call = partial(getattr(self.filesystem, method), *arguments, **options)
-        return call() if self.is_local else request(self.filesystem, call)
+        try:
+            return call() if self.is_local else request(self.filesystem, call)
+        except (OSError, HpckitError):
+            raise
+        except Exception as error:  # each storage's library has errors of its own
+            raise OSError(words_for(error)) from None
 
     @property
     def is_flat(self) -> bool:
@@ -107,6 +112,17 @@ class _Remote:
         self.make_parent(f"{root}/{UNFINISHED}")
         marker = {"format": _FORMAT, "identity": identity, "store": is_store}
         self.call("pipe_file", f"{root}/{UNFINISHED}", json.dumps(marker).encode())
+
+    def clear(self, root: str, is_store: bool, own: Collection[str]) -> None:
+        """Mark a folder and remove a store from it. From any other folder only `own` go: the rest may be someone's."""
+        self.mark(root, None, is_store)
+        for keys in reversed(rounds(self.sizes(root).keys() - {UNFINISHED})):
+            doomed = (f"{root}/{key}" for key in keys if is_store or key in own)
+            list(each(partial(self.call, "rm_file"), doomed, self.threads))
+        # Where the old store had a folder, the new one may have a file.
+        for entry in self.call("ls", root, detail=True) if is_store and not self.is_flat else ():
+            if entry["type"] == "directory":
+                self.call("rm", entry["name"], recursive=True)
 
     def marker(self, root: str) -> Mapping[str, Any] | None:
         try:
@@ -152,9 +168,7 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
         raise InputError(f"{side} is in the way, and hpckit did not make it", "Move it away.")
     kept = remote.sizes(target) if (remote.marker(target) or {}).get("identity") == identity else None
     if kept is None:
-        remote.mark(target, None, is_store)
-        for key in remote.sizes(target).keys() & local.keys():  # of another source, so a resume must not trust them
-            remote.call("rm_file", f"{target}/{key}")
+        remote.clear(target, is_store, local)  # what is there is of another source, so a resume must not trust it
         remote.mark(target, identity, is_store)
 
     def put(key: str) -> int:
@@ -167,23 +181,20 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
     done, total, ordered = 0, sum(status.st_size for status in local.values()), rounds(local)
     for size in (size for keys in ordered for size in each(put, keys, remote.threads)):
         progress(done := done + size, total)
-    if target == side:
-        remote.mark(root, None, is_store)
-        for key in (key for keys in reversed(rounds(there)[1:]) for key in keys if is_store):
-            remote.call("rm_file", f"{root}/{key}")
+    if target == side and not (remote.is_local and is_store):
+        remote.clear(target := root, is_store, {})
         for keys in ordered:
             list(each(lambda key: remote.move(f"{side}/{key}", f"{root}/{key}"), keys, remote.threads))
-    # Only a store is replaced as a whole: in any other folder, other files may be someone's own.
-    for key in remote.sizes(root).keys() - local.keys() - {UNFINISHED} if is_store else ():
-        remote.call("rm_file", f"{root}/{key}")
     if remote.is_local:
-        list(each(durable.sync_folder, durable.folders_of(Path(root), local), remote.threads))
-    remote.call("rm_file", f"{root}/{UNFINISHED}")
-    if remote.marker(side) is not None:
+        list(each(durable.sync_folder, durable.folders_of(Path(target), local), remote.threads))
+    remote.call("rm_file", f"{target}/{UNFINISHED}")
+    if target == side:
+        durable.replace_folder(Path(side), Path(root))
+    elif remote.marker(side) is not None:
         remote.call("rm", side, recursive=True)
 
 
-def rounds(files: Mapping[str, object]) -> list[list[str]]:
+def rounds(files: Collection[str]) -> list[list[str]]:
     """The data, then the arrays' documents, then the root's."""
     last = (*ROOT_DOCUMENTS, ".zmetadata", MANIFEST)
     ranks = {key: 2 if key in last else int(key.rpartition("/")[2] in last) for key in files}

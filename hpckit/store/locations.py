@@ -114,7 +114,8 @@ def _may_pass(error: BaseException, status: object) -> bool:
     if isinstance(error, OSError):
         return not isinstance(error, lasting) and (type(error) is not OSError or error.errno not in (22, 28, 122))
     # s3fs reports a missing object as a FileNotFoundError that its client's error caused.
-    return type(error).__module__.startswith(("aiohttp", "aiobotocore", "botocore")) and not hasattr(error, "response")
+    is_final = hasattr(error, "response") or re.search("Valid|Invalid", type(error).__name__)
+    return type(error).__module__.startswith(("aiohttp", "aiobotocore", "botocore")) and not is_final
 
 
 def words_for(error: BaseException) -> str:

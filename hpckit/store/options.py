@@ -6,11 +6,11 @@ Planning uses this on a login node, so it loads no NumPy.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict
 
-from hpckit.model.profile import Profile, find_profile
+from hpckit.model.profile import Profile
 from hpckit.model.units import parse_size, parse_stripe_size
 from hpckit.model.where import Where, parse_count, parse_line, parse_stripe_count
 
@@ -23,9 +23,31 @@ _DTYPE = re.compile(
 )
 
 
+class LayoutOptions(TypedDict, total=False):
+    """Keyword arguments as Python callers give them. A size is text such as "2G", or a number of MiB."""
+
+    access: str | None
+    chunks: Sequence[int] | None
+    shards: Sequence[int] | None
+    max_files: int | None
+    stripe_count: int | None
+    stripe_size: str | int | None
+
+
+class StageOptions(LayoutOptions, total=False):
+    variables: Sequence[str] | str | None
+    join: str | None
+    shape: Sequence[int] | None
+    dtype: Any
+    order: str | None
+    offset: int | None
+    memory: str | int | None
+    threads: int | None
+
+
 @dataclass(frozen=True)
 class Options:
-    """docs/stores.md describes each. Sizes are bytes."""
+    """Once they are checked. docs/stores.md describes each. Sizes are bytes."""
 
     variables: tuple[str, ...] = ()
     join: str | None = None
@@ -57,11 +79,6 @@ def parse_options(given: Mapping[str, Any], where: Where, later: frozenset[str] 
         cause = f"shards {shards} are not whole chunks {chunks}"
         raise (where / "shards").error(cause, "Make each length a multiple of its chunk.")
     return options
-
-
-def api_options(given: Mapping[str, Any]) -> Options:
-    """Keyword arguments from Python, on the site that the user's profile describes."""
-    return with_profile(parse_options(given, Where()), find_profile())
 
 
 def with_profile(options: Options, profile: Profile) -> Options:

@@ -6,7 +6,6 @@ has two writers. At the end a part that fills its shard becomes that shard as it
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 from collections import defaultdict
@@ -255,21 +254,24 @@ def _settle(writer: StoreWriter, spec: ArraySpec, index: Index, parts: Sequence[
 
 
 def _merge(writer: StoreWriter, spec: ArraySpec, region: Region, parts: Sequence[_Part]) -> NDArray[Any]:
-    out = np.empty(extent(region), spec.dtype)
-    for _, same_round in itertools.groupby(parts, key=lambda part: part.round):
-        done: list[Region] = []
-        for part in same_round:
-            try:
-                values = read_shard_file(spec, part.file, part.region)
-            except ValueError as error:
-                remedy = f"Remove it, and write {describe(spec.name, part.region)} again."
-                raise StoreError(str(error), remedy, str(writer.path)) from None
-            for both in (overlap(part.region, other) for other in done):
-                if all(n > 0 for n in extent(both)) and not np.array_equal(
-                    out[within(both, region)], values[within(both, part.region)], spec.dtype.kind in "fcMm"
-                ):
-                    cause = f"{describe(spec.name, both)} was written twice, with different values"
-                    raise StoreError(cause, "Give each region to one process.", str(writer.path))
-            cut(out, within(part.region, region))[...] = values
-            done.append(part.region)
+    """The latest round goes first, and an element keeps the first value that it gets."""
+    out = np.zeros(extent(region), spec.dtype)
+    rounds = np.full(extent(region), -1, np.int16)
+    for part in reversed(parts):
+        try:
+            values = read_shard_file(spec, part.file, part.region)
+        except ValueError as error:
+            remedy = f"Remove it, and write {describe(spec.name, part.region)} again."
+            raise StoreError(str(error), remedy, str(writer.path)) from None
+        place, when = cut(out, within(part.region, region)), cut(rounds, within(part.region, region))
+        # NaN equals nothing, not even the NaN that was written before it.
+        if (twice := when == part.round).any() and (
+            clash := twice & (place != values) & ((place == place) | (values == values))
+        ).any():
+            spots = zip(part.region, np.argwhere(clash).T, strict=True)
+            box = tuple(slice(axis.start + found.min(), axis.start + found.max() + 1) for axis, found in spots)
+            cause = f"{describe(spec.name, box)} was written twice, with different values"
+            raise StoreError(cause, "Give each region to one process.", str(writer.path))
+        np.copyto(place, values, where=when < 0)
+        np.copyto(when, part.round, where=when < 0)
     return out

@@ -81,6 +81,7 @@ def _pass(variable: Variable, spec: ArraySpec, tile: Shape) -> Pass:
     held = math.prod(map(min, tile, spec.shape)) * size * variable.copies
     # A block of the source is held as it is stored, decoded, and unshuffled.
     source = 3 * math.prod(variable.grain) * size if variable.grain else min(8 * MIB, spec.nbytes)
+    source += 6 * variable.seek  # a remote answer is held as it arrives, and joined
     return Pass(spec, tile, held + source + _writing(spec), _readings(variable, spec, tile))
 
 

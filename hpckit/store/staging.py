@@ -6,21 +6,21 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from hpckit.store import durable
 from hpckit.store.copying import Copy, copy_all, intact, missing_bytes
 from hpckit.store.draft import Draft
 from hpckit.store.locations import resolve
 from hpckit.store.manifest import digest
-from hpckit.store.options import Options, api_options
+from hpckit.store.options import Options, StageOptions
 from hpckit.store.parallel import Crew
 from hpckit.store.plan import StagePlan, make_plan, present
 from hpckit.store.progress import Progress
 from hpckit.store.routes import Route
 from hpckit.store.sources import open_source
 from hpckit.store.sources.chunks import written_by_us
-from hpckit.store.writer import destination_path, draft_of
+from hpckit.store.writer import StoreWriter, api_options, destination_path
 
 
 def stage(
@@ -30,22 +30,26 @@ def stage(
     overwrite: bool = False,
     client: Any = None,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[StageOptions],
 ) -> Path:
     """Write `source`, a path, a pattern or an fsspec URL, as a store that xarray opens. Gives its absolute path.
 
     `options` are those of `hpckit stage`, such as `variables`, `access` and `memory`; docs/stores.md lists them. With a
     Dask `client`, its workers write the shards. `progress` is called with the bytes done and the total.
     """
-    with planned(source, destination, api_options(options), overwrite) as plan:
+    with planned(source, destination, api_options(options, destination), overwrite) as plan:
         return carry_out(plan, client, progress)
 
 
 def plan_stage(
-    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, overwrite: bool = False, **options: Any
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    **options: Unpack[StageOptions],
 ) -> dict[str, Any]:
     """What `stage` would do with these arguments, as `hpckit stage --dry-run --json` prints it."""
-    with planned(source, destination, api_options(options), overwrite) as plan:
+    with planned(source, destination, api_options(options, destination), overwrite) as plan:
         return plan.as_json()
 
 
@@ -59,7 +63,7 @@ def planned(
 ) -> Iterator[StagePlan]:
     path = destination_path(destination)
     with durable.writing(path):
-        Draft(draft_of(path)).check_free()  # before its download is touched
+        StoreWriter(path, [], overwrite=overwrite).check()  # before a source that may be large is opened
     with open_source(resolve(source), options, spool_of(path)) as opened:
         with durable.writing(path):
             plan = make_plan(opened, path, options, overwrite, most_memory)

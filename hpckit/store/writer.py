@@ -15,15 +15,18 @@ from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError, StoreError, suggest
 from hpckit.model.params import is_url
+from hpckit.model.profile import find_profile
 from hpckit.model.secrets import redact
+from hpckit.model.where import Where
 from hpckit.store import durable
 from hpckit.store.codec import encode_shard
 from hpckit.store.draft import Draft
-from hpckit.store.filesystem import Striping
+from hpckit.store.filesystem import Striping, find_filesystem
 from hpckit.store.layout import ArraySpec, Index, cut, describe, extent
 from hpckit.store.locations import resolve
 from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, WORK, FileRecord, Manifest
 from hpckit.store.metadata import documents
+from hpckit.store.options import Options, parse_options, with_profile
 from hpckit.store.parallel import in_order
 from hpckit.store.verify import problem_of
 
@@ -159,6 +162,12 @@ def destination_path(destination: str | os.PathLike[str]) -> Path:
     if path.suffix == ".partial" or not path.name:
         raise InputError("this cannot name a store", "Give a name that does not end in .partial.", location)
     return path
+
+
+def api_options(given: Mapping[str, Any], destination: str | os.PathLike[str]) -> Options:
+    """Keyword arguments from Python. The user's profile is looked for only where it could matter."""
+    options, on_lustre = parse_options(given, Where()), find_filesystem(destination_path(destination)).kind == "lustre"
+    return with_profile(options, find_profile()) if on_lustre else options
 
 
 def check_type(spec: ArraySpec, data: NDArray[Any]) -> None:

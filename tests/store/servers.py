@@ -34,11 +34,13 @@ def serving(server):
 
 
 class Web(http.server.ThreadingHTTPServer):
-    """Serves a folder. `answers` are error codes that the next requests get."""
+    """Serves a folder. `answers` are error codes that the next requests get. It stalls at `most` bytes sent."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), lambda *args: _Files(*args, directory=folder))
         self.url, self.ranges, self.answers, self.sent = f"http://127.0.0.1:{self.server_port}", True, [], 0
+
+    most = None
 
     def handle_error(self, *_):
         """Clients hang up when they have seen enough."""
@@ -49,13 +51,17 @@ class _Files(http.server.SimpleHTTPRequestHandler):
         self.send_error(self.server.answers.pop()) if self.server.answers else super().do_HEAD()
 
     def do_GET(self):
-        wanted, file = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""), Path(self.translate_path(self.path))
+        wanted, file = (
+            re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""),
+            Path(self.translate_path(self.path)),
+        )
         if self.server.answers:
             return self.send_error(self.server.answers.pop())
         if not (wanted and self.server.ranges and file.is_file()):
             return super().do_GET()
         first, whole = int(wanted[1]), file.read_bytes()
         data = whole[first : int(wanted[2]) + 1]
+        until(lambda: not self.server.most or self.server.sent + len(data) <= self.server.most, "leave to go on")
         self.send_response(206)
         self.send_header("Content-Length", str(len(data)))
         self.send_header("Content-Range", f"bytes {first}-{first + len(data) - 1}/{len(whole)}")

@@ -16,7 +16,9 @@ def site(tmp_path, monkeypatch):
     """Mounts this folder as a kind of filesystem, with tools. Gives a function that lists their calls."""
 
     def mount(kind, **tools):
-        (tmp_path / "mounts").write_text(f"/dev/sda / ext4 rw 0 0\nfs1 {tmp_path} {kind} rw 0 0\nfs2 {tmp_path}x nfs rw 0 0\n")
+        (tmp_path / "mounts").write_text(
+            f"/dev/sda / ext4 rw 0 0\nfs1 {tmp_path} {kind} rw 0 0\nfs2 {tmp_path}x nfs rw 0 0\n"
+        )
         monkeypatch.setattr(filesystem, "MOUNTS", tmp_path / "mounts")
         monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
         (tmp_path / "calls").touch()
@@ -92,8 +94,15 @@ def test_data_that_fits_once_compressed_is_not_refused(site):
 
 def test_too_little_quota_on_gpfs(site):
     header = "mmlsquota:user:HEADER:version:reserved:reserved:filesystemName:quotaType:id:name:blockUsage:blockQuota:blockLimit:blockInDoubt:blockGrace:filesUsage:filesQuota:filesLimit:filesInDoubt:filesGrace:remarks:fid:filesetname:"
-    rows = [f"mmlsquota:user:0:1:::fs1:USR:0:me:{used}:0:10000:0:none:1:0:0:0:none::1:{name}:" for used, name in ((10000, "home"), (9500, "scratch"))]
-    site("gpfs", mmlsattr="echo 'fileset name:   scratch'", mmlsquota=f"[ $1 = -u ] && printf '%s\\n' {header} {' '.join(rows)}")
+    rows = [
+        f"mmlsquota:user:0:1:::fs1:USR:0:me:{used}:0:10000:0:none:1:0:0:0:none::1:{name}:"
+        for used, name in ((10000, "home"), (9500, "scratch"))
+    ]
+    site(
+        "gpfs",
+        mmlsattr="echo 'fileset name:   scratch'",
+        mmlsquota=f"[ $1 = -u ] && printf '%s\\n' {header} {' '.join(rows)}",
+    )
     with pytest.raises(hpckit.InputError, match="your quota has room for 500 KiB"):
         hpckit.stage("a.npy", "a.zarr")
 

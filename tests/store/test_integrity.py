@@ -77,7 +77,9 @@ def test_a_source_that_changes_while_it_is_read_is_not_published():
 
 def test_a_writer_that_was_taken_over_stops_and_spoils_nothing():
     other = saved(ARRAY + 1, "b.npy")
-    rival = hpckit.StoreWriter(Path("a.zarr"), [hpckit.ArraySpec("data", ARRAY.shape, ARRAY.dtype, shards=(2, 50))], identity="x")
+    rival = hpckit.StoreWriter(
+        Path("a.zarr"), [hpckit.ArraySpec("data", ARRAY.shape, ARRAY.dtype, shards=(2, 50))], identity="x"
+    )
     rival.begin()
     with pytest.raises(StoppedError):
         hpckit.stage(other, "a.zarr", **SHARDS, progress=stop_at(0.5))
@@ -107,7 +109,11 @@ def test_every_file_is_synced_before_it_is_named_and_every_folder_before_the_sto
 
     def checked(real):
         def move(old, new):
-            assert {path.stat().st_ino for path in (Path(old), *Path(old).rglob("*")) if Path(old, ".hpckit") not in (path, *path.parents)} <= synced
+            assert {
+                path.stat().st_ino
+                for path in (Path(old), *Path(old).rglob("*"))
+                if Path(old, ".hpckit") not in (path, *path.parents)
+            } <= synced
             real(old, new)
 
         return move

@@ -39,21 +39,37 @@ def test_files_are_joined_along_time_in_natural_order():
 
 def test_each_file_may_pack_its_values_and_count_time_in_its_own_way():
     parts = []
-    for n, units in ((1, "days since 2020-01-02"), (2, "hours since 2020-01-03 00:00:00"), (3, "minutes since 1999-12-31T12:00")):
+    for n, units in (
+        (1, "days since 2020-01-02"),
+        (2, "hours since 2020-01-03 00:00:00"),
+        (3, "minutes since 1999-12-31T12:00"),
+    ):
         data = day(n)
         data["t"][0, n - 1] = np.nan
-        parts.append(write(data, f"{n}.nc", units=units, t={"dtype": "i2", "scale_factor": n / 99, "add_offset": float(n), "_FillValue": -30000 - n}))
+        parts.append(
+            write(
+                data,
+                f"{n}.nc",
+                units=units,
+                t={"dtype": "i2", "scale_factor": n / 99, "add_offset": float(n), "_FillValue": -30000 - n},
+            )
+        )
     xr.testing.assert_identical(loaded(hpckit.stage("?.nc", "a.zarr")), joined(parts))
 
 
 def test_time_in_a_calendar_of_a_model():
     for n, units in enumerate(("days since 2000-02-28", "days since 2000-03-01", "days since 2001-02-28")):
-        xr.Dataset(coords={"time": ("time", [0], {"units": units, "calendar": "noleap"})}).to_netcdf(f"{n}.nc", engine="scipy")
+        xr.Dataset(coords={"time": ("time", [0], {"units": units, "calendar": "noleap"})}).to_netcdf(
+            f"{n}.nc", engine="scipy"
+        )
     assert list(values(hpckit.stage("*.nc", "a.zarr"), "time")) == [0, 1, 365]
 
 
 def test_a_new_dimension_stacks_the_files():
-    parts = [write(day(1) + xr.Dataset({"t": n, "height": n, "edges": np.timedelta64(0, "ns")}), f"m{n}.nc") for n in range(3)]
+    parts = [
+        write(day(1) + xr.Dataset({"t": n, "height": n, "edges": np.timedelta64(0, "ns")}), f"m{n}.nc")
+        for n in range(3)
+    ]
     stored = loaded(hpckit.stage("m*.nc", "a.zarr", join="member", variables=["t"]))
     xr.testing.assert_equal(stored["t"], xr.concat([part["t"] for part in parts], "member"))
 
@@ -66,7 +82,9 @@ def test_bare_arrays_are_stacked_or_joined_along_an_axis():
     np.testing.assert_array_equal(values(hpckit.stage("z*.tif", "a.zarr", chunks=(5, 2, 6))), stack)
     np.testing.assert_array_equal(values(hpckit.stage("z*.npy", "b.zarr", join="dim_1")), np.hstack(stack))
     saved(stack[0, :4], "z12.npy")
-    with pytest.raises(hpckit.InputError, match=r"(?s)z12\.npy: its data has the shape \{'dim_0': 4, 'dim_1': 6\}.*`join`"):
+    with pytest.raises(
+        hpckit.InputError, match=r"(?s)z12\.npy: its data has the shape \{'dim_0': 4, 'dim_1': 6\}.*`join`"
+    ):
         hpckit.stage("z*.npy", "c.zarr")
 
 

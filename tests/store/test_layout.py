@@ -66,10 +66,15 @@ def test_a_terabyte_is_read_only_a_few_times_in_little_memory(grain, access):
 
 
 @settings(max_examples=25)
-@given(axes=st.lists(st.tuples(*[st.integers(1, n) for n in (20, 20, 6, 3)]), min_size=2, max_size=3), room=st.integers(2000, 20000))
+@given(
+    axes=st.lists(st.tuples(*[st.integers(1, n) for n in (20, 20, 6, 3)]), min_size=2, max_size=3),
+    room=st.integers(2000, 20000),
+)
 def test_any_chunks_become_any_others_in_any_memory(tmp_path_factory, axes, room):
     folder = tmp_path_factory.mktemp("rechunk")
-    shape, grain, chunks, shards = zip(*((n, max(g, n // 4), max(c, n // 6), max(c, n // 6) * s) for n, g, c, s in axes), strict=True)
+    shape, grain, chunks, shards = zip(
+        *((n, max(g, n // 4), max(c, n // 6), max(c, n // 6) * s) for n, g, c, s in axes), strict=True
+    )
     array = noise(*shape)
     zarr.create_array(folder / "in.zarr", data=array, chunks=grain)
     with pytest.MonkeyPatch.context() as patch:
@@ -84,7 +89,12 @@ def planes():
     """32 MiB in chunks of one plane, and the options that turn it into series with 6 MiB to spare."""
     array = noise(128, 256, 256)
     zarr.create_array("in.zarr", data=array, chunks=(1, 256, 256), compressors=None)
-    return array, {"chunks": (128, 16, 16), "shards": (128, 32, 256), "memory": f"{plan.BASE_MEMORY // MIB + 6}M", "threads": 1}
+    return array, {
+        "chunks": (128, 16, 16),
+        "shards": (128, 32, 256),
+        "memory": f"{plan.BASE_MEMORY // MIB + 6}M",
+        "threads": 1,
+    }
 
 
 def test_two_passes_keep_within_the_memory_and_give_the_same_bytes_as_one(planes):
@@ -102,7 +112,9 @@ def test_two_passes_keep_within_the_memory_and_give_the_same_bytes_as_one(planes
     assert planned["bytes"] == pytest.approx(sum(file.stat().st_size for file in store.rglob("*")), rel=0.05)
     roomy = options | {"memory": "1G"}
     assert hpckit.plan_stage("in.zarr", "one.zarr", **roomy)["arrays"]["data"]["passes"] == 1
-    assert (hpckit.stage("in.zarr", "one.zarr", **roomy) / "hpckit-manifest.json").read_text() == (store / "hpckit-manifest.json").read_text()
+    assert (hpckit.stage("in.zarr", "one.zarr", **roomy) / "hpckit-manifest.json").read_text() == (
+        store / "hpckit-manifest.json"
+    ).read_text()
 
 
 @pytest.mark.parametrize("fraction", [0.2, 0.7])
@@ -129,5 +141,8 @@ def test_a_dry_run_and_bad_flags_from_the_command_line(local):
     shown = local.hpckit("stage", "a.npy", "a.zarr", "--dry-run", "--access", "series", "--shards", "40,32,64").stdout
     assert "data   float32  40,64,64  40,32,64  40,32,64  2      1" in shown and "peak memory" in shown
     assert [file.name for file in Path(local.dir).iterdir()] == ["a.npy"]
-    assert "--access: 'serie' is not one of" in local.hpckit("stage", "a.npy", "a.zarr", "--access", "serie", check=2).stderr
+    assert (
+        "--access: 'serie' is not one of"
+        in local.hpckit("stage", "a.npy", "a.zarr", "--access", "serie", check=2).stderr
+    )
     assert "Quote the pattern" in local.hpckit("stage", "a.npy", "b.npy", "a.zarr", check=2).stderr

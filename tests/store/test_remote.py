@@ -21,7 +21,9 @@ DATA = xr.Dataset({"data": (("time", "y", "x"), ARRAY)})
 WRITERS = {
     "a.npy": lambda name: saved(ARRAY, name),
     "classic.nc": lambda name: DATA.to_netcdf(name, engine="scipy", unlimited_dims=["time"]),
-    "gzip.nc": lambda name: DATA.to_netcdf(name, engine="h5netcdf", encoding={"data": {"zlib": True, "chunksizes": (2, 200, 200)}}),
+    "gzip.nc": lambda name: DATA.to_netcdf(
+        name, engine="h5netcdf", encoding={"data": {"zlib": True, "chunksizes": (2, 200, 200)}}
+    ),
     "lzf.nc": lambda name: DATA.to_netcdf(name, engine="h5netcdf", encoding={"data": {"compression": "lzf"}}),
     "a.tif": lambda name: tifffile.imwrite(name, ARRAY, compression="zlib"),
     "ours.zarr": lambda name: hpckit.write_store(DATA, name, shards=(2, 200, 200)),
@@ -132,7 +134,9 @@ def test_a_store_on_s3_is_whole_or_says_that_it_is_not(s3, local, monkeypatch):
     incomplete, resumed, exists, damage, kept, replaced, no_bucket, gone = local.python(S3_LIFE)
     assert "incomplete" in incomplete and resumed == "s3://bucket/life.zarr" and "--overwrite" in exists
     assert (damage, kept) == ("[]", "[0 1 2 3 4 5 6 7]")
-    assert replaced == [f"bucket/life.zarr/{key}" for key in ("hpckit-manifest.json", "v/c/0", "v/zarr.json", "zarr.json")]
+    assert replaced == [
+        f"bucket/life.zarr/{key}" for key in ("hpckit-manifest.json", "v/c/0", "v/zarr.json", "zarr.json")
+    ]
     assert "bucket does not exist" in no_bucket and "nothing at this URL" in gone
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "access is refused" in local.hpckit("verify", "s3://bucket/life.zarr", check=2).stderr
@@ -167,7 +171,11 @@ def test_an_export_replaces_nothing_unasked_and_keeps_the_files_of_others(far):
     for name in ("frames/1.png", "notes.json"):
         Path(name).write_text(json.dumps(name))
     hpckit.export("notes.json", f"{far}/")
-    for source, target, words in (("notes.json", f"{far}/", "--overwrite"), ("frames", far, "--overwrite"), ("notes.json", far, "is a folder")):
+    for source, target, words in (
+        ("notes.json", f"{far}/", "--overwrite"),
+        ("frames", far, "--overwrite"),
+        ("notes.json", far, "is a folder"),
+    ):
         with pytest.raises(hpckit.InputError, match=words):
             hpckit.export(source, target)
     with pytest.raises(hpckit.InputError, match="not a Zarr store"):

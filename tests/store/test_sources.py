@@ -41,18 +41,27 @@ def test_a_raw_file(content, options):
 
 def test_the_published_raw_section(shared):
     store = hpckit.stage(shared / "data/vp_marmousi_bi", "a.zarr", shape=(1601, 401), dtype="float32")
-    np.testing.assert_array_equal(loaded(store)["data"], np.fromfile(shared / "data/vp_marmousi_bi", "<f4").reshape(1601, 401))
+    np.testing.assert_array_equal(
+        loaded(store)["data"], np.fromfile(shared / "data/vp_marmousi_bi", "<f4").reshape(1601, 401)
+    )
 
 
 @settings(max_examples=150)
-@given(data=st.data(), shape=st.lists(st.integers(1, 6), max_size=4), fortran=st.booleans(), gap=st.sampled_from([0, 4, 40000]))
+@given(
+    data=st.data(),
+    shape=st.lists(st.integers(1, 6), max_size=4),
+    fortran=st.booleans(),
+    gap=st.sampled_from([0, 4, 40000]),
+)
 def test_any_region_of_a_plain_array_is_read(tmp_path_factory, data, shape, fortran, gap):
-    array, file = noise(*shape, dtype=">i4"), tmp_path_factory.getbasetemp() / "strided"
+    array, file = np.asarray(noise(*shape), ">i4"), tmp_path_factory.getbasetemp() / "strided"
     stored = array.T if fortran else array
     planes = [plane.astype(">i4").tobytes() for plane in stored] if len(shape) > 1 else [stored.tobytes()]
     file.write_bytes(b"abc" + bytes(gap).join(planes))
     stride = len(planes[0]) + gap if len(shape) > 1 else None
-    variable = strided_variable("a", find_file(str(file)), 3, tuple(shape), np.dtype(">i4"), fortran=fortran, first_stride=stride)
+    variable = strided_variable(
+        "a", find_file(str(file)), 3, tuple(shape), np.dtype(">i4"), fortran=fortran, first_stride=stride
+    )
     starts = [data.draw(st.integers(0, n - 1)) for n in shape]
     region = tuple(slice(a, data.draw(st.integers(a + 1, n))) for a, n in zip(starts, shape, strict=True))
     np.testing.assert_array_equal(variable.read(region), array[region])
@@ -94,7 +103,13 @@ def test_hdf5_that_netcdf_cannot_describe():
         file.create_virtual_dataset("virtual", layout)
         file.attrs.update(nothing=h5py.Empty("f"), reference=file["x"].ref, phase=1j)
     stored = loaded(hpckit.stage("a.h5", "a.zarr"))
-    for name, expected in {"half": CUBE[0], "linked": CUBE, "virtual": CUBE, "words": ["a", "é"], "flags": [True, False]}.items():
+    for name, expected in {
+        "half": CUBE[0],
+        "linked": CUBE,
+        "virtual": CUBE,
+        "words": ["a", "é"],
+        "flags": [True, False],
+    }.items():
         np.testing.assert_array_equal(stored[name], expected)
     with h5py.File("a.h5", "a") as file:
         del file["linked"]
@@ -104,7 +119,9 @@ def test_hdf5_that_netcdf_cannot_describe():
 
 
 def test_netcdf_groups_and_a_variable_shorter_than_its_dimension():
-    tree = xr.DataTree.from_dict({"/": dataset(), "/sub/deep": xr.Dataset({"v": (("time", "k"), noise(4, 2))}, attrs={"n": 3})})
+    tree = xr.DataTree.from_dict(
+        {"/": dataset(), "/sub/deep": xr.Dataset({"v": (("time", "k"), noise(4, 2))}, attrs={"n": 3})}
+    )
     tree.to_netcdf("a.nc", engine="h5netcdf", encoding={"/": {"holes": {"zlib": True, **ENCODING["holes"]}}})
     with h5netcdf.File("a.nc", "a") as file:
         group = file.create_group("log")
@@ -184,7 +201,11 @@ def test_xarray_reads_the_same_from_its_own_store_and_from_the_copy(version):
     xr.testing.assert_identical(loaded(hpckit.stage("in.zarr", "a.zarr")), loaded("in.zarr"))
 
 
-@pytest.mark.parametrize("array", [CUBE, np.float64(2), np.zeros((5, 3), "i2"), np.array([True]), noise(9, dtype="c8")], ids=str.split("f4 scalar zeros bool complex"))
+@pytest.mark.parametrize(
+    "array",
+    [CUBE, np.float64(2), np.zeros((5, 3), "i2"), np.array([True]), noise(9, dtype="c8")],
+    ids=str.split("f4 scalar zeros bool complex"),
+)
 def test_tensorstore_reads_the_store(array):
     store = hpckit.stage(saved(array), "a.zarr", chunks=(2,) * array.ndim)
     opened = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{store}/data"}).result()
@@ -217,7 +238,11 @@ def _table():
         (lambda: Path("bad").write_bytes(gzip.compress(b"x")), {}, "compressed as a whole"),
         (lambda: Path("bad").write_text("\n<!DOCTYPE html>"), {}, "web page"),
         (lambda: CUBE.tofile("bad"), {}, "--shape and --dtype"),
-        (lambda: CUBE.tofile("bad"), {"shape": (8, 9, 11), "dtype": "f4"}, "(?s)needs 3,168 bytes, and the file has 2,772.*7,9,11 would fit"),
+        (
+            lambda: CUBE.tofile("bad"),
+            {"shape": (8, 9, 11), "dtype": "f4"},
+            "(?s)needs 3,168 bytes, and the file has 2,772.*7,9,11 would fit",
+        ),
         (lambda: CUBE.tofile("bad"), {"shape": (-1, 10), "dtype": "f4"}, "a multiple of 40 bytes"),
         (lambda: CUBE.tofile("bad"), {"shape": (7, 9, 11)}, "whose dtype is not given"),
         (lambda: CUBE.tofile("bad"), {"shape": (693,), "dtype": "float"}, "a type with its width"),

@@ -31,7 +31,11 @@ def test_dask_blocks_of_any_shape_lose_nothing(blocks):
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_xarray_reads_back_what_it_would_from_its_own_store(chunked):
-    data = dataset().assign(mask=("y", [True, False, True]), empty=(("none", "y"), np.ones((0, 3)))).assign_coords(lat=("y", [1, 2, 3]))
+    data = (
+        dataset()
+        .assign(mask=("y", [True, False, True]), empty=(("none", "y"), np.ones((0, 3))))
+        .assign_coords(lat=("y", [1, 2, 3]))
+    )
     for name, encoding in ENCODING.items():
         data[name].encoding = dict(encoding)
     data.to_zarr("own.zarr", consolidated=False)
@@ -40,8 +44,12 @@ def test_xarray_reads_back_what_it_would_from_its_own_store(chunked):
 
 
 def test_trees_single_arrays_and_dicts():
-    tree = xr.DataTree.from_dict({"/": dataset(), "/a/b": xr.Dataset({"v": ("time", da.arange(4, chunks=3))}, attrs={"n": 1})})
-    xr.testing.assert_identical(xr.open_datatree(hpckit.write_store(tree, "a.zarr"), engine="zarr").load(), tree.compute())
+    tree = xr.DataTree.from_dict(
+        {"/": dataset(), "/a/b": xr.Dataset({"v": ("time", da.arange(4, chunks=3))}, attrs={"n": 1})}
+    )
+    xr.testing.assert_identical(
+        xr.open_datatree(hpckit.write_store(tree, "a.zarr"), engine="zarr").load(), tree.compute()
+    )
     assert loaded(hpckit.write_store(xr.DataArray(FIELD), "b.zarr"))["data"].shape == FIELD.shape
     assert loaded(hpckit.write_store({"u": FIELD, "v": da.ones(3).sum()}, "c.zarr"))["v"] == 3
 
@@ -72,7 +80,10 @@ def test_a_failed_computation_leaves_the_old_store():
 
 
 def simulation(shards=(4, 8, 6), path="a.zarr"):
-    arrays = [hpckit.ArraySpec("p", (0, 16, 6), F4, ("time", "y", "x"), shards=shards), hpckit.ArraySpec("time", (0,), F4, ("time",))]
+    arrays = [
+        hpckit.ArraySpec("p", (0, 16, 6), F4, ("time", "y", "x"), shards=shards),
+        hpckit.ArraySpec("time", (0,), F4, ("time",)),
+    ]
     return hpckit.RegionWriter(path, arrays, {"": {"title": "run"}})
 
 
@@ -107,7 +118,10 @@ def test_any_regions_that_cover_an_array_give_that_array(tmp_path_factory, cuts,
     spec = hpckit.ArraySpec("p", FIELD.shape, F4, chunks=(chunk,) * 3, shards=(2 * chunk,) * 3)
     writer = hpckit.RegionWriter(tmp_path_factory.mktemp("regions") / "a.zarr", [spec])
     writer.begin()
-    spans = [itertools.starmap(slice, itertools.pairwise([0, *sorted(own), n])) for own, n in zip(cuts, FIELD.shape, strict=True)]
+    spans = [
+        itertools.starmap(slice, itertools.pairwise([0, *sorted(own), n]))
+        for own, n in zip(cuts, FIELD.shape, strict=True)
+    ]
     for region in itertools.product(*spans):
         writer.write("p", FIELD[region], [part.start for part in region])
     np.testing.assert_array_equal(values(writer.publish(), "p"), FIELD)
@@ -159,7 +173,9 @@ def test_a_simulation_goes_on_from_its_checkpoint():
 
 
 def test_a_region_writer_refuses_what_does_not_fit():
-    writer = hpckit.RegionWriter("a.zarr", [hpckit.ArraySpec("n", (4,), np.dtype("u1")), hpckit.ArraySpec("one", (), F4)])
+    writer = hpckit.RegionWriter(
+        "a.zarr", [hpckit.ArraySpec("n", (4,), np.dtype("u1")), hpckit.ArraySpec("one", (), F4)]
+    )
     with pytest.raises(hpckit.StoreError, match="Call `begin`"):
         writer.write("n", [1])
     writer.begin()

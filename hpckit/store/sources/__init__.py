@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpckit.model.errors import InputError
-from hpckit.model.params import is_url
 from hpckit.model.secrets import redact
 from hpckit.store import durable
 from hpckit.store.locations import expand, is_web, reading
-from hpckit.store.manifest import digest
+from hpckit.store.manifest import ROOT_DOCUMENTS, digest
 from hpckit.store.options import Options
 from hpckit.store.parallel import in_order
 from hpckit.store.sources.base import Dataset, select
@@ -99,15 +98,14 @@ def _stamp(members: Sequence[str]) -> str:
 
 def _find(location: str) -> File | None:
     """None for a store. A web server cannot say that something is a folder."""
-    if is_web(location) and re.search(r"(\.zarr/?|/)$", location.partition("?")[0]):
-        return None
+    if is_web(location) and not re.search(r"\.(npy|nc4?|h5|hdf5?|tiff?)$|\?", location):
+        with contextlib.suppress(InputError):  # some servers refuse, where others would find nothing
+            if any((read_member(location, name) or b"").lstrip().startswith(b"{") for name in ROOT_DOCUMENTS):
+                return None
     try:
         return find_file(location)
     except FileNotFoundError:
-        if not is_url(location):
-            require_whole(location)
-        elif is_web(location) and any(read_member(location, name) for name in ("zarr.json", ".zmetadata")):
-            return None
+        require_whole(location)  # it may be a store that is not finished
         raise
 
 

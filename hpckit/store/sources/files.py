@@ -24,7 +24,7 @@ from hpckit.store.locations import filesystem_of, is_web, request, version_of
 #: Fills a buffer from an offset.
 Fill = Callable[[int, memoryview], None]
 
-_REQUEST = 16 * MIB
+_REQUEST = 8 * MIB
 _PAGE = MIB // 4
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError, require
-from hpckit.store.layout import Index, Region, Shape, extent, grid_of, overlap, within
+from hpckit.store.layout import Index, Region, Shape, blocks_under, extent, grid_of, overlap, within
 from hpckit.store.sources.base import Dataset, Variable, gather, own_dims
 from hpckit.store.sources.files import File, Fill
 from hpckit.store.sources.strided import strided_variable
@@ -120,7 +120,7 @@ def _variable(
     filters = tuple(settings.get_filter(number)[0] for number in range(settings.get_nfilters()))
     if direct and array.chunks and {*filters} <= {_DEFLATE, _SHUFFLE} and hasattr(array.id, "chunk_iter"):
         read = _Chunks(file, key, dtype, array.chunks, filters, array.fillvalue)
-        return Variable(name, shape, dtype, dims, attrs, array.chunks, read=read)
+        return Variable(name, shape, dtype, dims, attrs, array.chunks, read=read, copies=2 if file.filesystem else 1)
     return Variable(name, shape, dtype, dims, attrs, array.chunks, read=_Library(file, key), seek=file.seek, copies=2)
 
 
@@ -165,8 +165,27 @@ class _Chunks:
     def __call__(self, region: Region) -> NDArray[Any]:
         with _LIBRARY:
             places = _places(self.file, self.key)
-        with self.file.opened() as fill:
+        with self.file.opened() as direct:
+            fill = self._prefetched(direct, places, region) if self.file.filesystem else direct
             return gather(region, self.chunks, self.dtype, lambda index: self._chunk(fill, places, index))
+
+    def _prefetched(self, fill: Fill, places: NDArray[Any], region: Region) -> Fill:
+        """Chunks that lie close together are fetched as one range, since each request takes a round trip."""
+        spans = [
+            (offset, size)
+            for offset, size, _ in (places[i].tolist() for i in blocks_under(region, self.chunks))
+            if size
+        ]
+        first = min((offset for offset, _ in spans), default=0)
+        length = max((offset + size for offset, size in spans), default=0) - first
+        if len(spans) < 2 or length > max(math.prod(extent(region)) * self.dtype.itemsize, self.file.seek):
+            return fill
+        fill(first, held := memoryview(bytearray(length)))
+
+        def from_held(offset: int, into: memoryview) -> None:
+            into[:] = held[offset - first : offset - first + len(into)]
+
+        return from_held
 
     def _chunk(self, fill: Fill, places: NDArray[Any], index: Index) -> Any:
         import deflate

@@ -34,13 +34,13 @@ def read_zarr(location: str) -> Dataset:
     if not is_url(location):
         return _read(location, location, None)
     import zarr
+    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
     filesystem, path = filesystem_of(location)
     if is_web(location) and "?" in location:
         raise InputError("a store's URL cannot have a query", "Use the storage's own protocol, such as s3://.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the filesystem is shared with callers that do not use asyncio
-        store = zarr.storage.FsspecStore.from_mapper(filesystem.get_mapper(path), read_only=True)
+    # zarr has an event loop of its own, on which this filesystem's connections cannot be used.
+    store = zarr.storage.FsspecStore(AsyncFileSystemWrapper(filesystem, asynchronous=True), read_only=True, path=path)
     return request(filesystem, lambda: _read(location, store, filesystem))
 
 
