@@ -18,7 +18,7 @@ from hpckit.store.progress import Meter, Progress
 _LOG_INTERVAL = 30
 
 threads_option = click.option(
-    "--threads", type=click.IntRange(1), help="Files to work on at once; by default up to 4, or a job's CPUs."
+    "--threads", type=click.IntRange(1), help="Files to work on at once; by default up to 4, or 16 in a job."
 )
 
 

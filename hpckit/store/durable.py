@@ -50,7 +50,7 @@ def write_unsynced(folder: Path, key: str, pieces: Iterable[bytes]) -> Unsynced:
         for piece in pieces:
             checksum.update(piece)
             size += file.write(piece)
-            if size - sent >= _WRITE_BEHIND:
+            if size - sent >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
                 # This sets the disk going while the rest is encoded, and leaves little for the sync to wait for.
                 os.posix_fadvise(file.fileno(), sent, size - sent, os.POSIX_FADV_DONTNEED)
                 sent = size

@@ -172,18 +172,19 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
         remote.mark(target, identity, is_store)
 
     def put(key: str) -> int:
-        if (kept or {}).get(key) != local[key].st_size:
-            if manifest and key in manifest.files and (problem := problem_of(folder / key, manifest.files[key])):
-                raise StoreError(f"{key} is {problem}", "Mend it with `hpckit verify --repair`.", str(folder))
-            remote.put(folder / key, f"{target}/{key}")
+        if manifest and key in manifest.files and (problem := problem_of(folder / key, manifest.files[key])):
+            raise StoreError(f"{key} is {problem}", "Mend it with `hpckit verify --repair`.", str(folder))
+        remote.put(folder / key, f"{target}/{key}")
         return local[key].st_size
 
-    done, total, ordered = 0, sum(status.st_size for status in local.values()), rounds(local)
-    for size in (size for keys in ordered for size in each(put, keys, remote.threads)):
+    due = {key for key, status in local.items() if (kept or {}).get(key) != status.st_size}
+    total = sum(status.st_size for status in local.values())
+    progress(done := total - sum(local[key].st_size for key in due), total)
+    for size in (size for keys in rounds(due) for size in each(put, keys, remote.threads)):
         progress(done := done + size, total)
     if target == side and not (remote.is_local and is_store):
         remote.clear(target := root, is_store, {})
-        for keys in ordered:
+        for keys in rounds(local):
             list(each(lambda key: remote.move(f"{side}/{key}", f"{root}/{key}"), keys, remote.threads))
     if remote.is_local:
         list(each(durable.sync_folder, durable.folders_of(Path(target), local), remote.threads))

@@ -127,9 +127,11 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, str):  # h5netcdf takes netCDF's text for ASCII, and escapes the bytes of any other letter
+        value = value.encode(errors="surrogateescape")
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return value if isinstance(value, int | float | None) else str(value)
 
 
 def _finite(value: Any) -> Any:

@@ -15,11 +15,13 @@ R = TypeVar("R")
 
 #: More threads than this would be rude on a login node.
 _DEFAULT_THREADS = 4
+#: In a job, whose memory may not grow with its CPUs.
+_JOB_THREADS = 16
 
 
 def default_threads() -> int:
-    cpus = len(os.sched_getaffinity(0))
-    return cpus if "SLURM_JOB_ID" in os.environ else min(_DEFAULT_THREADS, cpus)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, _JOB_THREADS if "SLURM_JOB_ID" in os.environ else _DEFAULT_THREADS)
 
 
 def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R]:

@@ -59,7 +59,8 @@ class StagePlan:
         if (self.options.stripe_count or self.options.stripe_size) and not self.striping:
             notes.append(f"striping is left alone, because the filesystem is {self.filesystem.kind} and not Lustre")
         if self.writer.journal.resumable():
-            notes.append(f"going on from {plural(len(self.written), 'shard')} of an earlier attempt")
+            kept = f"{plural(len(self.written), 'shard')} of " if self.written else ""
+            notes.append(f"going on from {kept}an earlier attempt")
         elif self.writer.draft.exists():
             notes.append("starting afresh, because the source or the layout changed since the earlier attempt")
         return notes

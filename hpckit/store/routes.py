@@ -23,6 +23,9 @@ _SECOND_PASS = 1.5
 #: Rather than read the source more often than this, fewer threads are used, with more memory each.
 _MOST_READINGS = 8
 
+#: The allocator keeps some of what was freed.
+_SLACK = 1.25
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -82,7 +85,7 @@ def _pass(variable: Variable, spec: ArraySpec, tile: Shape) -> Pass:
     # A block of the source is held as it is stored, decoded, and unshuffled.
     source = 3 * math.prod(variable.grain) * size if variable.grain else min(8 * MIB, spec.nbytes)
     source += 6 * variable.seek  # a remote answer is held as it arrives, and joined
-    return Pass(spec, tile, held + source + _writing(spec), _readings(variable, spec, tile))
+    return Pass(spec, tile, round(held * _SLACK) + source + _writing(spec), _readings(variable, spec, tile))
 
 
 def _writing(spec: ArraySpec) -> int:

@@ -116,7 +116,8 @@ def attempt(call, *args, **options):
     except (hpckit.HpckitError, KeyboardInterrupt) as error:
         return f"refused: {error}"
 def stop(done, total):
-    raise KeyboardInterrupt
+    if done:
+        raise KeyboardInterrupt
 url = "s3://bucket/life.zarr"
 old, new = hpckit.write_store(np.arange(8), "old.zarr", shards=[2]), hpckit.write_store({"v": np.arange(3)}, "new.zarr")
 attempt(hpckit.export, old, url, progress=stop)

@@ -131,9 +131,11 @@ def test_netcdf_groups_and_a_variable_shorter_than_its_dimension():
         group.resize_dimension("step", 3)
         group["long"][:], group["short"][:2] = [1, 2, 3], [1, 2]
     with h5py.File("a.nc", "a") as file:
+        file["log"].attrs["by"] = np.bytes_("Zoë".encode())  # as the netCDF library writes text
         file["log/short"].resize((2,))
     with xr.open_datatree("a.nc", engine="h5netcdf") as source:
         stored = xr.open_datatree(hpckit.stage("a.nc", "a.zarr"), engine="zarr")
+        source["log"].attrs["by"] = "Zoë"
         xr.testing.assert_identical(stored.load(), source.load())
     assert np.isnan(stored["log/short"][2])
     assert set(zarr.open(hpckit.stage("a.nc", "b.zarr", variables="sub/deep/v")).array_keys()) == {"time"}
@@ -224,6 +226,11 @@ def _netcdf(engine, spoil, **encoding):
     spoil("bad")
 
 
+def _unknown_filter():
+    with h5py.File("bad", "w") as file:
+        file.create_dataset("v", (4,), "f4", chunks=(2,), compression=400, allow_unknown_filter=True)
+
+
 def _table():
     with h5py.File("bad", "w") as file:
         file["table"], file["fine"] = np.zeros(2, "i4,f4"), [1]
@@ -246,6 +253,7 @@ def _table():
         (lambda: CUBE.tofile("bad"), {"shape": (-1, 10), "dtype": "f4"}, "a multiple of 40 bytes"),
         (lambda: CUBE.tofile("bad"), {"shape": (7, 9, 11)}, "whose dtype is not given"),
         (lambda: CUBE.tofile("bad"), {"shape": (693,), "dtype": "float"}, "a type with its width"),
+        (_unknown_filter, {}, "(?s)v is compressed with the filter 400.*hdf5plugin"),
         (_table, {}, "(?s)table has the type.*--variable"),
         (lambda: os.mkdir("bad"), {}, "not a Zarr store"),
         (lambda: os.mkfifo("bad"), {}, "a pipe or a device"),

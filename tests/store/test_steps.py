@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +94,8 @@ def test_two_passes_are_spread_over_workers():
     ]
 
 
-def test_a_stage_step_that_was_killed_goes_on(local, web):
+@pytest.mark.parametrize("how", ["killed", "warned of its time limit"])
+def test_a_stage_step_that_is_stopped_goes_on(local, web, how):
     array = noise(6, 1024, 1024)
     local.write("flow.yaml", f"steps: {{a: {{stage: '{web.url}/{saved(array)}', args: {{shards: [1, 1024, 1024]}}}}}}")
     web.most = array.nbytes // 2
@@ -101,10 +103,17 @@ def test_a_stage_step_that_was_killed_goes_on(local, web):
         draft = until(lambda: next(Path(local.dir).rglob("store.zarr.partial"), None), "the draft")
         until(lambda: len(shard_files(draft)) == 2, "two shards")
         before = shard_files(draft)
-        os.kill(json.loads((draft / ".hpckit/draft.json").read_text())["owner"][1], 9)
+        pid = json.loads((draft / ".hpckit/draft.json").read_text())["owner"][1]
+        if how == "killed":
+            os.kill(pid, 9)
+        else:
+            next(Path(local.dir).rglob("*.started")).with_suffix(".stop").touch()
+            until(lambda: time.time() > os.path.getmtime(next(Path(local.dir).rglob("*.stop"))) + 0.5, "its next look")
         web.most = None
-    store = only(local.finish(None, "--retry"), "a")["outputs"]["store"]
-    assert before.items() <= shard_files(store).items() and "going on from 2 shards" in local.hpckit("logs").stdout
+    task = only(local.finish(None, "--retry") if how == "killed" else local.json("status"), "a")
+    store = task["outputs"]["store"]
+    assert (task["state"], task["attempts"]) == ("succeeded", 2)
+    assert before.items() <= shard_files(store).items() and "going on from" in local.hpckit("logs").stdout
     np.testing.assert_array_equal(values(store), array)
 
 

@@ -25,6 +25,7 @@ from hpckit.store.sources.files import File, Fill
 from hpckit.store.sources.strided import strided_variable
 
 _DEFLATE, _SHUFFLE = 1, 2
+_FEW_CHUNKS = 32
 _OWN_ATTRIBUTES = ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST")
 #: The library calls back into Python to read a remote file, and two threads in it at once can deadlock.
 _LIBRARY = threading.RLock()
@@ -116,12 +117,29 @@ def _variable(
     direct = direct and array.file == root and not root.userblock_size
     if direct and not array.chunks and (offset := array.id.get_offset()) is not None:
         return strided_variable(name, file, offset, shape, dtype, dims, attrs)
-    settings = array.id.get_create_plist()
-    filters = tuple(settings.get_filter(number)[0] for number in range(settings.get_nfilters()))
+    filters = tuple(code for code, _ in _filters(array))
     if direct and array.chunks and {*filters} <= {_DEFLATE, _SHUFFLE} and hasattr(array.id, "chunk_iter"):
-        read = _Chunks(file, key, dtype, array.chunks, filters, array.fillvalue)
+        places = _places(array) if math.prod(grid_of(shape, array.chunks)) <= _FEW_CHUNKS else None
+        read = _Chunks(file, key, dtype, array.chunks, filters, array.fillvalue, places)
         return Variable(name, shape, dtype, dims, attrs, array.chunks, read=read, copies=2 if file.filesystem else 1)
     return Variable(name, shape, dtype, dims, attrs, array.chunks, read=_Library(file, key), seek=file.seek, copies=2)
+
+
+def _filters(array: Any) -> list[tuple[int, str]]:
+    settings = array.id.get_create_plist()
+    found = map(settings.get_filter, range(settings.get_nfilters()))
+    return [(code, name.decode(errors="replace").partition(";")[0]) for code, _, _, name in found]
+
+
+def _check_filters(array: Any) -> None:
+    available = require("h5py", "netcdf").h5z.filter_avail
+    for code, name in _filters(array):
+        if not available(code):
+            with contextlib.suppress(ImportError):
+                import hdf5plugin  # noqa: F401 (importing it adds filters such as Zstandard and Blosc)
+        if not available(code):
+            cause = f"{array.name.lstrip('/')} is compressed with {name or f'the filter {code}'}, which h5py lacks"
+            raise InputError(cause, "Install the usual filters: pip install hdf5plugin")
 
 
 def _check_sources(name: str, array: Any) -> None:
@@ -137,10 +155,8 @@ class _Library:
     key: str
 
     def __call__(self, region: Region) -> NDArray[Any]:
-        with contextlib.suppress(ImportError):
-            import hdf5plugin  # noqa: F401 (importing it adds filters such as Zstandard and Blosc)
         with _opened(self.file) as root:
-            array = root[self.key]
+            _check_filters(array := root[self.key])
             is_text = array.dtype.kind == "O"
             held = overlap(region, tuple(slice(0, n) for n in array.shape))
             source = array.asstr(errors="replace") if is_text else array
@@ -161,10 +177,13 @@ class _Chunks:
     chunks: Shape
     filters: tuple[int, ...]
     fill: Any
+    #: None where there are too many to read before they are needed, or to send to workers.
+    places: NDArray[Any] | None
 
     def __call__(self, region: Region) -> NDArray[Any]:
-        with _LIBRARY:
-            places = _places(self.file, self.key)
+        if (places := self.places) is None:
+            with _LIBRARY:
+                places = _read_places(self.file, self.key)
         with self.file.opened() as direct:
             fill = self._prefetched(direct, places, region) if self.file.filesystem else direct
             return gather(region, self.chunks, self.dtype, lambda index: self._chunk(fill, places, index))
@@ -209,18 +228,21 @@ class _Chunks:
 
 
 @lru_cache(16)
-def _places(file: File, key: str) -> NDArray[Any]:
-    """Each chunk's offset, size and skipped filters. A chunk that was never written has the size 0."""
+def _read_places(file: File, key: str) -> NDArray[Any]:
     with _opened(file) as root:
-        array = root[key]
-        chunks = array.chunks
-        places = np.zeros((*grid_of(array.shape, chunks), 3), np.int64)
+        return _places(root[key])
 
-        def note(chunk: Any) -> None:
-            index = tuple(start // n for start, n in zip(chunk.chunk_offset, chunks, strict=True))
-            places[index] = chunk.byte_offset, chunk.size, chunk.filter_mask
 
-        array.id.chunk_iter(note)
+def _places(array: Any) -> NDArray[Any]:
+    """Each chunk's offset, size and skipped filters. A chunk that was never written has the size 0."""
+    chunks = array.chunks
+    places = np.zeros((*grid_of(array.shape, chunks), 3), np.int64)
+
+    def note(chunk: Any) -> None:
+        index = tuple(start // n for start, n in zip(chunk.chunk_offset, chunks, strict=True))
+        places[index] = chunk.byte_offset, chunk.size, chunk.filter_mask
+
+    array.id.chunk_iter(note)
     return places
 
 
