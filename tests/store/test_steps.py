@@ -107,8 +107,8 @@ def test_a_stage_step_that_is_stopped_goes_on(local, web, how):
         if how == "killed":
             os.kill(pid, 9)
         else:
-            next(Path(local.dir).rglob("*.started")).with_suffix(".stop").touch()
-            until(lambda: time.time() > os.path.getmtime(next(Path(local.dir).rglob("*.stop"))) + 0.5, "its next look")
+            (stop := next(Path(local.dir).rglob("0.started.json")).with_name("0.stop.json")).touch()
+            until(lambda: time.time() > stop.stat().st_mtime + 0.6, "the task's next look at the file to be due")
         web.most = None
     task = only(local.finish(None, "--retry") if how == "killed" else local.json("status"), "a")
     store = task["outputs"]["store"]
@@ -201,7 +201,7 @@ def test_transfers_over_the_network_go_to_the_partition_of_the_profile(mini):
         """,
     )
     planned = mini.python(
-        "import hpckit, json; print(json.dumps({d.step: d.pack.fit.shape.partition for d in hpckit.plan(hpckit.load('flow.yaml')).drafts}))"
+        "import hpckit, json; print(json.dumps({d.step: d.pack.fit.shape.partition for d in hpckit.plan(hpckit.load('flow.yaml')).jobs}))"
     )
     assert planned == {"near": "gpu", "far": "scavenger", "own": "gpu", "out": "scavenger"}
     mini.profile(transfer_partition="dtn")
