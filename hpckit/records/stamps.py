@@ -19,7 +19,7 @@ def stamp(location: str) -> str:
     if is_url(location) and not location.startswith("file://"):
         return location
     location = location.removeprefix("file://")
-    paths = [location] if os.path.exists(location) else sorted(glob.glob(location))
+    paths = [location] if os.path.exists(location) else sorted(glob.glob(location, recursive=True))
     if not paths:
         raise FileNotFoundError(location)
     digest = hashlib.sha256()

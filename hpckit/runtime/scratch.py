@@ -114,7 +114,7 @@ def _fetch(path: str) -> None:
             return
         draft = folder.with_suffix(".partial")
         shutil.rmtree(draft, ignore_errors=True)
-        matches = [Path(match) for match in ([path] if os.path.exists(path) else glob.glob(path))]
+        matches = [Path(match) for match in ([path] if os.path.exists(path) else glob.glob(path, recursive=True))]
         if not matches:
             raise FileNotFoundError(errno.ENOENT, "it is not there", path)
         pairs = [pair for match in matches for pair in _mirror(match, draft / match.relative_to(base))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -52,8 +53,14 @@ def verify(
 
 
 def require_whole(store: str | os.PathLike[str]) -> None:
-    """Refuse a store whose writer has not finished, or that lacks a file of its manifest. Anything else passes."""
+    """Refuse a store whose writer has not finished, or that lacks a file of its manifest. Anything else passes.
+
+    A pattern stands for all that it matches.
+    """
     location = resolve(store)
+    if not is_url(location) and glob.has_magic(location) and not os.path.lexists(location):
+        for match in filter(os.path.isdir, (*glob.glob(location, recursive=True), *glob.glob(f"{location}.partial"))):
+            require_whole(match)
     _refuse_unfinished(location)
     if (manifest := read_manifest(location)) and (damage := _damage(location, manifest, False, 8 * is_url(location))):
         more = f", and {len(damage) - 1} more" if len(damage) > 1 else ""

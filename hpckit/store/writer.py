@@ -158,8 +158,11 @@ def destination_path(destination: str | os.PathLike[str]) -> Path:
     if is_url(location := resolve(destination)):
         remedy = "Give a path, then copy the store to the URL with `hpckit export`."
         raise InputError("a store is written to a filesystem, not to a URL", remedy, redact(location))
-    path = Path(location)
-    if path.suffix == ".partial" or not path.name:
+    # A link often leads from a small filesystem to a large one, and the store belongs where it leads.
+    path = Path(os.path.realpath(location) if os.path.islink(location) else location)
+    if os.path.ismount(path):
+        raise InputError("this is a mount point, which cannot be replaced", "Give a name inside it.", location)
+    if path.suffix == ".partial":
         raise InputError("this cannot name a store", "Give a name that does not end in .partial.", location)
     return path
 

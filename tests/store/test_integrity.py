@@ -157,6 +157,13 @@ def test_no_folder_of_the_user_is_cleared_and_no_source_replaced():
     assert os.path.exists("a.zarr.partial/notes")
 
 
+def test_a_store_goes_where_a_link_leads():
+    Path("large/a.zarr").mkdir(parents=True)
+    Path("a.zarr").symlink_to("large/a.zarr")
+    assert hpckit.stage(saved(ARRAY), "a.zarr") == Path("large/a.zarr").resolve()
+    assert Path("a.zarr").is_symlink() and hpckit.verify("a.zarr") == []
+
+
 def damaged_store():
     store = hpckit.stage(saved(ARRAY), "a.zarr", **SHARDS)
     shutil.rmtree(store / "data/c/3")

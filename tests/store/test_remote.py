@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import xarray as xr
 import zarr
 
 import hpckit
+from hpckit.store.options import Options
+from hpckit.store.sources import open_source
 from tests.store.tools import StoppedError, flip_a_bit, noise, saved, shard_files, stop_at, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")  # fsspec keeps its sessions until Python exits
@@ -37,6 +40,9 @@ def test_every_format_from_a_web_server_whose_connections_drop(link, name):
     link.drops = 3
     np.testing.assert_array_equal(values(hpckit.stage(f"{link.url}/{name}", "out.zarr")), ARRAY)
     assert link.dropped == 3
+    with open_source(f"{link.url}/{name}", Options(), Path("spool")) as source:
+        as_a_worker_gets_it = pickle.loads(pickle.dumps(source.dataset.variables[0].read))
+        np.testing.assert_array_equal(as_a_worker_gets_it(np.s_[1:3, 0:9, 5:200]), ARRAY[1:3, :9, 5:])
 
 
 def test_a_link_that_never_carries_a_whole_request_and_a_server_that_is_busy(web, link):

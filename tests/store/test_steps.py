@@ -128,8 +128,8 @@ def test_steps_refuse_an_incomplete_store(local):
     assert states(local.finish(flow, check=1), "use") == ["failed"] and not local.exists("ran")
     assert "data/c/1/0/0 is missing (data[12:24, 0:32, 0:32])" in local.hpckit("status").stdout
     hpckit.StoreWriter(Path(local.dir, "half.zarr"), []).begin()
-    local.write("flow.yaml", "steps: {use: {run: 'true', inputs: [half.zarr]}}")
-    assert "half.zarr: the store is incomplete" in local.hpckit("plan", "flow.yaml", check=1).stderr
+    local.write("flow.yaml", "steps: {use: {run: 'true', inputs: ['*.zarr']}}")
+    assert "half.zarr.partial: the store is incomplete" in local.hpckit("plan", "flow.yaml", check=1).stderr
 
 
 def test_inputs_reach_scratch_once_for_a_node_and_outputs_come_back(project):
