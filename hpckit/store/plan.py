@@ -58,6 +58,8 @@ class StagePlan:
         notes = []
         if (self.options.stripe_count or self.options.stripe_size) and not self.striping:
             notes.append(f"striping is left alone, because the filesystem is {self.filesystem.kind} and not Lustre")
+        if cramped := next((route.variable.name for route in self.routes if route.is_cramped), None):
+            notes.append(f"{cramped} is cut into very small pieces between its passes; more memory would be faster")
         if self.writer.journal.resumable():
             kept = f"{plural(len(self.written), 'shard')} of " if self.written else ""
             notes.append(f"going on from {kept}an earlier attempt")

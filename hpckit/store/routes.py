@@ -54,6 +54,11 @@ class Route:
     def memory(self) -> int:
         return max(self.last.memory, self.first.memory if self.first else 0)
 
+    @property
+    def is_cramped(self) -> bool:
+        """Whether its pieces are so small that opening their files would take most of the time."""
+        return self.first is not None and _bytes(self.first.spec, self.first.spec.chunks) < _PIECE_BYTES // 8
+
 
 def find_route(variable: Variable, spec: ArraySpec, room: int) -> Route | None:
     """None if `room` bytes are too few."""

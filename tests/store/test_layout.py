@@ -140,6 +140,10 @@ def test_either_pass_goes_on_where_it_stopped(planes, fraction):
 
 def test_too_little_memory_is_refused_with_both_numbers_and_fewer_threads_come_first(planes):
     assert hpckit.plan_stage("in.zarr", "a.zarr", memory="100M", threads=16)["threads"] < 16
+    assert (
+        "more memory would be faster"
+        in hpckit.plan_stage("in.zarr", "a.zarr", **planes[1] | {"memory": "82M"})["notes"][0]
+    )
     with pytest.raises(hpckit.InputError, match=r"needs 8\d(\.\d)? MiB of memory, and there is 50 MiB") as caught:
         hpckit.stage("in.zarr", "a.zarr", memory="50M")
     assert hpckit.stage("in.zarr", "a.zarr", memory=caught.value.remedy.split()[2]).exists()

@@ -101,6 +101,7 @@ def test_hdf5_that_netcdf_cannot_describe():
         layout = h5py.VirtualLayout(CUBE.shape, "f4")
         layout[...] = h5py.VirtualSource("other.h5", "cube", CUBE.shape)
         file.create_virtual_dataset("virtual", layout)
+        file["shapeless"], file["circle"] = h5py.Empty("f"), file
         file.attrs.update(nothing=h5py.Empty("f"), reference=file["x"].ref, phase=1j)
     stored = loaded(hpckit.stage("a.h5", "a.zarr"))
     for name, expected in {

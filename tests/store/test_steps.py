@@ -73,6 +73,7 @@ def test_a_stage_on_dask_and_the_export_of_its_store(project):
     np.testing.assert_array_equal(np.float32(project.python(read)), ARRAY)
 
 
+@pytest.mark.slow
 def test_two_passes_are_spread_over_workers():
     """The journal of the first pass has a file for each process that wrote."""
     program = """if __name__ == "__main__":

@@ -37,10 +37,11 @@ class Chunks:
     single: bool = False
 
     def __call__(self, region: Region) -> NDArray[Any]:
-        tables: dict[str, bytes] = {}
+        # The pieces between two passes give one chunk for each visit, and their index may be larger than that.
+        tables: dict[str, bytes] | None = None if self.fill is None and not self.single else {}
         return gather(region, self.chunks, self.dtype, lambda index: self._chunk(index, tables))
 
-    def _chunk(self, index: Index, tables: dict[str, bytes]) -> Any:
+    def _chunk(self, index: Index, tables: dict[str, bytes] | None) -> Any:
         counts = grid_of(self.shards or self.chunks, self.chunks)
         numbers = () if self.single else (str(i // n) for i, n in zip(index, counts, strict=True))
         path = self.prefix + self.separator.join(numbers)
@@ -52,7 +53,7 @@ class Chunks:
         except (ValueError, RuntimeError, EOFError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
 
-    def _stored(self, path: str, index: Index, counts: Shape, tables: dict[str, bytes]) -> bytes | None:
+    def _stored(self, path: str, index: Index, counts: Shape, tables: dict[str, bytes] | None) -> bytes | None:
         try:
             with open(path, "rb", buffering=0) as file:
                 return (
@@ -72,18 +73,23 @@ class Chunks:
         return np.asarray(flat).reshape(self.chunks)
 
 
-def _from_shard(descriptor: int, index: Index, counts: Shape, tables: dict[str, bytes], path: str) -> bytes | None:
-    """`tables` keeps the last few shards' indices."""
-    if path not in tables:
-        size, length = os.fstat(descriptor).st_size, math.prod(counts) * _ENTRY + 4
-        if size < length:
-            raise ValueError("it is cut short")
-        if len(tables) >= 16:
-            tables.clear()
-        tables[path] = unchecked(os.pread(descriptor, length, size - length))
+def _from_shard(
+    descriptor: int, index: Index, counts: Shape, tables: dict[str, bytes] | None, path: str
+) -> bytes | None:
+    """`tables` keeps the last few shards' indices. Without it only the chunk's own entry is read, and not checked."""
     position = 0
     for i, count in zip(index, counts, strict=True):
         position = position * count + i % count
+    if tables is None or path not in tables:
+        length = math.prod(counts) * _ENTRY + 4
+        if (start := os.fstat(descriptor).st_size - length) < 0:
+            raise ValueError("it is cut short")
+        if tables is None:
+            tables, position = {path: os.pread(descriptor, _ENTRY, start + position * _ENTRY)}, 0
+        else:
+            if len(tables) >= 16:
+                tables.clear()
+            tables[path] = unchecked(os.pread(descriptor, length, start))
     offset, size = struct.unpack_from("<QQ", tables[path], position * _ENTRY)
     return None if offset == ABSENT else os.pread(descriptor, size, offset)
 

@@ -38,11 +38,10 @@ def read_netcdf4(file: File) -> Dataset:
         try:
             with file.stream() as stream, h5netcdf.File(stream, "r", phony_dims="access") as root:
                 return _as_netcdf(file, root, plain)
-        except (
-            ValueError,
-            KeyError,
-            OSError,
-        ):  # HDF5 that netCDF's model cannot describe, as with links to other files
+        except (ValueError, KeyError, OSError, AttributeError, RecursionError):
+            if "_NCProperties" in plain.attrs:
+                raise
+            # HDF5 that netCDF's model cannot describe, as with links in a circle or arrays with no shape.
             return _as_hdf5(file, plain)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,43 +20,39 @@ from hpckit.store.sources.files import File
 from hpckit.store.sources.strided import strided_variable
 
 _AXES = {"T": "time", "Z": "z", "Y": "y", "X": "x", "C": "channel", "S": "sample"}
+_COMPLAINTS: ContextVar[list[str] | None] = ContextVar("complaints", default=None)
 
 
 def read_tiff(file: File) -> Dataset:
-    with _opened(file) as tiff, _complaints() as complaints:
+    with _opened(file) as tiff:
         _check_chain(file, tiff)
         series = tiff.series
         # A file that was written page by page has a series for each.
         alike = all((one.shape, one.dtype) == (series[0].shape, series[0].dtype) for one in series)
         groups = {"data": series} if alike else {f"data_{n}" if n else "data": [one] for n, one in enumerate(series)}
-        variables = [_variable(name, file, tiff, members) for name, members in groups.items()]
-    if complaints:
-        raise InputError(f"the file is damaged or cut short: {complaints[0]}", "Copy or download it again.")
-    return Dataset(variables)
+        return Dataset([_variable(name, file, tiff, members) for name, members in groups.items()])
 
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Any]:
-    with file.stream() as stream, require("tifffile", "tiff").TiffFile(stream, name="source", _multifile=False) as tiff:
-        yield tiff
-
-
-@contextlib.contextmanager
-def _complaints() -> Iterator[list[str]]:
     """tifffile only logs that a stack is damaged, and then gives what is left of it."""
-    said: list[str] = []
-    thread, logger = threading.get_ident(), logging.getLogger("tifffile")
-
-    def keep(record: logging.LogRecord) -> bool:
-        if record.thread == thread and record.levelno >= logging.ERROR:
-            said.append(record.getMessage().rpartition("> ")[2])
-        return record.thread != thread
-
-    logger.addFilter(keep)
+    tifffile = require("tifffile", "tiff")
+    logging.getLogger("tifffile").addFilter(_overhear)
+    token = _COMPLAINTS.set(complaints := list[str]())
     try:
-        yield said
+        with file.stream() as stream, tifffile.TiffFile(stream, name="source", _multifile=False) as tiff:
+            yield tiff
     finally:
-        logger.removeFilter(keep)
+        _COMPLAINTS.reset(token)
+    if complaints:
+        raise InputError(f"the file is damaged or cut short: {complaints[0]}", "Copy or download it again.")
+
+
+def _overhear(record: logging.LogRecord) -> bool:
+    """What tifffile says to other callers is let through."""
+    if (complaints := _COMPLAINTS.get()) is not None and record.levelno >= logging.ERROR:
+        complaints.append(record.getMessage().rpartition("> ")[2].rstrip("')"))
+    return complaints is None
 
 
 def _check_chain(file: File, tiff: Any) -> None:
