@@ -63,8 +63,8 @@ def with_xarray() -> Work:
     return work
 
 
-def with_tensorstore() -> Work:
-    """Whole shards from a memory map, in one write: the fastest of the ways that were tried."""
+def with_tensorstore(planes: int) -> Work:
+    """Whole shards from a memory map, with no copy, in writes of so many planes that all run at once."""
     import numpy as np
 
     tensorstore = __import__("tensorstore")
@@ -84,7 +84,9 @@ def with_tensorstore() -> Work:
         array = tensorstore.open(
             spec | {"context": {"data_copy_concurrency": {"limit": THREADS}}}, create=True
         ).result()
-        array.write(values, can_reference_source_data_indefinitely=True).result()
+        parts = [slice(first, first + planes) for first in range(0, len(values), planes)]
+        for done in [array[part].write(values[part], can_reference_source_data_indefinitely=True) for part in parts]:
+            done.result()
 
     return work
 
@@ -109,7 +111,8 @@ WRITERS: dict[str, Callable[[], Work]] = {
     "hpckit": with_hpckit,
     "hpckit series": lambda: with_hpckit(access="series", memory=RECHUNK_MEMORY),
     "xarray": with_xarray,
-    "tensorstore": with_tensorstore,
+    "tensorstore": lambda: with_tensorstore(PLANES),
+    "tensorstore by shard": lambda: with_tensorstore(SHARDS[0]),
     "dask": with_dask,
 }
 
@@ -183,6 +186,7 @@ def race(source: Path, writers: list[str], rounds: int, planes: int = PLANES) ->
     layouts = {
         "hpckit": (CHUNKS, SHARDS),
         "tensorstore": (CHUNKS, SHARDS),
+        "tensorstore by shard": (CHUNKS, SHARDS),
         "hpckit series": (SERIES, None),
         "dask": (SERIES, None),
     }
@@ -208,8 +212,12 @@ def race(source: Path, writers: list[str], rounds: int, planes: int = PLANES) ->
 
 
 def from_npy(folder: Path, rounds: int) -> dict[str, float]:
-    ours, tensorstore, xarray = race(make_source(folder / "a.npy", PLANES), ["hpckit", "tensorstore", "xarray"], rounds)
-    return {"npy_vs_xarray": xarray.seconds / ours.seconds, "npy_vs_tensorstore": tensorstore.seconds / ours.seconds}
+    """The quick writers get more rounds, since a stall of the disk counts for more in their times."""
+    source = make_source(folder / "a.npy", PLANES)
+    ours, *tensorstore = race(source, ["hpckit", "tensorstore", "tensorstore by shard"], 2 * rounds)
+    again, xarray = race(source, ["hpckit", "xarray"], rounds)
+    fastest = min(result.seconds for result in tensorstore)
+    return {"npy_vs_xarray": xarray.seconds / again.seconds, "npy_vs_tensorstore": fastest / ours.seconds}
 
 
 def from_netcdf(folder: Path, rounds: int) -> dict[str, float]:
@@ -245,7 +253,7 @@ def install_peers() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("comparisons", nargs="*", metavar="COMPARISON", help=f"any of {', '.join(COMPARISONS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--folder", default=PEERS.parent, help="where to write; a disk, since /tmp may be memory")
     arguments = parser.parse_args()
     if unknown := set(arguments.comparisons) - COMPARISONS.keys():
