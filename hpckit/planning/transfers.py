@@ -60,6 +60,10 @@ def _check_export(known: Mapping[str, Any], given: Collection[str], where: Where
     (where / "threads").parse(parse_count, known.get("threads", 1))
 
 
+def is_path(name: str) -> bool:
+    return name.startswith(("inputs.", "outputs.", "steps.")) and not _is_value(name)
+
+
 def _is_value(name: str) -> bool:
     return name.startswith("steps.") and name.endswith(".value")
 
@@ -80,7 +84,7 @@ def check_scratch(scope: Scope, where: Where) -> None:
     step = scope.step
     if step.scratch and is_transfer(step):
         raise where.error("a step that only moves data gains nothing from scratch", "Remove it.")
-    paths = [n for n in names_of(step) if n.startswith(("inputs.", "outputs.", "steps.")) and not _is_value(n)]
+    paths = [name for name in names_of(step) if is_path(name)]
     for index, name in enumerate(step.scratch):
         if name not in paths:
             hint = suggest(name, paths) if paths else "Name one as in inputs.NAME, outputs.NAME or steps.STEP.OUTPUT."

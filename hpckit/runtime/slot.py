@@ -46,7 +46,7 @@ class Slot:
     _ran: int = 0
     _waited_in_vain: bool = False
     _cleared: set[tuple[str, range]] = field(default_factory=set)
-    _whole: set[tuple[str, int | str]] = field(default_factory=set)
+    _whole: set[str] = field(default_factory=set)
 
     def work(self, positions: Iterable[int]) -> bool:
         """Gives True if every task that it took succeeded, and it left none behind."""

@@ -14,7 +14,7 @@ from hpckit.model.secrets import reveal
 from hpckit.model.units import MIB
 from hpckit.model.where import Where
 from hpckit.node.context import Context
-from hpckit.planning.transfers import locations, names_of
+from hpckit.planning.transfers import is_path, locations, names_of
 from hpckit.runtime.task import Task
 from hpckit.store.manifest import WORK
 from hpckit.store.options import parse_options, with_profile
@@ -58,23 +58,18 @@ def _progress(context: Context) -> Progress:
     return tell
 
 
-def check_stores(task: Task, passed: set[tuple[str, int | str]]) -> None:
+def check_stores(task: Task, passed: set[str]) -> None:
     """Refuse an incomplete store among what the task reads. `passed` spares a job's later tasks the same checks."""
-    names = [f"inputs.{name}" for name in task.step.inputs]
-    for name in names + [n for n in names_of(task.step) if n.startswith("steps.") and not n.endswith(".value")]:
-        if name.startswith("steps."):
-            parent = task.plan.steps[name.split(".")[1]]
-            reference = (name, task.scope.index if parent.family and parent.family == task.step.family else "all")
-            if reference in passed:
-                continue
-        for path in locations(task.scope(name)):
-            if ("", path) not in passed and not is_url(path) and not os.path.isfile(path):
+    references = [name for name in names_of(task.step) if name.startswith("steps.") and is_path(name)]
+    for name in {*references, *(f"inputs.{name}" for name in task.step.inputs)} - passed:
+        for path in locations(value := task.scope(name)):
+            if path not in passed and not is_url(path) and not os.path.isfile(path):
                 from hpckit.store.verify import require_whole
 
                 require_whole(path)
-            passed.add(("", path))
-        if name.startswith("steps."):
-            passed.add(reference)
+            passed.add(path)
+        if name in references and isinstance(value, list):
+            passed.add(name)  # a whole sweep's outputs, which are the same for every task and slow to list
 
 
 def clear_but_drafts(folder: str, outputs: Collection[str]) -> None:
