@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests of the mini cluster mostly wait, so they take one process and all others a second.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 .PHONY: install demo test test-full lint bench
 
@@ -16,10 +18,10 @@ demo: install
 
 # The tests start the mini cluster themselves, and say so if they cannot.
 test: install
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-full: install
-	$(BIN)/python -m pytest -m ''
+	$(PYTEST) -m ''
 	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m cluster
 	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster
 
@@ -32,5 +34,6 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/staging.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/placement.py $(CAPTURES)

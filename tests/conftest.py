@@ -55,10 +55,15 @@ def project(request):
     return request.getfixturevalue(request.param)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
+        if item.get_closest_marker("cluster") and config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+    # The chaos run goes last, since Slurm may be slow to get over it.
+    items.sort(key=lambda item: "chaos" in item.nodeid)
 
 
 @pytest.fixture(scope="module")
