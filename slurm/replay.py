@@ -40,6 +40,8 @@ SlurmctldParameters=power_save_interval=1
 SlurmdTimeout=0
 EpilogSlurmctld=/etc/slurm/epilog
 TreeWidth=65533
+# Slurm 22.05 hides sleeping cloud nodes without this.
+PrivateData=cloud
 """
 # Slurm favours nodes that it has already woken, so each job's nodes are put back to sleep.
 EPILOG = """\

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 
 import pytest
@@ -6,6 +7,9 @@ from hypothesis import settings
 
 from tests.domains import Some, workers
 from tests.harness import CLUSTER, SHARED, LocalProject, MiniProject, root
+
+# A shell ignores SIGINT in what it starts in the background, and every process of the tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

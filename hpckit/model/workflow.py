@@ -61,6 +61,10 @@ class Checkpointing:
     lead: int = 120
     slices: int = 20
 
+    @property
+    def number(self) -> int:
+        return signal.Signals[f"SIG{self.signal}"]
+
 
 @dataclass(frozen=True)
 class Workflow:

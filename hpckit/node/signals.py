@@ -81,10 +81,30 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def supervise(pids: Collection[int], leader: int | None = None, patience: float = 5) -> int:
+def run_relaying(main: Callable[[], int], numbers: Collection[int]) -> int:
+    """Run `main` in a child, pass these signals on to it and to all that it starts, and give its exit code."""
+    import psutil
+
+    pid = fork(main)
+
+    def relay(number: int, _: object) -> None:
+        with contextlib.suppress(psutil.Error):
+            for target in (pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))):
+                send(target, number)
+
+    for number in numbers:
+        signal.signal(number, relay)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return 128 - code if code < 0 else code
+
+
+def supervise(
+    pids: Collection[int], leader: int | None = None, patience: float = 5, spared: Collection[int] = ()
+) -> int:
     """Wait for children that work together, and give the exit code, as a shell would, of the first that failed.
 
-    When one fails, the others are asked to stop. When the `leader` ends, they have a while to do so unasked.
+    When one fails, the others are asked to stop. When the `leader` ends, they have a while to do so unasked. A
+    request to stop is passed on to all but the `spared`.
     """
     signals, running, code = Signals(), set(pids), 0
     #: The signals still to send, each with its time.
@@ -98,10 +118,12 @@ def supervise(pids: Collection[int], leader: int | None = None, patience: float 
                 due = [(first, signal.SIGTERM), (first + patience, signal.SIGKILL)]
         if not running:
             return code
-        number = due.pop(0)[1] if due and time.monotonic() >= due[0][0] else None
         if signals.stopped and not relayed:
-            relayed, number = True, number or signal.SIGTERM
-        if number:
+            relayed = True
+            for pid in running.difference(spared):
+                send(pid, signal.SIGTERM)
+        if due and time.monotonic() >= due[0][0]:
+            _, number = due.pop(0)
             for pid in running:
                 send(pid, number)
         signals.sleep(due[0][0] - time.monotonic() if due else None)

@@ -30,14 +30,14 @@ def run_ranks(task: Task, play: Play) -> int:
     started = _start(task, "rank", hosts, shape.cpus, task.plan.profile.mpi, play)
     if saving := task.step.checkpoint:
         # The runner's warning reaches this process alone. srun passes USR1 and USR2 on to every rank.
-        number = signal.Signals[f"SIG{saving.signal}"]
+        number = saving.number
 
         def relay(*_: object) -> None:
             for pid in started:
                 send(pid, number)
 
         signal.signal(signal.SIGUSR1, relay)
-    return supervise(started)
+    return supervise(started, spared=started if _spares_srun(task) else ())
 
 
 def run_dask(task: Task, play: Play) -> int:
@@ -50,7 +50,7 @@ def run_dask(task: Task, play: Play) -> int:
     os.environ["DASK_SCHEDULER_ADDRESS"] = f"tls://{address}:{_free_port(address)}"
     nodes = _start(task, "node", _nodes(task), shape.cpus * shape.processes_per_node, "none", play)
     head = fork(lambda: play("head", task))
-    return supervise([head, *nodes], leader=head)
+    return supervise([head, *nodes], leader=head, spared=nodes if _spares_srun(task) else ())
 
 
 def run_on_nodes(task: Task, role: str, play: Play) -> int:
@@ -92,7 +92,12 @@ def _start(task: Task, role: str, hosts: Sequence[str], cpus: int, mpi: str | No
 
     if not task.plan.on_nodes:
         return [fork(partial(here, index)) for index in range(len(hosts))]
-    return [fork(through_slurm)]
+    return [fork(through_slurm, own_group=_spares_srun(task))]
+
+
+def _spares_srun(task: Task) -> bool:
+    """srun answers a TERM by killing its processes. Slurm tells them itself, and leaves them time to save."""
+    return task.step.checkpoint is not None and task.plan.backend == "slurm"
 
 
 def _free_port(address: str) -> int:

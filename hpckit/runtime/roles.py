@@ -2,6 +2,7 @@
 
 task        the first one. It is the task itself, or it starts the others and waits for them
 rank        one of the processes of `launch: ranks`
+command     the child of a rank that stays to pass warnings on
 head, node  under `launch: dask`, the one that becomes the driver, and one on each node that becomes its workers
 call, driver, workers
             the function, the scheduler with its client, and a node's workers, inside the step's own software
@@ -13,15 +14,18 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 from hpckit.model.errors import GpuError, HpckitError
 from hpckit.model.secrets import redact
 from hpckit.node.binding import Share, apply_binding, assume_gpus, set_threads
 from hpckit.node.context import Paused
+from hpckit.node.signals import run_relaying
 from hpckit.runtime import call, launch, scratch, software
 from hpckit.runtime.task import Task, deal_ranks, own_index
 
@@ -100,6 +104,9 @@ def _rank(task: Task) -> int:
     told = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": shape.processes, "LOCAL_WORLD_SIZE": len(ranks)}
     told |= {"HPCKIT_RANK": rank, "HPCKIT_LOCAL_RANK": local_rank, "JAX_LOCAL_DEVICE_IDS": 0 if rotate else local_rank}
     os.environ.update({name: str(value) for name, value in told.items()})
+    if task.step.checkpoint and task.step.kind == "run":
+        # Slurm signals only a rank's first process, and bash would keep the warning from the program that it runs.
+        return run_relaying(partial(play, "command", task), (task.step.checkpoint.number, signal.SIGTERM))
     return _act(task)
 
 
@@ -153,6 +160,7 @@ def _workers(task: Task) -> int:
 _ROLES: dict[str, Callable[[Task], int]] = {
     "task": _task,
     "rank": _rank,
+    "command": _act,
     "node": _node,
     "head": _head,
     "call": _call,

@@ -136,7 +136,7 @@ class Slot:
                 warned = True
                 task.ask_to_stop()
                 if saving and task.step.kind == "run":
-                    self._warn_command(task, pid, signal.Signals[f"SIG{saving.signal}"])
+                    self._warn_command(task, pid, saving.number)
             if not stopping and (self.signals.stopped or (limit and now >= limit)):
                 stopping, overdue = True, not self.signals.stopped
                 send(-pid, signal.SIGTERM)

@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from tests.harness import until
+from tests.harness import MiniProject, until
 
+SCRONTAB = pytest.mark.skipif(MiniProject.release == "22.05", reason="Debian 12 does not package scrontab")
 GATE = "until test -e go; do sleep 0.1; done"
 MINE = b"MAILTO=''\n# caf\xc3\xa9  \n\n0 0 1 1 * echo mine \\% \t# kept\n"
 
@@ -46,7 +47,7 @@ def tables(mini):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("via", ["cron", "scrontab"])
+@pytest.mark.parametrize("via", ["cron", pytest.param("scrontab", marks=SCRONTAB)])
 def test_the_real_daemon_starts_the_run_and_notes_its_end(tables, via):
     tables.write("100%/flow.yaml", "steps: {a: {run: 'echo {{ run.due }} >> ran'}}")
     tables.sh(
@@ -71,6 +72,7 @@ def test_the_entry_works_in_a_bare_environment_and_the_rest_of_the_table_is_kept
     assert tables.sh("crontab -l").stdout == MINE.decode()
 
 
+@SCRONTAB
 def test_an_entry_that_slurm_disabled_is_flagged_told_once_and_put_back(tables):
     tables.write("flow.yaml", "steps: {a: {run: 'true'}}")
     tables.sh(

@@ -117,7 +117,7 @@ def test_a_replayed_machine_allocates_the_fewest_cells(cluster, tmp_path):
         "PARTITION AVAIL TIMELIMIT NODES STATE NODELIST\n"
         "gpu* up infinite 10 idle n[10-13,40-41,50-51,60-61]\ngpu* up infinite 14 alloc n[20-23,30-33,42-43,52-53,62-63]\n"
     )
-    script = "cd $(mktemp -d); cat > f.yaml; hpckit submit f.yaml >&2; until squeue -h -t CF,R -o %N | grep .; do sleep 0.2; done; exit 7"
+    script = "cd $(mktemp -d); cat > f.yaml; hpckit submit f.yaml >&2 || exit; until squeue -h -t CF,R -o %N | grep .; do sleep 0.2; done; exit 7"
     command = [CLUSTER, "replay", tmp_path / "topology", tmp_path / "sinfo", "--", "sh", "-c", script]
     assert run(command, check=7, stdin=flow("gpus: 24").encode()).stdout == "n[40-41,50-51,60-61]\n"
 

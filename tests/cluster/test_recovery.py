@@ -284,8 +284,7 @@ def test_nodes_record_their_results_at_once_where_locks_and_hard_links_fail(mini
     assert len({task["nodes"][0] for task in mini.json("status")["steps"]["a"]["tasks"]}) > 1
 
 
-@pytest.mark.parametrize("launch", ["single", "ranks"])
-def test_a_preempted_program_has_time_to_save_and_is_not_taken_for_finished(mini, launch):
+def start_a_program_that_saves(mini, launch):
     mini.write(
         "sim.py",
         """
@@ -303,12 +302,24 @@ def test_a_preempted_program_has_time_to_save_and_is_not_taken_for_finished(mini
         """,
     )
     step = f"launch: {launch}, checkpoint: true, resources: {{partition: scavenger}}"
-    task = submit_and_start(
+    return submit_and_start(
         mini, f"steps: {{a: {{run: 'python sim.py {{{{ task.checkpoint }}}}; echo done', {step}}}}}"
     )
+
+
+@pytest.mark.parametrize("launch", [pytest.param("single", marks=pytest.mark.slow), "ranks"])
+def test_a_preempted_program_has_time_to_save_and_is_not_taken_for_finished(mini, launch):
+    task = start_a_program_that_saves(mini, launch)
     mini.sh(f"sbatch -w {task['nodes'][0]} --exclusive -o /dev/null --wrap true")
     assert only(mini.unattended(), "a")["attempts"] == 2
     assert [line for line in mini.hpckit("logs").stdout.splitlines() if " " not in line] == ["resumed", "done"]
+
+
+@pytest.mark.parametrize("launch", ["single", "ranks"])
+def test_a_program_may_save_between_slurm_s_term_and_its_kill(mini, launch):
+    mini.sh(f"scancel {start_a_program_that_saves(mini, launch)['job']}")
+    assert mini.unattended()["state"] == "cancelled"
+    mini.sh("test -e .hpckit/*/checkpoints/a/*/saved")
 
 
 def test_a_retry_whose_boost_is_refused_runs_with_what_is_allowed(mini, limits):
