@@ -122,7 +122,7 @@ class MiniProject(Project):
         return [CLUSTER, "exec", "bash", "-c", f"{setup}; {script}"]
 
     def profile(self, **keys):
-        self.write("site.yaml", json.dumps({"simulated_gpus": True, "poll_interval": "1s", "mpi": "pmix", **keys}))
+        self.write("site.yaml", json.dumps({"simulated_gpus": True, "poll_interval": "1s", **keys}))
 
     def require_pyslurm(self):
         if (tried := self.sh("python -c 'import pyslurm'", check=None)).returncode:

@@ -3,4 +3,3 @@ version: 1
 name: mini
 simulated_gpus: true
 poll_interval: 2s
-mpi: pmix

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness import CLUSTER, only, run, until
+from tests.harness import CLUSTER, MiniProject, only, run, until
 
 WAVE = "/opt/hpckit/workflows/wave.yaml"
 
@@ -116,6 +116,7 @@ def test_dask_is_one_job_with_a_worker_for_each_gpu_and_closed_to_strangers(mini
     mini.root("gpu01", f"test ! -e {workers[0]['spill']}")
 
 
+@pytest.mark.skipif(MiniProject.release == "26.05", reason="Debian builds it without PMIx, which Open MPI needs")
 def test_mpi_ranks_follow_the_network(mini):
     mini.hpckit("init", "mpi")
     task = only(mini.json("submit", "mpi.yaml", "--wait"), "ring")
