@@ -50,7 +50,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     submit = f"hpckit submit flow.yaml -p n={tasks}"
     mini.write("flow.yaml", FLOW)
     # Undone last to first. Slurm 22.05 knows a node's GPUs again only once that node has registered.
-    mini.undo += [(f"gpu0{number}", "pkill -HUP -x slurmd") for number in range(1, 5)]
+    mini.undo += [(f"gpu0{number}", "pkill -HUP -x 'slurmd(-wlm)?'") for number in range(1, 5)]
     mini.undo.append(("controller", "pgrep slurmctld || runuser -u slurm -- slurmctld"))
 
     def node():
@@ -89,7 +89,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
             if time.monotonic() > nudged + 5:
                 # A killed controller forgets that jobs ended, and learns it again only when the nodes register.
                 for number in range(1, 5):
-                    root(f"gpu0{number}", "pkill -HUP -x slurmd")
+                    root(f"gpu0{number}", "pkill -HUP -x 'slurmd(-wlm)?'")
                 mini.resume_nodes()
                 nudged = time.monotonic()
             return finished() > before or not mini.queue()
