@@ -20,7 +20,7 @@ def occupy(mini, *nodes):
 
 def planned(mini, resources):
     mini.write("flow.yaml", flow(resources))
-    return mini.json("plan", "flow.yaml")["steps"]["a"]["jobs"][0]
+    return mini.json("plan", "flow.yaml", "--label", "never-run")["steps"]["a"]["jobs"][0]
 
 
 @pytest.fixture
