@@ -94,3 +94,17 @@ def test_a_page_s_examples_run_on_the_mini_cluster(mini, page):
     mini.sh("\n".join(["set -e", *lines]))
     for program in blocks(page, "python"):
         mini.sh("python -", stdin=program.encode())
+
+
+def test_the_programs_on_the_page_of_stores_run(local):
+    local.sh("python -", stdin="".join(blocks("stores.md", "python")).encode())
+    for store in ("ones.zarr", "run.zarr"):
+        assert local.json("verify", store)["ok"]
+
+
+@pytest.mark.slow
+def test_the_readme_s_workflow_makes_its_movies(mini):
+    mini.sh("python -c \"import numpy; numpy.save('vp', numpy.full((8, 8, 8), 2000.0))\"")
+    (flow,) = blocks("README.md", "yaml")
+    status = mini.finish(flow.replace("[128, 256]", "[32, 40]"), "-p", "model=vp.npy")
+    assert [mini.exists(task["outputs"]["movie"]) for task in status["steps"]["render"]["tasks"]] == [True, True]

@@ -66,10 +66,9 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
         root(node(), "pkill -9 -u researcher -f hpckit.runtime", check=None)
 
     def fail_node():
-        root(
-            "controller",
-            f"scontrol update node={(name := node())} state=down reason=chaos; scontrol update node={name} state=resume",
-        )
+        update = f"scontrol update node={node()}"
+        # A node that registers in between has come back by itself.
+        root("controller", f"{update} state=down reason=chaos && {{ {update} state=resume || true; }}")
 
     def kill_controller():
         root(
