@@ -33,6 +33,9 @@ FLOW = """
         outputs: {all: all}
     """
 
+#: A controller that is killed in its first minutes has not written all its state files, and needs -i to start.
+RESTART = "runuser -u slurm -- slurmctld -i"
+
 SUCCESSES = """
     import json, pathlib
 
@@ -51,7 +54,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     mini.write("flow.yaml", FLOW)
     # Undone last to first. Slurm 22.05 knows a node's GPUs again only once that node has registered.
     mini.undo += [(f"gpu0{number}", "pkill -HUP -x 'slurmd(-wlm)?'") for number in range(1, 5)]
-    mini.undo.append(("controller", "pgrep slurmctld || runuser -u slurm -- slurmctld"))
+    mini.undo.append(("controller", f"pgrep slurmctld || {RESTART}"))
 
     def node():
         return f"gpu0{draw.randint(1, 4)}"
@@ -71,9 +74,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
         root("controller", f"{update} state=down reason=chaos && {{ {update} state=resume || true; }}")
 
     def kill_controller():
-        root(
-            "controller", "pkill -9 slurmctld; while pgrep slurmctld; do sleep 0.1; done; runuser -u slurm -- slurmctld"
-        )
+        root("controller", f"pkill -9 slurmctld; while pgrep slurmctld; do sleep 0.1; done; {RESTART}")
         until(lambda: "UP" in root("login", "scontrol ping", check=None), "the controller")
 
     def finished():
