@@ -22,7 +22,9 @@ TASKS = 3000
 STARTS = {
     "hpckit": "import hpckit; cluster = hpckit.Cluster(gpus=8, time='10m'); client = cluster.get_client()",
     "dask-jobqueue": """
+import ssl, hpckit.cluster.tls
 from dask_jobqueue import SLURMCluster
+ssl.SSLContext.sslsocket_class = hpckit.cluster.tls.Socket  # without it, its scheduler loses workers on Python 3.13.5
 cluster = SLURMCluster(cores=2, processes=2, memory="7GiB", walltime="10", job_extra_directives=["--gpus-per-node=2"],
                        security=True, shared_temp_directory=".", log_directory="logs")
 cluster.scale(8)

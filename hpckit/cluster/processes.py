@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import dask.config
 from distributed import Client, Scheduler, Security, Worker
 
-from hpckit.cluster.tls import CERTIFICATE_FILE, KEY_FILE
+from hpckit.cluster.tls import CERTIFICATE_FILE, KEY_FILE, Socket
 from hpckit.model.errors import HpckitError
 from hpckit.model.units import plural
 
@@ -32,6 +32,19 @@ _SETTINGS = {
 }
 
 
+class _Security(Security):
+    def get_connection_args(self, role: str) -> dict[str, Any]:
+        return _with_own_sockets(Security.get_connection_args(self, role))
+
+    def get_listen_args(self, role: str) -> dict[str, Any]:
+        return _with_own_sockets(Security.get_listen_args(self, role))
+
+
+def _with_own_sockets(arguments: dict[str, Any]) -> dict[str, Any]:
+    arguments["ssl_context"].sslsocket_class = Socket
+    return arguments
+
+
 def security(keys: Path) -> Security:
     certificate, key = str(keys / CERTIFICATE_FILE), str(keys / KEY_FILE)
     roles = {
@@ -39,7 +52,7 @@ def security(keys: Path) -> Security:
         for role in ("client", "scheduler", "worker")
         for part, file in (("cert", certificate), ("key", key))
     }
-    return Security(require_encryption=True, tls_ca_file=certificate, **roles)
+    return _Security(require_encryption=True, tls_ca_file=certificate, **roles)  # type: ignore[no-untyped-call]
 
 
 def run_scheduler(address: str, keys: Path) -> int:

@@ -4,11 +4,39 @@ from __future__ import annotations
 
 import datetime
 import os
-from collections.abc import Mapping
+import ssl
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 KEY_FILE = "cluster.pem"
 CERTIFICATE_FILE = "certificate.pem"
+
+
+def _forgetful(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: ssl.SSLSocket, *arguments: Any) -> Any:
+        try:
+            return method(self, *arguments)
+        except OSError as error:
+            if not isinstance(error, ssl.SSLError):
+                with suppress(ssl.SSLError):  # this failure empties the queue, which Python has no function for
+                    ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("no such cipher")
+            raise
+
+    return call
+
+
+class Socket(ssl.SSLSocket):
+    """Keeps one connection's failure from breaking the others.
+
+    Python 3.13.5 with OpenSSL 3.5 leaves a broken pipe in the thread's queue of errors, and raises it again on every
+    healthy connection that has nothing to read. A scheduler would lose all its workers for one that died.
+    """
+
+    do_handshake = _forgetful(ssl.SSLSocket.do_handshake)
+    read = _forgetful(ssl.SSLSocket.read)
+    send = _forgetful(ssl.SSLSocket.send)
 
 
 def write_keys(folder: Path) -> None:

@@ -18,3 +18,7 @@ def test_so_does_pyslurm(mini):
 
 def test_stores_work_with_the_newer_python_numpy_and_zarr_of_the_containers(mini):
     assert pytest_on_login_node(mini, "tests/unit/test_store.py") > 20
+
+
+def test_tls_works_with_the_python_and_openssl_of_the_containers(mini):
+    assert pytest_on_login_node(mini, "tests/unit/test_tls.py") == 2
