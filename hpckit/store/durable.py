@@ -52,7 +52,8 @@ def write_unsynced(folder: Path, key: str, pieces: Iterable[bytes]) -> Unsynced:
             size += file.write(piece)
             if size - sent >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
                 # This sets the disk going while the rest is encoded, and leaves little for the sync to wait for.
-                os.posix_fadvise(file.fileno(), sent, size - sent, os.POSIX_FADV_DONTNEED)
+                # What has reached the disk leaves the page cache, so a large store does not flood it.
+                os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
                 sent = size
     except BaseException:
         _discard(file)
