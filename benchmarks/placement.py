@@ -56,17 +56,21 @@ def output(*command: str) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def allocate(*command: str) -> list[str]:
-    """The nodes that a submission gets. The machine is left as it was found."""
-    before = output("sinfo", "-h", "-o", "%T %D")
-    subprocess.run(command, capture_output=True, check=True)
+def node_states() -> list[str]:
+    return sorted(output("sinfo", "-h", "-o", "%T %D").splitlines())
+
+
+def allocate(at_rest: list[str], *command: str) -> list[str]:
+    """The nodes that a submission gets. Afterwards the nodes have the states `at_rest` again."""
+    submitted = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert not submitted.returncode, submitted.stderr
     deadline = time.monotonic() + 60
     while not (nodes := output("squeue", "-h", "-t", "CF,R", "-o", "%N").strip()):
         assert time.monotonic() < deadline, output("squeue")
         time.sleep(0.1)
     output("scancel", "--me")
-    while sorted(output("sinfo", "-h", "-o", "%T %D").split("\n")) != sorted(before.split("\n")):
-        assert time.monotonic() < deadline + 60, output("sinfo")
+    while output("squeue", "-h") or node_states() != at_rest:
+        assert time.monotonic() < deadline + 60, (output("squeue"), node_states(), at_rest)
         time.sleep(0.1)
     return hostlist.expand(nodes)
 
@@ -80,10 +84,11 @@ def measure() -> None:
     top = max(domain.level for domain in topology.domains)
     owners = [{n: d.name for d in topology.domains if d.level == level for n in d.nodes} for level in range(top)][::-1]
     groups = sorted(Counter(owners[0][node] for node in free).values(), reverse=True)
+    at_rest = node_states()
     for size in (size for size in SIZES if size <= len(free)):
         seconds, queries = output(sys.executable, "-c", TIMED_PLAN, str(size)).split()
-        plain = allocate("sbatch", f"--nodes={size}", "--gpus-per-node=4", "--time=60", "--wrap=true")
-        ours = allocate("hpckit", "submit", "flow.yaml", "-p", f"nodes={size}")
+        plain = allocate(at_rest, "sbatch", f"--nodes={size}", "--gpus-per-node=4", "--time=60", "--wrap=true")
+        ours = allocate(at_rest, "hpckit", "submit", "flow.yaml", "-p", f"nodes={size}")
         assert len(plain) == len(ours) == size and free.issuperset(plain + ours)
         leaves = [owners[-1][node] for node in rank_order(ours, route_of(topology, ours))]
         result = {

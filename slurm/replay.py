@@ -1,6 +1,6 @@
 """Starts a controller that holds a captured machine: replay.py TOPOLOGY SINFO. `slurm/cluster replay` runs it.
 
-The nodes are cloud nodes whose resume program does nothing, so Slurm allocates them for real although no slurmd
+The nodes are cloud nodes that are never woken, so Slurm allocates them for real although no slurmd
 exists. Jobs get their nodes and never run.
 """
 
@@ -36,17 +36,12 @@ SuspendTimeout=1
 SuspendRate=0
 ResumeRate=0
 ResumeTimeout=36000
-SlurmctldParameters=power_save_interval=1
+# Slurm favours nodes that it has woken, so it gets no turn to wake any, and each job finds the same machine.
+SlurmctldParameters=power_save_min_interval=36000
 SlurmdTimeout=0
-EpilogSlurmctld=/etc/slurm/epilog
 TreeWidth=65533
 # Slurm 22.05 hides sleeping cloud nodes without this.
 PrivateData=cloud
-"""
-# Slurm favours nodes that it has already woken, so each job's nodes are put back to sleep.
-EPILOG = """\
-#!/bin/sh
-/usr/bin/scontrol update NodeName="$SLURM_JOB_NODELIST" State=POWER_DOWN_FORCE || true
 """
 
 
@@ -92,8 +87,6 @@ def main(topology_file: str, sinfo_file: str) -> None:
     (ETC / "slurm.conf").write_text("\n".join((*lines, "")))
     (ETC / "topology.conf").write_text(topology_conf(topology))
     (ETC / "gres.conf").unlink()
-    (ETC / "epilog").write_text(EPILOG)
-    (ETC / "epilog").chmod(0o755)
     subprocess.run(["runuser", "-u", "slurm", "--", "slurmctld"], check=True)
     deadline = time.monotonic() + 120
     while subprocess.run(["scontrol", "ping"], capture_output=True, check=False).returncode:
