@@ -179,7 +179,9 @@ def try_out(draft: Draft, site: Site, estimate: Estimator) -> Estimate | None:
         return None
     except RefusedError as error:
         # A trial fails also when nodes are merely down for now. The job itself would wait for them.
-        if "not available" in error.cause and draft.pack.fit.short_of_nodes(site):
+        # So it is with a pool that passed its trial a moment ago, and has lost a node since.
+        passed = draft.plain is not None and bool(draft.placement.exclude)
+        if "not available" in error.cause and (passed or draft.pack.fit.short_of_nodes(site)):
             return None
         raise
 

@@ -1,5 +1,7 @@
 """Where jobs land. The leaves are gpu01 with gpu03, and gpu02 with gpu04."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.harness import CLUSTER, MiniProject, only, run, until
@@ -64,6 +66,17 @@ def test_a_pool_whose_node_is_drained_is_released_with_nobody_logged_in(mini):
     task = only(mini.unattended(), "a")
     assert (task["state"], task["nodes"], task["placement"]["missed"]) == ("succeeded", ["gpu01", "gpu04"], True)
     assert "misses the aim of 1 leaf" in mini.hpckit("status").stdout
+
+
+def test_a_pooled_node_that_is_drained_between_two_trials_is_no_refusal(mini):
+    pause = "touch paused; until test -e drained; do sleep 0.1; done"
+    mini.wrap("sbatch", f'echo >> calls; if [ $(wc -l < calls) = 3 ]; then {pause}; fi; real "$@"')
+    with ThreadPoolExecutor(1) as beside:
+        job = beside.submit(planned, mini, "gpus: 4")
+        until(lambda: mini.sh("ls").stdout.count("paused"), "the trial after the plain and the pooled one")
+        mini.drain("gpu01")
+        mini.sh("touch drained")
+        assert (job.result()["pool"], job.result()["start"]) == ("gpu[01,03]", None)
 
 
 def test_a_step_that_waits_gets_its_pool_when_it_becomes_ready(mini):
