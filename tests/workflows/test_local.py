@@ -161,7 +161,9 @@ def test_an_install_outside_the_checkout_makes_the_movie(local, tmp_path, route)
     if route == "wheel":
         run([python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source])
     wanted = (
-        f"{next(tmp_path.glob('*.whl'))}[apps]" if route == "wheel" else f"hpckit-slurm[apps] @ git+file://{source}"
+        f"{next(tmp_path.glob('*.whl'))}[apps]"
+        if route == "wheel"
+        else f"hpckit-slurm[apps] @ git+file://localhost{source}"
     )
     run([python, "-m", "pip", "install", "-q", "--no-compile", wanted])
     run(["rm", "-rf", source])
