@@ -73,7 +73,7 @@ def test_a_pooled_node_that_is_drained_between_two_trials_is_no_refusal(mini):
     mini.wrap("sbatch", f'echo >> calls; if [ $(wc -l < calls) = 3 ]; then {pause}; fi; real "$@"')
     with ThreadPoolExecutor(1) as beside:
         job = beside.submit(planned, mini, "gpus: 4")
-        until(lambda: mini.sh("ls").stdout.count("paused"), "the trial after the plain and the pooled one")
+        until(lambda: mini.exists("paused"), "the trial after the plain and the pooled one")
         mini.drain("gpu01")
         mini.sh("touch drained")
         assert (job.result()["pool"], job.result()["start"]) == ("gpu[01,03]", None)
