@@ -1,0 +1,1 @@
+"""What hpckit asks of the operating system, each in one place."""
