@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 from hpckit.model import VERSION
 
 if TYPE_CHECKING:
+    from hpckit.api.run import Run, open_run, runs
+    from hpckit.api.submit import Plan, plan, submit
     from hpckit.cluster.domain.domain import Domain
     from hpckit.cluster.domain.grid import Grid
     from hpckit.cluster.domain.output import Output, Series
     from hpckit.cluster.domain.solver import Fields, Solver, Stencil, Subdomain
-    from hpckit.engine.prepare import Plan, plan
-    from hpckit.engine.run import Run, open_run, runs
-    from hpckit.engine.submit import submit
     from hpckit.interactive.cluster import Cluster
     from hpckit.interactive.elastic import ElasticCluster
     from hpckit.interactive.views import Store, topology
@@ -79,9 +78,8 @@ _HOMES = {
     "cluster.domain.grid": "Grid",
     "cluster.domain.output": "Output Series",
     "cluster.domain.solver": "Fields Solver Stencil Subdomain",
-    "engine.prepare": "Plan plan",
-    "engine.run": "Run open_run runs",
-    "engine.submit": "submit",
+    "api.run": "Run open_run runs",
+    "api.submit": "Plan plan submit",
     "interactive.cluster": "Cluster",
     "interactive.elastic": "ElasticCluster",
     "interactive.views": "Store topology",

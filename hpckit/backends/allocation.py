@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from pathlib import Path
 from hpckit.backends.slurm.client import clean_environment
 from hpckit.model.errors import InputError
 from hpckit.placement import hostlist
+
+#: The part of a job's time that may have passed before its script begins.
+_LONGEST_START = 0.1
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Allocation:
     #: This node, as the back end names it, and then the others.
     nodes: tuple[str, ...]
     cluster: str = ""
-    #: When the back end will end the job, if it says.
+    #: When the back end will end the job, by this node's clock, if it says.
     deadline: float | None = None
 
 
@@ -39,8 +43,18 @@ def current_allocation() -> Allocation:
         int(env.get("SLURM_ARRAY_TASK_ID", 0)),
         (here, *(node for node in hostlist.expand(env["SLURM_JOB_NODELIST"]) if node != here)),
         env.get("SLURM_CLUSTER_NAME", ""),
-        float(env["SLURM_JOB_END_TIME"]) if "SLURM_JOB_END_TIME" in env else None,
+        _deadline(time.time()),
     )
+
+
+def _deadline(now: float) -> float | None:
+    """Slurm's times are by the controller's clock. This node's is believed only as far as it is plausible."""
+    if "SLURM_JOB_END_TIME" not in os.environ or "SLURM_JOB_START_TIME" not in os.environ:
+        return None
+    start = float(os.environ["SLURM_JOB_START_TIME"])
+    limit = float(os.environ["SLURM_JOB_END_TIME"]) - start
+    spent = min(max(now - start, 0), limit * _LONGEST_START)
+    return now + limit - spent
 
 
 def srun(

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from hpckit.model.errors import InputError
 from hpckit.model.site import Site
-from hpckit.records.batch import Job
+from hpckit.records.queue import Job
 
 #: Set by a back end in a job, and by the user's shell; a new job must get its own.
 DEVICE_VARIABLES = (
@@ -26,6 +26,14 @@ class RefusedError(InputError):
 
 class BusyError(RefusedError):
     for_now = True
+
+
+class DependencyError(BusyError):
+    """The job was to wait for one that the back end has forgotten."""
+
+
+class NodesUnavailableError(RefusedError):
+    """No nodes fit the job. They may be down for now, or there may be none."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +22,8 @@ from hpckit.model.errors import UnreachableError
 from hpckit.model.profile import Profile
 from hpckit.model.site import Gres, Hardware, Node, Partition, Site
 from hpckit.records import files
-from hpckit.records.batch import Job
+from hpckit.records.queue import NEVER_SATISFIED, Job, JobState
+from hpckit.system.durable import is_disk_full
 
 #: Seconds between asking a job to stop and killing it.
 KILL_WAIT = 10
@@ -79,9 +80,11 @@ class LocalBackend:
         submission.script.write_text("\n".join(("#!/bin/bash", *request.body, "")), errors="surrogateescape")
         job_id = f"local-{os.urandom(4).hex()}"
         name = f"{request.name}.{submission.token}"
-        self.own[job_id] = [_Local(Job(job_id, index, name, "pending"), submission) for index in range(request.jobs)]
+        self.own[job_id] = [
+            _Local(Job(job_id, index, name, JobState.PENDING), submission) for index in range(request.jobs)
+        ]
         for local in self.own[job_id]:
-            self._set(local, "pending")
+            self._set(local, JobState.PENDING)
         return job_id
 
     def jobs(self, known: Collection[str] = ()) -> list[Job]:
@@ -95,7 +98,7 @@ class LocalBackend:
                 raise UnreachableError(f"this run's processes are on {host}", "Ask on that machine.")
             else:
                 # Its scheduler was killed. Like a preempted job, it is not at fault.
-                found.append(replace(listing.job, state="preempted"))
+                found.append(replace(listing.job, state=JobState.PREEMPTED))
         return found
 
     def past(self, ids: Collection[str], since: float) -> list[Job]:
@@ -110,8 +113,9 @@ class LocalBackend:
 
         for listing in self._others():
             if wanted(listing.job):
-                self._cancellation(listing.job).touch()
-                if listing.job.state == "running" and process.lives(listing.process):
+                with _unless_disk_full():
+                    self._cancellation(listing.job).touch()
+                if listing.job.state == JobState.RUNNING and process.lives(listing.process):
                     _signal_group(process.pid_of(listing.process), signal.SIGTERM)
         for array in self.own.values():
             for local in array:
@@ -130,21 +134,22 @@ class LocalBackend:
     def _others(self) -> list[_Listing]:
         names = [name for name in files.list_folder(self.folder) if name.endswith(".json")]
         foreign = (name for name in names if name.partition(".")[0] not in self.own)
-        return [listing for name in foreign if (listing := files.read(self.folder / name, _Listing))]
+        return [listing for name in foreign if (listing := files.read_intact(self.folder / name, _Listing))]
 
     def _cancellation(self, job: Job) -> Path:
         return self.folder / f"{job.id}.{job.index}.cancel"
 
-    def _set(self, local: _Local, state: str, reason: str = "") -> None:
+    def _set(self, local: _Local, state: JobState, reason: str = "") -> None:
         local.job = job = replace(
             local.job, state=state, reason=reason, nodes=socket.gethostname() if local.child else ""
         )
         owner = process.identify(local.child.pid if local.child else None)
-        files.publish(self.folder / f"{job.id}.{job.index}.json", _Listing(job, owner))
+        with _unless_disk_full():
+            files.publish(self.folder / f"{job.id}.{job.index}.json", _Listing(job, owner), sync=False)
 
     def _stop(self, local: _Local) -> None:
         if local.child is None:
-            self._set(local, "cancelled")
+            self._set(local, JobState.CANCELLED)
         elif local.stopped is None:
             local.stopped = time.monotonic()
             _signal_group(local.child.pid, signal.SIGTERM)
@@ -157,11 +162,11 @@ class LocalBackend:
                 self._stop(local)
             if local.child:
                 self._reap(local, local.child)
-        running = [local for local in alive if local.job.state == "running"]
-        for local in (local for local in alive if local.job.state == "pending"):
+        running = [local for local in alive if local.job.state == JobState.RUNNING]
+        for local in (local for local in alive if local.job.state == JobState.PENDING):
             verdicts = {self._met(kind, job_id, local.job.index) for kind, job_id in local.submission.waits}
             if False in verdicts:
-                self._set(local, "cancelled", "DependencyNeverSatisfied")
+                self._set(local, JobState.CANCELLED, NEVER_SATISFIED)
             elif None not in verdicts and self._start(local, running):
                 running.append(local)
 
@@ -170,7 +175,10 @@ class LocalBackend:
         if child.poll() is not None or overdue:
             _signal_group(child.pid, signal.SIGKILL)  # as in Slurm, nothing outlives its job
             code = child.wait()
-            self._set(local, "cancelled" if local.stopped else "failed" if code else "completed")
+            if local.stopped:
+                self._set(local, JobState.CANCELLED)
+            else:
+                self._set(local, JobState.FAILED if code else JobState.COMPLETED)
 
     def _met(self, kind: str, job_id: str, index: int) -> bool | None:
         """Whether a dependency is met; None while that is open."""
@@ -183,7 +191,7 @@ class LocalBackend:
         array = [job for job in array if kind != "aftercorr" or job.index == index]
         if any(job.alive for job in array):
             return None
-        return kind == "afterany" or all(job.state == "completed" for job in array) != (kind == "afternotok")
+        return kind == "afterany" or all(job.state == JobState.COMPLETED for job in array) != (kind == "afternotok")
 
     def _start(self, local: _Local, running: Sequence[_Local]) -> bool:
         request, every_gpu = local.submission.request, local_gpus()
@@ -201,8 +209,18 @@ class LocalBackend:
             local.child = subprocess.Popen(
                 command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
-        self._set(local, "running")
+        self._set(local, JobState.RUNNING)
         return True
+
+
+@contextlib.contextmanager
+def _unless_disk_full() -> Iterator[None]:
+    """Jobs must be stopped and reaped even if other shells cannot be told of it."""
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
 
 
 def _signal_group(leader: int, number: int) -> None:

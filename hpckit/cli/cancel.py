@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import click
 
+from hpckit.api.run import open_run
 from hpckit.cli.common import json_option, run_argument, say, site_option
 from hpckit.cli.views import report
-from hpckit.engine.run import open_run
 
 
 @click.command()

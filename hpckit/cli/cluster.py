@@ -8,10 +8,10 @@ import click
 
 from hpckit.cli.common import json_option, print_json, resource_options, resources_from, say, site_option, table
 from hpckit.cli.views import coloured
-from hpckit.engine.watching import status_line
 from hpckit.interactive.standing import Standing
 from hpckit.model.errors import InputError
 from hpckit.placement import hostlist
+from hpckit.views.watching import status_line
 
 
 @click.group()

@@ -61,6 +61,13 @@ def workflow_options(command: F) -> F:
                 "--due", metavar="TIME", callback=_due, help="The run.due of a run by hand, as 2026-03-01T02:00."
             ),
             click.option("--retry", is_flag=True, help="Run failed tasks again too."),
+            click.option("--reuse", is_flag=True, help="Take identical results from your other runs."),
+            click.option(
+                "--resume",
+                multiple=True,
+                metavar="STEP",
+                help="Go on from STEP's checkpoint although its recipe changed.",
+            ),
         ],
     )
 
@@ -89,7 +96,7 @@ def _params(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict
 
 
 def _run_names(begun: str) -> list[str]:
-    from hpckit.engine.run import runs
+    from hpckit.api.run import runs
 
     try:
         return [run.name for run in runs() if run.name.startswith(begun)]

@@ -6,12 +6,12 @@ import click
 
 from hpckit.cli.common import json_option, print_json, say, site_option
 from hpckit.engine.state import RunState
-from hpckit.engine.status import how_far
-from hpckit.engine.watching import status_line
 from hpckit.model.profile import find_profile
 from hpckit.model.units import parse_time
 from hpckit.model.where import Where
 from hpckit.operations import doctor as checks
+from hpckit.views.status import how_far
+from hpckit.views.watching import status_line
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import click
 
+from hpckit.api.run import Run, open_run
 from hpckit.cli.common import json_option, print_json, run_argument, say, site_option
 from hpckit.cli.views import task_title
-from hpckit.engine.run import Run, open_run
 from hpckit.engine.state import RunState, TaskState
-from hpckit.engine.status import logs_of
 from hpckit.model.errors import InputError
+from hpckit.views.status import logs_of
 
 
 @click.command()
@@ -62,7 +62,7 @@ def logs(
                         sys.stdout.buffer.write(block)
                         sys.stdout.flush()
                         current, printed[log] = log, file.tell()
-        if not follow or state.finished:
+        if not follow or state.finished or not state.records.has_plan:
             break
         time.sleep(1)
         state = handle.observe(shared=True)
@@ -81,7 +81,7 @@ def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str
 
 def _chosen(state: RunState, step: str | None, index: int | None, failed: bool) -> Iterator[tuple[str, TaskState]]:
     steps = {step: state.tasks_of(step)} if step else state.tasks
-    if index is not None and not 0 <= index < (most := max(map(len, steps.values()))):
+    if index is not None and not 0 <= index < (most := max(map(len, steps.values()), default=0)):
         raise InputError(f"there is no task {index}", f"Tasks are numbered from 0 to {most - 1}.", "--task")
     for name, tasks in steps.items():
         yield from ((name, t) for t in tasks if index in (None, t.index) and (not failed or t.state == "failed"))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
+from hpckit.api.run import open_run, runs
 from hpckit.cli.common import site_option
-from hpckit.engine.run import open_run, runs
 from hpckit.operations.metrics import metrics_text, write_metrics
 from hpckit.operations.schedules.records import all_schedules
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from hpckit.api import submit
 from hpckit.cli.common import json_option, print_json, workflow_options
-from hpckit.engine import prepare
 
 
 @click.command()
@@ -19,7 +19,7 @@ def plan(file: str, scripts: bool, as_json: bool, **options: Any) -> None:
 
     Example: hpckit plan wave.yaml -p gpus=8 --scripts
     """
-    prepared = prepare.plan(file, **options)
+    prepared = submit.plan(file, **options)
     if as_json:
         print_json(prepared.to_json())
     else:

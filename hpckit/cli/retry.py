@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from hpckit.api.run import open_run
 from hpckit.cli.common import json_option, resource_options, resources_from, run_argument, say, site_option
 from hpckit.cli.views import report, wait_and_report
-from hpckit.engine.run import open_run
 from hpckit.model.units import plural
 
 

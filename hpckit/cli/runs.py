@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
+from hpckit.api import run as api
 from hpckit.cli.common import json_option, print_json, say, site_option, table
 from hpckit.cli.views import coloured
-from hpckit.engine import run as engine
+from hpckit.engine.state import State
 from hpckit.model.errors import HpckitError
 
 
@@ -21,7 +22,7 @@ def runs(site: str | None, as_json: bool) -> None:
 
     Example: hpckit runs --json
     """
-    found = [_summary(run) for run in engine.runs(site)]
+    found = [_summary(run) for run in api.runs(site)]
     if as_json:
         print_json(found)
     elif found:
@@ -39,14 +40,16 @@ def runs(site: str | None, as_json: bool) -> None:
         say("there is no run here")
 
 
-def _summary(run: engine.Run) -> dict[str, Any]:
+def _summary(run: api.Run) -> dict[str, Any]:
     summary = {"run": run.name, "dir": str(run.dir), "state": "unknown", "tasks": 0, "succeeded": 0, "submitted": ""}
     try:
         state = run.observe(shared=True)
     except HpckitError as error:
         say(f"warning: {error}")  # one damaged run must not hide the others
         return summary
-    states = [task.state for tasks in state.tasks.values() for task in tasks]
+    for damaged in state.records.all_damage()[:1]:
+        say(f"warning: {damaged.place}: {damaged.cause}")
+    states = [task.state for task in state.all_tasks()]
     submitted = datetime.datetime.fromtimestamp(state.head.submitted).astimezone().isoformat(timespec="seconds")
-    counts = {"tasks": len(states), "succeeded": states.count("succeeded")}
+    counts = {"tasks": len(states), "succeeded": states.count(State.SUCCEEDED)}
     return summary | counts | {"state": state.state, "submitted": submitted, "workflow": state.head.source}

@@ -6,10 +6,10 @@ import time
 
 import click
 
+from hpckit.api.run import open_run
 from hpckit.cli.common import json_option, run_argument, site_option
 from hpckit.cli.views import report
-from hpckit.engine.run import open_run
-from hpckit.engine.watching import watching
+from hpckit.views.watching import watching
 
 
 @click.command()
@@ -28,10 +28,10 @@ def status(run: str | None, watch: bool, site: str | None, as_json: bool) -> Non
     state = handle.observe()
     if watch:
         with watching() as watcher:
-            while not state.finished:
+            while not state.finished and state.records.has_plan:
                 watcher(state)
                 time.sleep(1)
                 state = handle.observe(shared=True)
     report(state, as_json)
-    if state.unreachable:
-        raise state.unreachable
+    if state.queue.unreachable:
+        raise state.queue.unreachable

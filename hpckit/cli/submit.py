@@ -6,10 +6,9 @@ from typing import Any
 
 import click
 
+from hpckit.api.submit import hand_over, plan
 from hpckit.cli.common import json_option, say, workflow_options
 from hpckit.cli.views import report, wait_and_report
-from hpckit.engine.prepare import plan
-from hpckit.engine.submit import start
 from hpckit.model.units import plural
 
 
@@ -25,12 +24,16 @@ def submit(file: str, wait: bool, as_json: bool, **options: Any) -> int:
     Example: hpckit submit wave.yaml -p gpus=8 --wait
     """
     prepared = plan(file, **options)
-    run = start(prepared)
+    notes = prepared.notes
+    run = hand_over(prepared)
     if tasks := sum(sum(reasons.values()) for reasons in prepared.reasons.values()):
         say(f"{run.name}: {plural(tasks, 'task')} {'to run on this machine' if run.is_local else 'submitted'}")
     else:
         say(f"{run.name}: nothing to submit")
-    for note in prepared.notes:
+    reused = sum(map(len, prepared.changes.hits.values()))
+    if reused:
+        say(f"{run.name}: {plural(reused, 'result')} taken from other runs")
+    for note in notes:
         say(f"note: {note}")
     if wait or run.is_local:
         return wait_and_report(run, as_json)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import click
 
+from hpckit.api.run import runs
 from hpckit.cli.common import say, site_option
-from hpckit.engine.run import runs
 from hpckit.model.errors import HpckitError
 from hpckit.operations.schedules import tables
 from hpckit.operations.schedules.records import ScheduleDir, all_schedules, find_schedule, schedule_dir

@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
+from hpckit.api.run import Run
 from hpckit.cli.common import print_json, say, table
-from hpckit.engine.run import Run
 from hpckit.engine.state import RunState
-from hpckit.engine.status import count_states, describe_progress, status_json
-from hpckit.engine.watching import COLOURS, watching
 from hpckit.model.template import as_text
 from hpckit.model.units import human_time, plural
 from hpckit.placement import hostlist
-from hpckit.records.batch import Progress
+from hpckit.records.attempt import Progress
+from hpckit.views.status import count_states, describe_progress, status_json
+from hpckit.views.watching import COLOURS, watching
 
 MAX_FAILURES = 3
 
@@ -35,7 +35,12 @@ def describe_status(status: dict[str, Any]) -> str:
         )
         for name, step in steps.items()
     ]
-    lines = [f"{status['run']}: {coloured(status['state'])}", table(rows)]
+    lines = [f"{status['run']}: {coloured(status['state'])}", *table(rows).splitlines()]
+    lines += (f"warning: {damaged}" for damaged in status["damaged"][:MAX_FAILURES])
+    if len(status["damaged"]) > MAX_FAILURES:
+        lines.append(f"and {len(status['damaged']) - MAX_FAILURES:,} more records; --json lists them")
+    if not steps:
+        lines.append("its plan cannot be read; submitting the workflow again mends it, and keeps what has finished")
     for name, step in steps.items():
         lines += (f"warning: {name}: {warning}" for warning in step["warnings"][:MAX_FAILURES])
         failed = [task for task in step["tasks"] if task["state"] == "failed"]
@@ -79,12 +84,15 @@ def wait_and_report(run: Run, as_json: bool, timeout: float | None = None) -> in
 
 
 def _remark(tasks: Sequence[dict[str, Any]]) -> str:
+    sources = sorted({task["reused_from"] for task in tasks if "reused_from" in task})
+    parts = [f"reused from {', '.join(sources)}"] if sources else []
     if len(tasks) > 1:
-        return next((task["message"] for task in tasks if task.get("message") and task["state"] != "failed"), "")
-    task, parts = tasks[0], []
+        messages = (task["message"] for task in tasks if task.get("message") and task["state"] != "failed")
+        return next(messages, "".join(parts))
+    task = tasks[0]
     if "started" in task and "ended" in task:
         parts.append(human_time(task["ended"] - task["started"]))
-    if "nodes" in task and not task["job"].startswith("local"):
+    if "nodes" in task and task["job"] and not task["job"].startswith("local"):
         parts.append(f"job {task['job']} on {hostlist.abridge(task['nodes'])}")
     if "placement" in task:
         parts.append(task["placement"]["message"])

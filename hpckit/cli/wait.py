@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import click
 
+from hpckit.api.run import open_run
 from hpckit.cli.common import json_option, run_argument, site_option
 from hpckit.cli.views import wait_and_report
-from hpckit.engine.run import open_run
 from hpckit.model.units import parse_time
 from hpckit.model.where import Where
 

@@ -1,160 +1,160 @@
-"""Plans a workflow against a site and an existing run. It reads files and asks the back end, and submits nothing."""
+"""Plans a workflow against a site and an existing run. It reads files and asks the back end, and writes nothing."""
 
 from __future__ import annotations
 
 import os
-import re
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from hpckit.backends import default_backend, open_backend
-from hpckit.backends.base import Backend, Estimate, RefusedError
-from hpckit.backends.slurm.script import render
-from hpckit.engine.drafts import Draft, Drafter, try_out, wants_guard
-from hpckit.engine.observe import check_owner, observe
-from hpckit.engine.preview import describe_plan, plan_json, plan_notes
-from hpckit.engine.state import RunState, TaskState
+from hpckit.backends.base import Backend, Estimate
+from hpckit.engine import trials
+from hpckit.engine.changes import Changes, compare
+from hpckit.engine.drafts import Draft, Drafter
+from hpckit.engine.naming import name_run, source_of
+from hpckit.engine.observe import backend_of, check_owner, observe
+from hpckit.engine.stamping import Stamper
+from hpckit.engine.state import RunState, assess
 from hpckit.model import VERSION
-from hpckit.model.errors import InputError
-from hpckit.model.params import is_url, resolve_params
-from hpckit.model.profile import Profile, find_profile
+from hpckit.model.errors import InputError, suggest
+from hpckit.model.params import resolve_params, secret_sources
+from hpckit.model.profile import Profile
 from hpckit.model.resources import Resources
-from hpckit.model.secrets import conceal
+from hpckit.model.secrets import conceal, conceal_rows
 from hpckit.model.site import Site
 from hpckit.model.table import read_table
-from hpckit.model.workflow import Step, Workflow, load
-from hpckit.planning.requests import helper_fit, helper_request
-from hpckit.planning.scope import Scope
-from hpckit.planning.steps import Outside, blame, plan_steps
-from hpckit.planning.sweep import digest, slug
-from hpckit.records import files
+from hpckit.model.workflow import Step, Workflow
+from hpckit.planning.steps import Outside, plan_steps
+from hpckit.planning.upgrade import keep_fingerprints
 from hpckit.records.code import Code, gather_code, module_source
-from hpckit.records.layout import RunDir, place_run, run_root
-from hpckit.records.ledger import attempts_by_key, read_entries
-from hpckit.records.plan import Head, RunPlan, StepPlan
-from hpckit.records.stamps import count_files, stamp
-
-#: Slurm is asked to try out at most this many of a step's different jobs.
-MAX_TRIALS = 3
+from hpckit.records.finding import run_root
+from hpckit.records.plan import Head, RunPlan
+from hpckit.records.reading import Records, read_records
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What `submit` would do now. Print it, or hand it to `hpckit.submit`."""
+class Proposal:
+    """What a `submit` would store and hand to the back end."""
 
+    #: The run as it will be.
     state: RunState = field(repr=False)
+    changes: Changes = field(repr=False)
     site: Site = field(repr=False)
     jobs: tuple[Draft, ...] = field(repr=False)
-    #: By step: how many tasks run for each reason.
-    reasons: Mapping[str, Mapping[str, int]]
     #: By step and batch number.
     estimates: Mapping[tuple[str, int], Estimate] = field(repr=False)
     codes: tuple[Code, ...] = field(repr=False)
+    #: The credentials that were found in the workflow and its params, by their markers.
     secrets: Mapping[str, str] = field(repr=False)
-    #: The params that are paths.
+    #: The params that are paths, and the URLs whose servers said nothing of them.
     paths: tuple[str, ...] = field(repr=False)
+    unanswered: tuple[str, ...] = field(repr=False)
     #: Why no helper job can look after the run; "" if one can, or none is needed.
-    helperless: str = field(default="", repr=False)
+    helperless: str = field(repr=False)
+
+    @property
+    def reasons(self) -> Mapping[str, Mapping[str, int]]:
+        """By step: how many tasks run for each reason."""
+        return self.changes.reasons
 
     @property
     def gpu_hours(self) -> float:
         """The most that the jobs can use, if each runs to its time limit."""
         return sum(job.request.gpus * job.pack.jobs * job.pack.fit.shape.time for job in self.jobs) / 3600
 
-    @property
-    def notes(self) -> list[str]:
-        """What the user should know before walking away."""
-        return plan_notes(self)
 
-    def scripts(self) -> list[str]:
-        return [render(job.request) for job in self.jobs]
+@dataclass(frozen=True)
+class Options:
+    """`hpckit.plan` describes each."""
 
-    def to_json(self) -> dict[str, Any]:
-        return plan_json(self)
-
-    def _repr_html_(self) -> str:
-        from hpckit.engine.pages import plan_page
-
-        return plan_page(self.to_json())
-
-    def __str__(self) -> str:
-        return describe_plan(self)
+    label: str | None = None
+    local: bool = False
+    retry: bool = False
+    resume: Collection[str] = ()
+    due: datetime | None = None
+    absent: list[str] | None = None
 
 
-def plan(
-    workflow: Workflow | str | os.PathLike[str],
-    params: Mapping[str, Any] | None = None,
-    *,
-    label: str | None = None,
-    site: Profile | str | os.PathLike[str] | None = None,
-    local: bool = False,
-    retry: bool = False,
-    due: datetime | None = None,
-    absent: list[str] | None = None,
-) -> Plan:
-    """Check a workflow, and work out the jobs that its run still needs. With `retry`, failed tasks are among them.
-
-    `due` is the time that the run stands for; by default the minute in which it was first submitted. Given a
-    list as `absent`, inputs that do not exist are no error, and are added to it.
-    """
-    workflow = workflow if isinstance(workflow, Workflow) else load(workflow)
-    profile = site if isinstance(site, Profile) else find_profile(site)
+def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, options: Options) -> Proposal:
+    for name in options.resume:
+        if name not in workflow.steps:
+            raise InputError(f"there is no step '{name}'", suggest(name, workflow.steps), "--resume")
     secrets: dict[str, str] = {}
-    values = resolve_params(workflow.params, params or {}, workflow.directory, workflow.where / "params")
-    values = conceal(values, secrets)
+    values = conceal(resolve_params(workflow.params, params, workflow.directory, workflow.where / "params"), secrets)
     workflow = replace(workflow, steps={name: _concealed(step, secrets) for name, step in workflow.steps.items()})
-    source = workflow.where.file or str(workflow.directory)
-    label = _check_label(label) if label is not None else _label(workflow, values)
-    run = place_run(run_root(profile), workflow.name, label, source)
-    kind = "local" if local else default_backend()
-    base = RunPlan(workflow.name, label, str(workflow.directory), values, {}, kind, "", profile, sys.executable)
-    base = replace(base, due=_due(run, due))
-    stamps: dict[str, str] = {}
+    run, label = name_run(run_root(profile), workflow, values, options.label)
+    records = read_records(run)
+    check_owner(records)
 
-    def stamped(location: str) -> str:
-        try:
-            return stamps.get(location) or stamps.setdefault(location, _stamp(location))
-        except FileNotFoundError:
-            if absent is None:
-                raise
-            absent.append(location)
-            return stamps.setdefault(location, "absent")
+    base = RunPlan(
+        name=workflow.name,
+        label=label,
+        directory=str(workflow.directory),
+        params=values,
+        steps={},
+        backend="local" if options.local else default_backend(),
+        cluster="",
+        profile=profile,
+        python=sys.executable,
+        due=_due(records, options.due),
+        secrets=secret_sources(workflow.params, workflow.directory),
+    )
+    stamper = Stamper(f"unknown to {run.name}", options.absent)
+    planned, codes = _plan(workflow, base, records, stamper, secrets)
+    paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
+    inputs = {*stamper.files, *stamper.urls, *(values[name] for name in paths if values[name])}
+    backend = open_backend(planned.backend, profile, run.local_jobs)
+    site = backend.site()
+    planned = replace(
+        planned,
+        cluster=site.name,
+        versions={"python": sys.version.split()[0], "hpckit": VERSION, **planned.versions},
+        commit=_commit(workflow.directory),
+        inputs=tuple(sorted(inputs)),
+    )
 
+    state = _under_new_plan(records, planned, source_of(workflow), backend)
+    changes = compare(state, options.retry, options.resume)
+    drafts = tuple(Drafter(state, site, backend.estimate, where=workflow.where).drafts())
+    return Proposal(
+        state=state,
+        changes=changes,
+        site=site,
+        jobs=drafts,
+        estimates=trials.try_jobs(drafts, site, backend, workflow.where),
+        codes=tuple(codes),
+        secrets=secrets,
+        paths=paths,
+        unanswered=tuple(stamper.unanswered),
+        helperless=trials.try_helper(state, drafts, site, backend),
+    )
+
+
+def _plan(
+    workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper, secrets: dict[str, str]
+) -> tuple[RunPlan, list[Code]]:
+    earlier = records.plan
     outside = Outside(
-        table=lambda path: conceal(read_table(path), secrets),
-        stamp=stamped,
+        table=lambda path: conceal_rows(read_table(path), secrets),
+        stamp=stamper,
         source=module_source,
         code=gather_code,
-        keys=lambda step: attempts_by_key(read_entries(run, step)),
+        keys=lambda step: {key for entry in records.ledger(step).entries.values() for key in entry.batch.keys},
+        earlier=lambda step: earlier.steps[step].tasks if step in earlier.steps else (),
     )
-    planned, codes = plan_steps(workflow, base, run, outside)
-    paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
-    inputs = tuple(sorted(filter(None, {*stamps, *(values[name] or "" for name in paths)})))
-
-    backend = open_backend(kind, profile, run.local_jobs)
-    snapshot = backend.site()
-    versions = {"python": sys.version.split()[0], "hpckit": VERSION, **planned.versions}
-    planned = replace(
-        planned, cluster=snapshot.name, versions=versions, commit=_commit(workflow.directory), inputs=inputs
-    )
-    state, reasons = _compare(run, planned, source, backend, retry)
-    drafts = tuple(Drafter(state, snapshot, backend.estimate, where=workflow.where).drafts())
-    estimates, helperless = _try_out(drafts, snapshot, backend, workflow), _try_helper(state, drafts, snapshot, backend)
-    return Plan(state, snapshot, drafts, reasons, estimates, tuple(codes), secrets, paths, helperless)
-
-
-def _stamp(location: str) -> str:
-    if not is_url(location) and not os.path.isfile(location):
-        from hpckit.store.verify import require_whole
-
-        require_whole(location)
-    return stamp(location)
+    planned, codes = plan_steps(workflow, base, records.run, outside)
+    if stamper.urls:
+        # Servers are slow to answer, so the first pass only collects the URLs, and they are all asked at once.
+        stamper.ask_servers(earlier.url_stamps, secrets, base.secrets)
+        planned, codes = plan_steps(workflow, base, records.run, outside)
+        planned = replace(planned, url_stamps={url: stamp for url, stamp in stamper.urls.items() if stamp})
+    return keep_fingerprints(planned, workflow, codes, records.run, earlier.fingerprints), codes
 
 
 def _concealed(step: Step, secrets: dict[str, str]) -> Step:
@@ -162,129 +162,35 @@ def _concealed(step: Step, secrets: dict[str, str]) -> Step:
     return replace(step, **keys)
 
 
-def _label(workflow: Workflow, values: Mapping[str, Any]) -> str:
-    """The params that differ from their defaults, to read, and a digest of them all, to tell runs apart."""
-    if not values:
-        return "default"
-    required = {name: values[name] for name, p in workflow.params.items() if p.default is None and not p.optional}
-    defaults = conceal(resolve_params(workflow.params, required, workflow.directory, workflow.where), {})
-    changed = {
-        name: Path(value).stem if workflow.params[name].type == "path" and value else value
-        for name, value in sorted(values.items())
-        if name in required or value != defaults[name]
-    }
-    words = re.sub(r"[^\w-]+", "-", slug(changed).replace("=", ""))[:32].strip("-") if changed else "default"
-    return f"{words}-{digest(values)[:8]}"
-
-
-def _due(run: RunDir, given: datetime | None) -> str:
-    if given is None and (head := files.read(run.head, Head)) and (kept := run.read_plan(head.plan).due):
-        return kept
+def _due(records: Records, given: datetime | None) -> str:
+    if given is None and records.plan.due:
+        return records.plan.due
     due = given or datetime.now().replace(second=0)
     return (due if due.tzinfo else due.astimezone()).isoformat(timespec="seconds")
 
 
-def _check_label(label: str) -> str:
-    if not re.fullmatch(r"\w[\w.:=,+@ -]{0,79}", label):
-        raise InputError(f"{label!r} cannot name a run", "Use up to 80 letters, digits and . _ - : = , +", "--label")
-    return label
-
-
-def _compare(
-    run: RunDir, planned: RunPlan, source: str, backend: Backend, retry: bool
-) -> tuple[RunState, dict[str, dict[str, int]]]:
-    """The run as it would be under the new plan, and why each of its due tasks is due."""
-    before = files.read(run.head, Head)
-    if before:
-        check_owner(run, before)
-    old = run.read_plan(before.plan) if before else planned
-    moved = old.backend != planned.backend
-    if moved and not observe(run, open_backend(old.backend, old.profile, run.local_jobs)).finished:
-        cause = f"the run {run.name} is still under way {'on this machine' if old.backend == 'local' else 'on Slurm'}"
+def _under_new_plan(records: Records, planned: RunPlan, source: str, backend: Backend) -> RunState:
+    moves = records.has_plan and records.plan.backend != planned.backend
+    queue = observe(records, backend_of(records) if moves else backend)
+    if queue.unreachable:
+        raise queue.unreachable
+    # Jobs that have ended are judged under the old head, which says whether they were cancelled.
+    old = assess(records, queue, time.time(), patient=True)
+    if moves and not old.finished:
+        place = "on this machine" if records.plan.backend == "local" else "on Slurm"
+        cause = f"the run {records.run.name} is still under way {place}"
         raise InputError(cause, "Wait for it, cancel it, or give another --label.")
-    head = Head(source, "", time.time(), os.getuid(), redo=before.redo if before else {}, origin=os.getcwd())
-    state = observe(run, backend, draft=(head, planned))
-    if state.unreachable:
-        raise state.unreachable
-    redo = {step: dict(keys) for step, keys in head.redo.items()}
-    why: dict[tuple[str, int], str] = {}
-    for name, step in planned.steps.items():
-        for task in state.tasks[name]:
-            if reason := _redo_reason(state, step, task, retry):
-                why[name, task.index] = reason
-                redo.setdefault(name, {})[task.task.key] = task.history[-1].entry.batch.number
-    state.head = replace(head, redo=redo)
-    reasons: dict[str, dict[str, int]] = {name: {} for name in planned.steps}
-    for name, tasks in state.derive().tasks.items():
-        for task in (task for task in tasks if task.due):
-            reason = why.get((name, task.index)) or _due_reason(state, planned.steps[name], task)
-            reasons[name][reason] = reasons[name].get(reason, 0) + 1
-    return state, reasons
-
-
-def _redo_reason(state: RunState, step: StepPlan, task: TaskState, retry: bool) -> str | None:
-    if task.state == "succeeded":
-        return _purged(task, Scope(state.run, state.plan, step, task.index).outputs())
-    if task.state == "cancelled" and task.history:
-        return "it was cancelled"
-    return "it failed" if retry and task.state == "failed" else None
-
-
-def _purged(task: TaskState, outputs: Mapping[str, str]) -> str | None:
-    for name, path in outputs.items():
-        if not os.path.exists(path):
-            return f"its output {name} is gone"
-        if os.path.isdir(path) and (end := task.success) and count_files(path) < (end.files or {}).get(name, 0):
-            return f"its output {name} has lost files"
-    return None
-
-
-def _due_reason(state: RunState, step: StepPlan, task: TaskState) -> str:
-    if not task.history:
-        return "new"
-    if task.own:
-        return "it has not finished"
-    old = state.run.read_plan(task.history[-1].entry.batch.plan).steps[step.name]
-    changed = [part for part, value in step.parts.items() if old.parts.get(part) != value]
-    return f"{' and '.join(changed) or 'a task before it'} changed"
-
-
-def _try_out(
-    drafts: tuple[Draft, ...], site: Site, backend: Backend, workflow: Workflow
-) -> dict[tuple[str, int], Estimate]:
-    """Let the back end judge each step's job, so that none is refused after others were submitted."""
-    estimates = {}
-    tried: dict[str, int] = {}
-    answers: dict[object, Estimate | None] = {}
-    for draft in drafts:
-        render(draft.request)  # refuses what cannot stand in a script
-        directives = draft.request.directives
-        tried[draft.step] = tried.get(draft.step, 0) + (directives not in answers)
-        if directives not in answers and tried[draft.step] <= MAX_TRIALS:
-            with blame(workflow.where / "steps" / draft.step / "resources"):
-                answers[directives] = try_out(draft, site, backend.estimate)
-        if estimate := answers.get(directives):
-            estimates[draft.step, draft.number] = estimate
-    return estimates
-
-
-def _try_helper(state: RunState, drafts: tuple[Draft, ...], site: Site, backend: Backend) -> str:
-    if site.backend == "local" or not drafts:
-        return ""
-    if not site.profile.submit_from_nodes:
-        return "jobs may not submit here"
-    guarded = next((draft for draft in drafts if wants_guard(state, draft)), None)
-    why = "a helper job would be billed a whole node"
-    for borrow in (False, True):
-        if sized := helper_fit(site, (guarded or drafts[0]).pack.fit.needs, borrow):
-            try:
-                if guarded:
-                    backend.estimate(helper_request(state.run, state.plan, sized, site))
-            except RefusedError as error:
-                why = "" if error.for_now else f"no helper job is accepted ({error.cause}; try service_partition)"
-            else:
-                return ""
-    return why
+    head = Head(
+        revision=records.head.revision + 1,
+        source=source,
+        plan="",
+        submitted=time.time(),
+        user=os.getuid(),
+        last_cancel=max(records.last_cancel, records.head.last_cancel),
+        restarts=records.head.restarts,
+        origin=os.getcwd(),
+    )
+    return RunState(replace(old.records, head=head, plan=planned), queue, old.settlements)
 
 
 def _commit(directory: Path) -> str | None:

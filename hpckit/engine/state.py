@@ -1,148 +1,318 @@
-"""The state of every task, derived from a plan and the records of its attempts."""
+"""The state of every task, derived from the records and the queue. It is pure."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
-from hpckit.model.errors import InputError, UnreachableError, suggest
-from hpckit.records.batch import End, Job
+from hpckit.engine.snapshot import Queue
+from hpckit.engine.verdict import missing_receipt, orphans, verdict
+from hpckit.model.errors import InputError, suggest
+from hpckit.records.attempt import End, Outcome, Reason
+from hpckit.records.batch import Continuation, Receipt
+from hpckit.records.entry import Attempt, Entry, attempts_by_key
 from hpckit.records.layout import RunDir
-from hpckit.records.ledger import Attempt, Entry, attempts_by_key
-from hpckit.records.plan import Head, RunPlan, StepPlan, TaskPlan
+from hpckit.records.plan import Head, Restart, RunPlan, StepPlan, TaskPlan
+from hpckit.records.queue import Job, JobState
+from hpckit.records.reading import Records
+from hpckit.records.recipe import combine, provenance
 
-FINAL = ("succeeded", "failed", "cancelled", "blocked")
-_DEAD_ENDS = ("failed", "cancelled", "blocked")
-#: A task that is started and let go this often has met a fault that repeats.
+#: A task that is given a job in vain this often has met a fault that repeats.
 MAX_RELEASES = 50
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    BLOCKED = "blocked"
+    #: A submission whose fate is not known yet, or a run whose plan cannot be read.
+    UNKNOWN = "unknown"
+
+
+_DEAD_ENDS = (State.FAILED, State.CANCELLED, State.BLOCKED)
 
 
 @dataclass(slots=True)
 class TaskState:
     index: int
     task: TaskPlan
-    #: Every attempt under this task's key, those at its present fingerprint, and those of these that still count.
+    #: Every attempt under this task's key, oldest first.
     history: Sequence[Attempt]
-    own: Sequence[Attempt]
-    counted: Sequence[Attempt]
-    state: str = "pending"
+    #: What a current result must have been made from. None while a parent has neither a result nor an attempt.
+    provenance: str | None
+    restart: Restart | None
+    state: State = State.PENDING
     #: Whether it needs a new attempt.
     due: bool = False
+    #: The attempt whose result is current.
+    result: Attempt | None = None
+    #: The latest unsuccessful attempts at this provenance, which count against its retries.
+    counted: Sequence[Attempt] = ()
+
+    @property
+    def own(self) -> list[Attempt]:
+        """All its attempts at its present provenance."""
+        return [attempt for attempt in self.history if attempt.provenance == self.provenance]
 
     @property
     def live(self) -> Attempt | None:
         """The attempt that is queued or running."""
-        return self.counted[-1] if self.counted and self.counted[-1].outcome is None else None
+        if self.counted and self.counted[-1].end is None:
+            return self.counted[-1]
+        return None
+
+    @property
+    def source(self) -> Attempt | None:
+        """The attempt whose result its children consume, now or once it has succeeded."""
+        return self.result or self.live
+
+    @property
+    def latest(self) -> Attempt | None:
+        """The attempt that explains its state."""
+        return self.result or (self.counted[-1] if self.counted else None)
 
     @property
     def success(self) -> End | None:
-        return next((attempt.read_end() for attempt in self.counted if attempt.outcome == "succeeded"), None)
+        return self.result.end if self.result else None
 
     @property
     def attempts(self) -> int:
-        return sum(
-            a.outcome in ("succeeded", "failed", "paused") or (a.started and a.outcome != "released") for a in self.own
-        )
+        return sum(map(_was_tried, self.own))
+
+    @property
+    def lost_its_record(self) -> bool:
+        end = self.counted[-1].end if self.counted else None
+        return end is not None and end.reason is Reason.DAMAGED
+
+    @property
+    def awaits_resume(self) -> bool:
+        """Whether `--resume` was asked for, and no attempt has taken the checkpoint over yet."""
+        if self.restart is None or self.restart.resume is None or self.restart.recipe != self.task.recipe:
+            return False
+        heirs = (attempt for attempt in self.history if attempt.resumed == self.restart.resume)
+        return not any(heir.recipe == self.task.recipe and (heir.has_checkpoint or heir.succeeded) for heir in heirs)
+
+    def continuation(self, wanted: str) -> Continuation | None:
+        """What a new attempt at the provenance `wanted` goes on from."""
+        if self.awaits_resume and self.restart and self.restart.resume:
+            return Continuation(self.restart.resume, resumed=self.restart.resume)
+        started: list[Attempt] = []
+        for attempt in self.history:
+            if attempt.provenance == wanted and attempt.succeeded:
+                started.clear()  # that line of attempts is complete, and its result was lost
+            elif attempt.provenance == wanted and attempt.started:
+                started.append(attempt)
+        # One that has no checkpoint may yet save as it is stopped, or have left the draft of a store.
+        candidates = [attempt for attempt in started if attempt.has_checkpoint] or started
+        return Continuation(candidates[-1].name, candidates[-1].resumed) if candidates else None
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What a batch's records lack, as the queue shows it."""
+
+    entry: Entry
+    receipt: Receipt | None
+    ends: Mapping[int, End]
 
 
 @dataclass
 class RunState:
-    run: RunDir
-    head: Head
-    plan: RunPlan
-    entries: dict[str, list[Entry]]
-    #: By token, as far as the back end was asked.
-    jobs: Mapping[str, Sequence[Job]] = field(default_factory=dict)
-    #: Why the back end could not be asked, if so.
-    unreachable: UnreachableError | None = None
+    #: As they will be once the settlements are recorded.
+    records: Records
+    queue: Queue
+    settlements: Sequence[Settlement] = ()
+    #: The records without the settlements.
+    as_recorded: Records | None = None
     tasks: dict[str, list[TaskState]] = field(default_factory=dict)
 
-    def derive(self) -> RunState:
-        self.tasks = {}
-        for name, step in self.plan.steps.items():
-            self.tasks[name] = self._derive_step(step)
-        return self
+    @property
+    def run(self) -> RunDir:
+        return self.records.run
 
     @property
-    def state(self) -> str:
-        return summarise(task.state for tasks in self.tasks.values() for task in tasks)
+    def head(self) -> Head:
+        return self.records.head
+
+    @property
+    def plan(self) -> RunPlan:
+        return self.records.plan
+
+    @property
+    def state(self) -> State:
+        if not self.records.has_plan:
+            return State.CANCELLED if self.records.cancelled else State.UNKNOWN
+        state = summarise(task.state for task in self.all_tasks())
+        if state is State.RUNNING and not any(task.live for task in self.all_tasks()):
+            return State.PENDING  # nothing of it is in the queue
+        return state
 
     @property
     def finished(self) -> bool:
-        return self.state in FINAL
+        return self.state in (State.SUCCEEDED, *_DEAD_ENDS)
+
+    def all_tasks(self) -> Iterator[TaskState]:
+        return (task for tasks in self.tasks.values() for task in tasks)
 
     def tasks_of(self, step: str) -> list[TaskState]:
         if step not in self.tasks:
             raise InputError(f"the run {self.run.name} has no step '{step}'", suggest(step, self.tasks))
         return self.tasks[step]
 
-    def all_entries(self) -> list[Entry]:
-        return [entry for entries in self.entries.values() for entry in entries]
+    def live_jobs(self) -> list[Job]:
+        """The run's jobs that are in the queue, those that no readable record names included."""
+        tokens = {entry.batch.token for entry in self.records.entries()}
+        named = {job for step in self.records.steps.values() for job in step.unreadable.values()}
+        return [
+            job
+            for token, jobs in self.queue.jobs.items()
+            for job in jobs
+            if job.alive and (token in tokens or token.startswith(self.run.tag) or job.id in named)
+        ]
 
-    def jobs_of(self, entry: Entry) -> Sequence[Job]:
-        return self.jobs.get(entry.batch.token, ())
 
-    def job_of(self, attempt: Attempt) -> Job | None:
-        """The job that has the attempt, or is next to take it."""
-        batch = attempt.entry.batch
-        jobs = self.jobs_of(attempt.entry)
-        if batch.share is None:
-            return min(jobs, key=lambda job: job.state != "running", default=None)
-        index = attempt.position // batch.share
-        if index < len(jobs) and jobs[index].index == index:
-            return jobs[index]
-        return next((job for job in jobs if job.index == index), None)
+def assess(records: Records, queue: Queue, now: float, patient: bool = False) -> RunState:
+    """The state of a run. `records` is not changed.
 
-    def _derive_step(self, step: StepPlan) -> list[TaskState]:
-        attempts = attempts_by_key(self.entries.get(step.name, []))
-        redo = self.head.redo.get(step.name, {})
-        whole = (name for name in step.parents if name not in step.paired)
-        all_blocked = any(task.state in _DEAD_ENDS for name in whole for task in self.tasks[name])
-        states = []
-        for index, task in enumerate(step.tasks):
-            history = attempts.get(task.key, ())
-            first = len(history)
-            while first and history[first - 1].fingerprint == task.fingerprint:
-                first -= 1
-            own = counted = history[first:]
-            if task.key in redo:
-                counted = [attempt for attempt in own if attempt.entry.batch.number > redo[task.key]]
-            state = TaskState(index, task, history, own, counted)
-            self._judge(state, step)
-            if state.state in ("pending", "unknown"):
-                if self.head.cancelled and state.due:
-                    state.state, state.due = "cancelled", False
-                elif all_blocked or any(self.tasks[name][index].state in _DEAD_ENDS for name in step.paired):
-                    state.state, state.due = "cancelled" if self.head.cancelled else "blocked", False
-            states.append(state)
-        return states
+    A job that completed has written its records, so if they are not seen a network filesystem may be slow to show
+    them. A caller that will not try to claim them can be `patient`, and then takes such a task to be still running.
+    """
+    settled = replace(records, steps={name: replace(s, entries=dict(s.entries)) for name, s in records.steps.items()})
+    settlements = []
+    for entry in records.entries():  # parents first, since a child's verdict depends on theirs
+        settlement = _settle(settled, queue, entry, now, patient)
+        if settlement.receipt or settlement.ends:
+            settlements.append(settlement)
+            after = replace(entry, receipt=entry.receipt or settlement.receipt, ends={**entry.ends, **settlement.ends})
+            settled.steps[entry.batch.step].entries[entry.batch.number] = after
+    state = RunState(settled, queue, settlements, records)
+    for step in records.plan.steps.values():
+        state.tasks[step.name] = derive_step(state, step)
+    return state
 
-    def _judge(self, task: TaskState, step: StepPlan) -> None:
-        outcomes = [attempt.outcome for attempt in task.counted]
-        if "succeeded" in outcomes:
-            task.state = "succeeded"
-        elif live := task.live:
-            task.state = "running" if live.started else "pending" if live.entry.receipt else "unknown"
-        elif outcomes[-1:] == ["cancelled"]:
-            task.state = "cancelled"
-        elif outcomes and (
-            outcomes.count("failed") > step.variants[task.task.variant].retries
-            or outcomes.count("paused") >= step.slices
-            or (outcomes.count("released") >= MAX_RELEASES and sum(map(_was_let_go, task.counted)) >= MAX_RELEASES)
-        ):
-            task.state = "failed"
+
+def _settle(records: Records, queue: Queue, entry: Entry, now: float, patient: bool) -> Settlement:
+    listed = {job.index for job in queue.jobs_of(entry) if job.state is JobState.COMPLETED}
+    ends = {}
+    for position, index in orphans(queue, entry).items():
+        end = verdict(records, queue, Attempt(entry, position), queue.ended[entry.batch.token, index], now)
+        if not (patient and end.reason is Reason.DAMAGED and index in listed):
+            ends[position] = replace(end, given_up=True)
+    return Settlement(entry, missing_receipt(records, queue, entry), ends)
+
+
+def derive_step(state: RunState, step: StepPlan) -> list[TaskState]:
+    """The states of a step's tasks. `state` must have those of its parents."""
+    histories = attempts_by_key(state.records.ledger(step.name).entries.values())
+    restarts = state.head.restarts.get(step.name, {})
+    whole = {name: state.tasks[name] for name in step.parents if name not in step.paired}
+    common = {name: _result_ids(tasks) for name, tasks in whole.items()}
+    common_states = {task.state for tasks in whole.values() for task in tasks}
+    tasks = []
+    for index, planned in enumerate(step.tasks):
+        paired = {name: state.tasks[name][index] for name in step.paired}
+        consumed = common | {name: _result_ids([parent]) for name, parent in paired.items()}
+        wanted = provenance(planned.recipe, consumed) if all(consumed.values()) else None
+        task = TaskState(index, planned, histories.get(planned.key, ()), wanted, restarts.get(planned.key))
+        parent_states = common_states.union(parent.state for parent in paired.values())
+        if parent_states <= {State.SUCCEEDED}:
+            task.result = _current_result(task, step)
+        if task.result:
+            task.state = State.SUCCEEDED
         else:
-            task.due = True
+            task.counted = _counted(task)
+            _judge(task, step, state.records.cancelled, blocked=not parent_states.isdisjoint(_DEAD_ENDS))
+        tasks.append(task)
+    return tasks
 
 
-def _was_let_go(attempt: Attempt) -> bool:
-    """Whether a job was spent on it in vain. One that was withdrawn from the queue cost nothing, and says nothing."""
-    return attempt.outcome == "released" and (end := attempt.read_end()) is not None and bool(end.message)
+def _result_ids(parents: Sequence[TaskState]) -> str:
+    """Empty if one of them has neither a result nor an attempt that may give one."""
+    sources = [parent.source for parent in parents]
+    if None in sources:
+        return ""
+    return combine(source.result_id for source in sources if source)
 
 
-def summarise(states: Iterable[str]) -> str:
+def _current_result(task: TaskState, step: StepPlan) -> Attempt | None:
+    for attempt in task.history:
+        if attempt.provenance == task.provenance and attempt.has_result:
+            is_overtaken = any(_was_tried(later) and later.number > attempt.number for later in task.history)
+            if not (is_overtaken and acts_elsewhere(attempt, step)):
+                return attempt
+    return None
+
+
+def acts_elsewhere(result: Attempt, step: StepPlan) -> bool:
+    """Whether what it did lies outside the run. Any later attempt may have undone that, and no run can share it."""
+    end = result.end
+    return step.is_export or end is None or (not end.outputs and end.value is None)
+
+
+def _counted(task: TaskState) -> list[Attempt]:
+    """The last attempts in a row that are at the task's provenance, since any success or `retry`."""
+    counted: list[Attempt] = []
+    for attempt in reversed(task.history):
+        end = attempt.end
+        if task.restart and attempt.number <= task.restart.after:
+            break
+        if end and (end.outcome is Outcome.SUCCEEDED or end.reason is Reason.OUTDATED):
+            break
+        if attempt.provenance != task.provenance:
+            # A cancel holds even if a parent has had another attempt since.
+            if not counted and attempt.outcome is Outcome.CANCELLED and attempt.recipe == task.task.recipe:
+                counted.append(attempt)
+            break
+        counted.append(attempt)
+    return counted[::-1]
+
+
+def _judge(task: TaskState, step: StepPlan, cancelled: bool, blocked: bool) -> None:
+    live = task.live
+    if live and live.started:
+        task.state = State.RUNNING
+    elif live:
+        task.state = State.PENDING if live.entry.receipt else State.UNKNOWN
+    elif task.counted and task.counted[-1].outcome is Outcome.CANCELLED:
+        task.state = State.CANCELLED
+    elif task.counted and _is_spent(task, step):
+        task.state = State.FAILED
+    elif cancelled:
+        task.state = State.CANCELLED
+    elif blocked:
+        task.state = State.BLOCKED
+    else:
+        task.due = True
+
+
+def _is_spent(task: TaskState, step: StepPlan) -> bool:
+    """Whether the task gets no further attempt unless the user asks."""
+    ends = [attempt.end for attempt in task.counted if attempt.end]
+    outcomes = [end.outcome for end in ends]
+    # An attempt that was withdrawn from the queue has no reason, and cost nothing.
+    wasted = sum(end.outcome is Outcome.RELEASED and end.reason is not Reason.NONE for end in ends)
+    return (
+        outcomes.count(Outcome.FAILED) > step.variants[task.task.variant].retries
+        or outcomes.count(Outcome.PAUSED) >= step.slices
+        or wasted >= MAX_RELEASES
+        or task.lost_its_record  # it may have succeeded long ago, and cron must not pay for it again
+    )
+
+
+def _was_tried(attempt: Attempt) -> bool:
+    if attempt.outcome in (Outcome.FAILED, Outcome.PAUSED):
+        return True
+    return attempt.started and attempt.outcome is not Outcome.RELEASED
+
+
+def summarise(states: Iterable[State]) -> State:
     """The state of a step or a run, from those of its tasks."""
     found = set(states)
-    if "running" in found or (found & {"pending", "unknown"} and found & {"succeeded", "failed"}):
-        return "running"
-    return next((s for s in ("pending", "unknown", "failed", "cancelled", "blocked") if s in found), "succeeded")
+    is_partly_done = found & {State.PENDING, State.UNKNOWN} and found & {State.SUCCEEDED, State.FAILED}
+    if State.RUNNING in found or is_partly_done:
+        return State.RUNNING
+    return next((state for state in (State.PENDING, State.UNKNOWN, *_DEAD_ENDS) if state in found), State.SUCCEEDED)

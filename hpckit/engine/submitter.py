@@ -5,95 +5,136 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from hpckit.backends import process
-from hpckit.backends.base import Backend, BusyError, RefusedError, Submission, token_of
-from hpckit.engine.drafts import Draft
-from hpckit.engine.observe import SHORT_GRACE
+from hpckit.backends.base import Backend, BusyError, DependencyError, RefusedError, Submission, token_of
+from hpckit.engine.drafts import Draft, Drafter, needs_of
+from hpckit.engine.secrets import missing_secret
 from hpckit.engine.state import RunState
-from hpckit.model.errors import UnreachableError
+from hpckit.engine.verdict import SHORT_GRACE
+from hpckit.model.errors import InputError, UnreachableError
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
+from hpckit.placement import hostlist
 from hpckit.planning.requests import helper_fit, helper_request
-from hpckit.records import files
-from hpckit.records.batch import Batch, Receipt
-from hpckit.records.ledger import Entry
+from hpckit.records import files, ledger
+from hpckit.records.batch import Dependency, Helper, Pool, Receipt
+from hpckit.records.entry import Entry
+from hpckit.records.layout import RunDir
+from hpckit.records.queue import JobState
+
+#: Submissions of one caller that may come to nothing before it gives up.
+MAX_LOST = 3
 
 
 @dataclass
 class Submitter:
-    state: RunState
+    run: RunDir
     backend: Backend
     #: Credentials, by the variables that carry them to the jobs.
     secrets: Mapping[str, str]
-    #: Becomes True once anything was handed over.
-    active: bool = False
+    _site: Site | None = None
+    #: Whether a batch was handed over since this was last reset.
+    submitted: bool = False
+    #: Becomes True when a limit on the user's jobs holds something back.
+    _full: bool = False
+    _lost: int = 0
+    _missing_secret: InputError | None = None
 
-    @cached_property
+    @property
     def site(self) -> Site:
-        return self.backend.site()
+        if self._site is None:
+            self._site = self.backend.site()
+        return self._site
 
-    def batch(self, draft: Draft, followup: bool, guarded: bool) -> Entry | None:
-        """None if another caller claimed this batch's number first, or the submission came to nothing."""
-        state, pack = self.state, draft.pack
-        tasks = [state.plan.steps[draft.step].tasks[index] for index in pack.indices]
-        batch = Batch(
-            step=draft.step,
-            number=draft.number,
-            plan=state.head.plan,
-            token=os.urandom(5).hex(),
-            indices=pack.indices,
-            keys=tuple(task.key for task in tasks),
-            fingerprints=tuple(task.fingerprint for task in tasks),
-            shape=replace(pack.fit.shape, placement=draft.placement.mode, aim=draft.placement.aim),
-            jobs=pack.jobs,
-            share=pack.share,
-            waits=draft.waits,
-            avoid=pack.fit.avoid,
-            followup=followup,
-            guarded=guarded,
-            created=time.time(),
-            owner=process.identify(),
-        )
-        entry = Entry(state.run.batch(draft.step, draft.number), batch)
-        self.active = True
-        if not files.claim(entry.dir.record, batch):
-            return None
-        state.entries[draft.step].append(entry)
-        waits = tuple((wait.kind, state.entries[wait.step][wait.number - 1].job or "") for wait in draft.waits)
+    def submit_due(self, state: RunState) -> bool:
+        """Gives False if another caller claimed a batch first, or a submission came to nothing."""
+        if self._full:
+            return True
+        errors = {name: missing_secret(state, name, self.secrets) for name in state.plan.steps}
+        self._missing_secret = next(filter(None, errors.values()), None)
+        held_back = {name for name, error in errors.items() if error}
+        drafter = Drafter(state, self.site, self.backend.estimate, self._room(state), held_back=held_back)
+        jobs = {(entry.batch.step, entry.batch.number): entry.job for entry in state.records.entries()}
+        live = [entry.job for entry in state.records.entries() if entry.job and not entry.finished]
         try:
-            job = self._hand_over(Submission(draft.request, entry.dir.script, batch.token, waits, self.secrets))
-        except RefusedError as error:
-            files.claim(entry.dir.receipt, Receipt(None, error.cause, time.time()))
-            raise
-        files.claim(entry.dir.receipt, Receipt(job, "" if job else "Slurm did not answer", time.time()))
-        if entry.refresh().void and job:
-            self.backend.cancel([(job, None)])  # someone gave up on this submission while it was under way
-        return None if entry.void else entry
+            for draft in drafter.drafts():
+                job = self._submit(draft, jobs)
+                if job is None:
+                    return False
+                jobs[draft.step, draft.number] = job
+                live.append(job)
+                if draft.placement.mode != "any" and not draft.waits:
+                    self.record_pool(state, Entry(self.run.batch(draft.step, draft.number), draft.batch), draft)
+            self._full = drafter.backlog
+        except DependencyError:
+            return self._note_loss()  # Slurm has forgotten a parent since it was asked, so another look will do
+        except BusyError:
+            self._full = True
+        if self._full:
+            self._await_room(state, live)
+        self._site = None if self.submitted else self._site  # its free nodes are out of date
+        return True
 
-    def helper(
-        self, like: Needs, token: str, waits: tuple[tuple[str, str], ...] = (), delay: int = 0, due: float = 0
-    ) -> str | None:
-        """A tiny job that advances the run. The run can do without one, so a refusal is no error."""
-        run = self.state.run
-        script = run.path / f".helper-{os.urandom(4).hex()}.sh"
-        for borrow in (False, True):
-            if (sized := helper_fit(self.site, like, borrow)) is None:
-                break
-            request = helper_request(run, self.state.plan, sized, self.site, delay, due)
-            try:
-                return self.backend.submit(Submission(request, script, token, waits, self.secrets))
-            except (RefusedError, UnreachableError) as error:
-                with run.helper_log.open("a") as log:
-                    print(f"hpckit: no helper job: {error.cause}", file=log)
-                if isinstance(error, BusyError | UnreachableError):
-                    break
-            finally:
-                script.unlink(missing_ok=True)
-        return None
+    def report_missing_secret(self) -> None:
+        if self._missing_secret:
+            raise self._missing_secret
+
+    def guard(self, state: RunState, entries: Sequence[Entry]) -> None:
+        """Under a limit, the one place that is kept free is for the helper that brings the rest."""
+        for entry in () if self._full else entries:
+            waits = ((Dependency.NOT_OK, entry.job or ""),)
+            job = self._helper(state, needs_of(state, entry), self.run.helper_token, waits)
+            if job and not files.claim(entry.dir.helper, Helper(job)):
+                self.backend.cancel([(job, None)])
+
+    def record_pool(self, state: RunState, entry: Entry, draft: Draft) -> None:
+        """Note a job's pool, and have a helper look at it when the job's patience is over."""
+        now, needs, choice = time.time(), draft.pack.fit.needs, draft.placement.choice
+        pool = Pool("", now)
+        if choice:
+            # A strict job may wait for days, so each look at it waits as long as all before it.
+            since = entry.pool.since if entry.pool else now
+            delay = max(needs.patience, round(now - since), 1)
+            helper = self._helper(state, needs, self.run.helper_token, delay=delay, due=now + delay + 1)
+            pool = Pool(hostlist.describe(choice.pool), since, now + delay, helper)
+        recorded = True
+        if entry.pool:
+            files.publish(entry.dir.pool, pool)
+        else:
+            recorded = files.claim(entry.dir.pool, pool)
+        # A job dismisses its helper as it starts, but it may have started already.
+        started = ledger.refresh(self.run, Entry(entry.dir, entry.batch, entry.format)).started
+        if pool.helper and (started or not recorded):
+            self.backend.cancel([(pool.helper, None)])
+
+    def _submit(self, draft: Draft, jobs: Mapping[tuple[str, int], str | None]) -> str | None:
+        """Gives the job's id. `jobs` has those of the batches before it."""
+        folder = self.run.batch(draft.step, draft.number)
+        self.run.make(folder.path)
+        if not files.claim(folder.record, replace(draft.batch, created=time.time(), owner=process.identify())):
+            return None
+        self.submitted = True
+        waits = tuple((wait.kind, jobs[wait.step, wait.number] or "") for wait in draft.waits)
+        try:
+            job = self._hand_over(Submission(draft.request, folder.script, draft.batch.token, waits, self.secrets))
+        except RefusedError as error:
+            ledger.claim_receipt(folder, Receipt(None, error.cause, time.time()))
+            raise
+        receipt = ledger.claim_receipt(folder, Receipt(job, "" if job else "Slurm did not answer", time.time()))
+        if receipt.job is None:
+            if job:
+                self.backend.cancel([(job, None)])  # someone gave up on this submission while it was under way
+            self._note_loss()
+        return receipt.job
+
+    def _note_loss(self) -> bool:
+        self._lost += 1
+        if self._lost >= MAX_LOST:
+            raise UnreachableError("Slurm takes no submission", "Try again later; repeating it submits nothing twice.")
+        return False
 
     def _hand_over(self, submission: Submission) -> str | None:
         """The job's id. With no answer, the job may exist all the same, so it is looked for by its token."""
@@ -102,8 +143,59 @@ class Submitter:
         deadline = time.monotonic() + SHORT_GRACE
         while True:
             late = time.monotonic() > deadline
-            if found := [job for job in self.backend.jobs() if token_of(job) == submission.token]:
+            found = [job for job in self.backend.jobs() if token_of(job) == submission.token]
+            if found:
                 return found[0].id
             if late:
                 return None
             time.sleep(SHORT_GRACE / 2)
+
+    def _room(self, state: RunState) -> int | None:
+        """How many jobs may be added, keeping one place for the helper that brings the rest."""
+        limit = self.site.max_jobs
+        if limit is None:
+            return None
+        room = limit - sum(job.alive for jobs in state.queue.jobs.values() for job in jobs)
+        needs_helper = limit > 2 and helper_fit(self.site, _any_needs(state)) and not _awaits_room(state)
+        return room - 1 if needs_helper else room
+
+    def _await_room(self, state: RunState, live: Sequence[str]) -> None:
+        if not _awaits_room(state):
+            waits = tuple((Dependency.ANY, job) for job in live)
+            delay = 0 if waits else max(2 * state.plan.profile.poll_interval, 1)
+            self._helper(state, _any_needs(state), self.run.backlog_token, waits, delay)
+
+    def _helper(
+        self,
+        state: RunState,
+        like: Needs,
+        token: str,
+        waits: tuple[tuple[str, str], ...] = (),
+        delay: int = 0,
+        due: float = 0,
+    ) -> str | None:
+        """A tiny job that advances the run. The run can do without one, so a refusal is no error."""
+        script = self.run.path / f".helper-{os.urandom(4).hex()}.sh"
+        for borrow in (False, True):
+            sized = helper_fit(self.site, like, borrow)
+            if sized is None:
+                break
+            request = helper_request(self.run, state.plan, sized, self.site, delay, due)
+            try:
+                return self.backend.submit(Submission(request, script, token, waits, self.secrets))
+            except (RefusedError, UnreachableError) as error:
+                with self.run.helper_log.open("a") as log:
+                    print(f"hpckit: no helper job: {error.cause}", file=log)
+                if isinstance(error, BusyError | UnreachableError):
+                    break
+            finally:
+                script.unlink(missing_ok=True)
+        return None
+
+
+def _awaits_room(state: RunState) -> bool:
+    return any(job.state is JobState.PENDING for job in state.queue.jobs.get(state.run.backlog_token, ()))
+
+
+def _any_needs(state: RunState) -> Needs:
+    return next(iter(state.plan.steps.values())).variants[0].needs

@@ -1,76 +1,133 @@
-"""Decides how an attempt ended when its job left no record of that."""
+"""Decides what became of submissions and attempts that left no record of it. It is pure."""
 
 from __future__ import annotations
 
-from hpckit.engine.state import RunState
+from hpckit.engine.snapshot import EndedJob, Queue
 from hpckit.model.units import human_size, human_time
-from hpckit.records.batch import End, Job, Shape
-from hpckit.records.ledger import Attempt
-from hpckit.records.logs import tail
+from hpckit.records.attempt import End, Outcome, Reason
+from hpckit.records.batch import Dependency, Receipt, Shape
+from hpckit.records.entry import Attempt, Entry
+from hpckit.records.layout import Mark
+from hpckit.records.queue import NEVER_SATISFIED, JobState
+from hpckit.records.reading import Records
+
+#: Seconds that a submission may still turn up after its sbatch is known to have ended.
+SHORT_GRACE = 5
 
 
 def out_of_memory(shape: Shape, now: float) -> End:
     held = f" with {human_size(shape.memory)} on each node" if shape.memory else ""
-    return End("failed", now, "out_of_memory", f"ran out of memory{held}")
+    return End(Outcome.FAILED, now, Reason.OUT_OF_MEMORY, f"ran out of memory{held}")
 
 
 def out_of_time(shape: Shape, saves: bool, now: float) -> End:
     message = f"reached its time limit of {human_time(shape.task_time or max(shape.time, 60))}"
-    return End("paused" if saves else "failed", now, "timeout", message)
+    return End(Outcome.PAUSED if saves else Outcome.FAILED, now, Reason.TIMEOUT, message)
 
 
-def verdict(state: RunState, attempt: Attempt, job: Job, cancelled: bool, now: float) -> End:
-    entry = attempt.entry
-    start = attempt.read_start()
-    if cancelled:
-        return End("cancelled", now, message="the run was cancelled")
-    if start and start.job is None:
-        return End("released", now)
-    shape = entry.batch.shape
-    nodes = start.nodes if start else ()
-    node = nodes[0] if len(nodes) == 1 else job.nodes if shape.nodes == 1 and job.nodes else None
-    if job.state == "node_failure":
-        message = f"the node {node} failed" if node else "one of its nodes failed"
-        return End("failed" if start else "released", now, "node_failure", message, node)
-    if not start and _never_had_its_turn(state, attempt, job):
-        return End("released", now)
-    if job.state == "cancelled":
-        return End("cancelled", now, message=f"job {job.id} was cancelled")
-    if job.state == "preempted":
-        return End("paused", now, "preempted", f"job {job.id} was preempted")
-    if job.state == "out_of_memory":
-        return out_of_memory(shape, now)
-    if job.state == "timeout":
-        step = state.run.read_plan(entry.batch.plan).steps[entry.batch.step]
-        return out_of_time(shape, step.checkpoint is not None, now)
-    log = entry.dir.job_log(job.index)
-    if start:
-        return End("failed", now, "unknown", f"job {job.id} died for an unknown reason; it may have been killed")
-    if log.exists():
-        return End(
-            "failed", now, "startup", f"job {job.id} ended before the task began: {tail(log, 1) or 'its log is empty'}"
-        )
-    if job.state == "forgotten":
-        return End(
-            "cancelled", now, "unknown", f"job {job.id} left the queue without running; it was probably cancelled"
-        )
-    return End("failed", now, "startup", f"job {job.id} wrote no log: can the compute nodes write to {state.run.path}?")
+def missing_receipt(records: Records, queue: Queue, entry: Entry) -> Receipt | None:
+    """Adopt the job of a submission whose id was lost, or declare it void once it has had time to turn up."""
+    if entry.receipt is not None or entry.finished or queue.asked is None:
+        return None
+    jobs = queue.jobs_of(entry)
+    if jobs:
+        return Receipt(jobs[0].id, time=queue.asked)
+    grace = SHORT_GRACE if entry.batch.owner in queue.dead_owners else records.plan.profile.submit_grace
+    if queue.asked - entry.batch.created > grace:
+        return Receipt(None, "the submission never reached the queue", queue.asked)
+    return None
 
 
-def _never_had_its_turn(state: RunState, attempt: Attempt, job: Job) -> bool:
-    entry = attempt.entry
-    if job.state in ("preempted", "lost") or job.reason == "DependencyNeverSatisfied":
+def orphans(queue: Queue, entry: Entry) -> dict[int, int]:
+    """The positions that have no end and no job left to give them one, each with the index of the job that had it."""
+    batch = entry.batch
+    if entry.finished or batch.token not in queue.covered:
+        return {}
+    own_id = (entry.job or "").partition(";")[0]
+    alive = {job.index for job in queue.jobs_of(entry) if job.alive and job.id.partition(";")[0] == own_id}
+    alive -= entry.left
+    found = {}
+    for attempt in entry.attempts():
+        if attempt.end is not None:
+            continue
+        if batch.share is not None:
+            index = attempt.position // batch.share
+        elif attempt.position in entry.starts:
+            index = entry.starts[attempt.position].job
+        else:
+            index = min(alive, default=0)  # any job of the array may still take it
+        if index not in alive:
+            found[attempt.position] = index
+    return found
+
+
+def verdict(records: Records, queue: Queue, attempt: Attempt, ended: EndedJob, now: float) -> End:
+    """How an orphaned attempt ended."""
+    job, batch = ended.job, attempt.entry.batch
+    if records.cancelled:
+        return End(Outcome.CANCELLED, now, message="the run was cancelled")
+    if job.state is JobState.NODE_FAILURE:
+        return _node_failure(attempt, ended, now)
+    if not attempt.started and _never_had_its_turn(records, queue, attempt, ended):
+        return End(Outcome.RELEASED, now)
+    if job.state is JobState.CANCELLED:
+        return End(Outcome.CANCELLED, now, message=f"job {job.id} was cancelled")
+    if job.state is JobState.PREEMPTED:
+        return End(Outcome.PAUSED, now, Reason.PREEMPTED, f"job {job.id} was preempted")
+    if job.state is JobState.OUT_OF_MEMORY:
+        return out_of_memory(batch.shape, now)
+    if job.state is JobState.TIMEOUT:
+        return out_of_time(batch.shape, batch.saves, now)
+    if job.state is JobState.COMPLETED:
+        record = attempt.entry.dir.mark(attempt.position, Mark.END)
+        return End(Outcome.FAILED, now, Reason.DAMAGED, f"job {job.id} completed, but its record is missing: {record}")
+    if attempt.started:
+        record = attempt.entry.dir.mark(attempt.position, Mark.END)
+        message = f"job {job.id} died for an unknown reason; it may have been killed, since there is no {record}"
+        return End(Outcome.FAILED, now, Reason.UNKNOWN, message)
+    if ended.last_line is not None:
+        message = f"job {job.id} ended before the task began: {ended.last_line or 'its log is empty'}"
+        return End(Outcome.FAILED, now, Reason.STARTUP, message)
+    if job.state is JobState.FORGOTTEN:
+        message = f"job {job.id} left the queue without running; it was probably cancelled"
+        return End(Outcome.CANCELLED, now, Reason.UNKNOWN, message)
+    message = f"job {job.id} wrote no log: can the compute nodes write to {records.run.path}?"
+    return End(Outcome.FAILED, now, Reason.STARTUP, message)
+
+
+def _node_failure(attempt: Attempt, ended: EndedJob, now: float) -> End:
+    start, node = attempt.entry.starts.get(attempt.position), None
+    if attempt.entry.batch.shape.nodes == 1:
+        node = start.nodes[0] if start and start.nodes else ended.job.nodes or None
+    message = f"the node {node} failed" if node else "one of its nodes failed"
+    return End(Outcome.FAILED if attempt.started else Outcome.RELEASED, now, Reason.NODE_FAILURE, message, node)
+
+
+def _never_had_its_turn(records: Records, queue: Queue, attempt: Attempt, ended: EndedJob) -> bool:
+    entry, job = attempt.entry, ended.job
+    if job.state in (JobState.PREEMPTED, JobState.LOST) or job.reason == NEVER_SATISFIED:
         return True
-    if job.state in ("cancelled", "forgotten") and not entry.dir.job_log(job.index).exists():
-        # Slurm cancels a job whose dependency failed, and does not remember why.
-        for wait in entry.batch.waits:
-            parent = state.entries[wait.step][wait.number - 1]
-            if wait.kind == "afterok" and parent.troubled:
-                return True
-            if wait.kind == "aftercorr" and parent.outcome(attempt.position) not in (None, "succeeded"):
-                return True
-    if not entry.batch.packed or job.state == "cancelled":
+    never_ran = job.state in (JobState.CANCELLED, JobState.FORGOTTEN) and ended.last_line is None
+    if never_ran and _dependency_failed(records, queue, attempt):
+        return True  # Slurm cancels such a job, and does not remember why
+    if not entry.batch.packed or job.state is JobState.CANCELLED:
         return False
     # A packed job that ran other tasks passes the rest on.
     share = entry.batch.positions(job.index)
-    return any(position in share for position in entry.started)
+    return job.index in entry.left or any(position in share for position in entry.started)
+
+
+def _dependency_failed(records: Records, queue: Queue, attempt: Attempt) -> bool:
+    for wait in attempt.entry.batch.waits:
+        parent = records.ledger(wait.step).entries.get(wait.number)
+        if parent is None:
+            return True
+        # A job can also be killed after it has recorded its success.
+        failed = {job.index for job in queue.jobs_of(parent) if not job.alive and job.state is not JobState.COMPLETED}
+        if wait.kind is Dependency.OK and (failed or parent.has_failures):
+            return True
+        if wait.kind is Dependency.CORRESPONDING:
+            outcome = Attempt(parent, attempt.position).outcome
+            if attempt.position in failed or outcome not in (None, Outcome.SUCCEEDED):
+                return True
+    return False

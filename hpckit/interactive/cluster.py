@@ -13,14 +13,14 @@ from distributed import Client, rpc
 from distributed.core import Status
 from distributed.deploy.cluster import Cluster as DaskCluster
 
+from hpckit.api.run import SiteChoice
 from hpckit.cluster.processes import START_TIMEOUT, security
-from hpckit.engine.run import SiteChoice
-from hpckit.engine.watching import status_line
 from hpckit.interactive.links import Links, links_to
 from hpckit.interactive.standing import Standing
-from hpckit.model import markup
 from hpckit.model.errors import HpckitError
 from hpckit.model.units import human_size, plural
+from hpckit.views import markup
+from hpckit.views.watching import status_line
 
 
 class Cluster(DaskCluster):

@@ -22,6 +22,7 @@ from distributed.deploy.cluster import Cluster as DaskCluster
 from distributed.deploy.spec import ProcessInterface
 from tornado.ioloop import PeriodicCallback
 
+from hpckit.api.run import SiteChoice, profile_of
 from hpckit.backends import default_backend, open_backend
 from hpckit.backends.base import Backend, BusyError, Directive, JobRequest, Submission, token_of
 from hpckit.backends.slurm.script import render
@@ -29,11 +30,9 @@ from hpckit.cluster.dashboard import GatedScheduler
 from hpckit.cluster.processes import security
 from hpckit.cluster.standing import WORKER_TTL
 from hpckit.cluster.tls import write_keys
-from hpckit.engine.run import SiteChoice, profile_of
 from hpckit.interactive.cluster import workers_table
 from hpckit.interactive.links import Links, links_to
 from hpckit.interactive.standing import cluster_root
-from hpckit.model import markup
 from hpckit.model.errors import HpckitError, InputError, UnreachableError
 from hpckit.model.resources import parse_needs
 from hpckit.model.units import parse_time, plural
@@ -46,6 +45,7 @@ from hpckit.planning.place import Placement
 from hpckit.records import files
 from hpckit.records.contact import CLOSED, ELASTIC, Elastic
 from hpckit.records.logs import tail
+from hpckit.views import markup
 
 # Importing it would replace the handler of Ctrl-C, and off the main thread it would fail to.
 with mock.patch("signal.signal"):

@@ -7,8 +7,8 @@ import os
 import socket
 from dataclasses import dataclass
 
-from hpckit.model import markup
 from hpckit.records.contact import Contact
+from hpckit.views import markup
 
 
 @dataclass(frozen=True)

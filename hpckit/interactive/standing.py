@@ -14,13 +14,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hpckit.api.run import Run, SiteChoice, profile_of
+from hpckit.api.submit import Plan, plan, start
 from hpckit.backends import default_backend, open_backend
 from hpckit.engine.advance import needs_advance
-from hpckit.engine.prepare import Plan, plan
-from hpckit.engine.run import Run, SiteChoice, log_ending, profile_of
 from hpckit.engine.state import RunState, TaskState
-from hpckit.engine.status import explain
-from hpckit.engine.submit import start
 from hpckit.interactive.links import Links, links_to
 from hpckit.model.errors import HpckitError, InputError, suggest
 from hpckit.model.profile import Profile, state_folder
@@ -29,10 +27,12 @@ from hpckit.model.secrets import conceal
 from hpckit.model.units import parse_time
 from hpckit.model.where import Where
 from hpckit.model.workflow import Step, Workflow
-from hpckit.records import files
+from hpckit.records import files, ledger
 from hpckit.records.contact import CONTACT, Contact
-from hpckit.records.layout import list_runs
+from hpckit.records.finding import list_runs
+from hpckit.records.layout import Mark
 from hpckit.records.plan import STANDING
+from hpckit.views.status import explain, log_ending
 
 STEP = "dask"
 #: Seconds for which an ended cluster's log is kept.
@@ -76,7 +76,7 @@ class Standing:
         try:
             return cls(start(prepared), is_new=True)
         except BaseException:
-            if prepared.state.run.head.exists():
+            if prepared.state.run.exists:
                 Run(prepared.state.run).cancel()
             raise
 
@@ -116,7 +116,7 @@ class Standing:
             tell(self.why(state))
             while time.monotonic() < look_again:
                 if (live := _task(state).live) and (contact := _contact(state)):
-                    return contact, live.entry.dir.private(0), live.entry.batch.shape.processes
+                    return contact, live.entry.dir.mark(0, Mark.PRIVATE), live.entry.batch.shape.processes
                 time.sleep(0.03)
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"the cluster '{self.name}' has not started in {timeout:g} s: {self.why(state)}")
@@ -124,7 +124,7 @@ class Standing:
     def check(self) -> RunState:
         """Raises if it has ended."""
         state = self.run.observe(shared=True)
-        if not state.unreachable and not state.finished and needs_advance(state):
+        if not state.queue.unreachable and not state.finished and needs_advance(state):
             state = self.run.advance()
         if state.finished:
             cause = f"the cluster '{self.name}' has ended: {self.why(state)}"
@@ -138,7 +138,7 @@ class Standing:
             return "" if _contact(state) else "its job has started"
         if end := task.success:
             return str(end.value)
-        return "it was stopped" if state.head.cancelled else explain(state, state.plan.steps[STEP], task)
+        return "it was stopped" if state.records.cancelled else explain(state, state.plan.steps[STEP], task)
 
     def links(self, state: RunState) -> Links | None:
         contact = _contact(state)
@@ -148,11 +148,11 @@ class Standing:
         """What `hpckit cluster list --json` prints."""
         state = self.run.observe(shared=True)
         task, contact, links = _task(state), _contact(state), self.links(state)
-        entry = task.counted[-1].entry if task.counted else None
-        began = task.counted[-1].read_start() if task.counted else None
+        entry = task.latest.entry if task.latest else None
+        began = ledger.read_start(state.run, task.latest) if task.latest else None
         return {
             "name": self.name,
-            "state": "ended" if task.state in ("succeeded", "cancelled") else task.state,
+            "state": "ended" if task.state in ("succeeded", "cancelled") else task.state.value,
             "message": self.why(state),
             "job": entry and entry.job,
             "nodes": list(began.nodes) if began else [],
@@ -171,12 +171,14 @@ def cluster_root(profile: Profile) -> Path:
 
 
 def _task(state: RunState) -> TaskState:
+    if not state.records.has_plan:
+        raise state.records.damage[-1]
     return state.tasks[STEP][0]
 
 
 def _contact(state: RunState) -> Contact | None:
     live = _task(state).live
-    return files.read(live.entry.dir.private(0) / CONTACT, Contact) if live else None
+    return files.read(live.entry.dir.mark(0, Mark.PRIVATE) / CONTACT, Contact) if live else None
 
 
 def _shared_out(resources: Mapping[str, Any]) -> dict[str, Any]:

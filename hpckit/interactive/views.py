@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpckit.api.run import SiteChoice, profile_of
 from hpckit.backends import open_backend
-from hpckit.engine.pages import network_page
-from hpckit.engine.run import SiteChoice, profile_of
-from hpckit.model import markup
 from hpckit.model.errors import InputError, require, suggest
 from hpckit.model.site import Node, Topology
 from hpckit.model.textfile import read_text
 from hpckit.model.units import MIB, human_size, plural
 from hpckit.placement.drawing import draw_topology
 from hpckit.placement.topology import parse_topologies
+from hpckit.views import markup
+from hpckit.views.pages import network_page
 
 
 @dataclass(frozen=True)

@@ -12,34 +12,63 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import suggest
+from hpckit.model.secrets import SecretSource
 from hpckit.model.where import Where, parse_flag
 from hpckit.model.yamlfile import plain_value
 
-PARAM_TYPES = ("path", "str", "int", "float", "bool", "list")
+PARAM_TYPES = ("path", "str", "int", "float", "bool", "list", "secret")
 
 
 @dataclass(frozen=True)
 class Param:
-    """A param with no default must be given, unless it is `optional`, as `default: null` makes it."""
+    """A param with no default must be given, unless it is `optional`, as `default: null` makes it.
+
+    One of type secret is never given. It is read on the node, from the variable `env` or from `file`.
+    """
 
     type: str
     default: Any = None
     optional: bool = False
+    env: str | None = None
+    file: str | None = None
 
 
 def declare(value: object, where: Where) -> Param:
     """A param from its default, or from `{type: ..., default: ...}`."""
     if isinstance(value, Param):
-        value = {"type": value.type} | (
-            {"default": value.default} if value.optional or value.default is not None else {}
-        )
+        given = {key: item for key, item in vars(value).items() if key != "optional" and item is not None}
+        value = {"default": None, **given} if value.optional else given
     if not isinstance(value, Mapping):
         kind = _type_of(value, where)
         return Param(kind, _convert(kind, value, where), optional=value is None)
+    if value.get("type") == "secret":
+        return _declare_secret(value, where)
     keys = where.mapping(value, ("type", "default"))
     default = keys.get("default")
     kind = (where / "type").choice(keys["type"], PARAM_TYPES) if "type" in keys else _type_of(default, where)
     return Param(kind, _convert(kind, default, where / "default"), optional="default" in keys and default is None)
+
+
+def _declare_secret(value: Mapping[str, Any], where: Where) -> Param:
+    if "default" in value:
+        raise (where / "default").error("a secret has no default", "Say where it is read, with env or file.")
+    keys = where.mapping(value, ("type", "env", "file"))
+    sources = {key: (where / key).text(keys[key]) for key in ("env", "file") if keys.get(key)}
+    if len(sources) != 1:
+        raise where.error("a secret is read from one place", "Give it either env: NAME or file: PATH.")
+    if not re.fullmatch(r"[A-Za-z_]\w*", sources.get("env", "_"), re.ASCII):
+        raise (where / "env").error("this is not a variable's name", "Give the name alone, such as API_TOKEN.")
+    return Param("secret", env=sources.get("env"), file=sources.get("file"))
+
+
+def secret_sources(declared: Mapping[str, Param], home: Path) -> dict[str, SecretSource]:
+    """By marker. A file is relative to `home`."""
+    sources = (
+        SecretSource(name, param.env, param.file and locate(param.file, home))
+        for name, param in declared.items()
+        if param.type == "secret"
+    )
+    return {source.marker: source for source in sources}
 
 
 def resolve_params(declared: Mapping[str, Param], given: Mapping[str, Any], home: Path, where: Where) -> dict[str, Any]:
@@ -48,8 +77,14 @@ def resolve_params(declared: Mapping[str, Param], given: Mapping[str, Any], home
         if name not in declared:
             raise where.error(f"the workflow has no param '{name}'", suggest(name, declared))
     values = {}
+    value: Any
     for name, param in declared.items():
-        if name in given:
+        if param.type == "secret":
+            if name in given:
+                cause = "a secret is never given as a value, which others could see in the list of processes"
+                raise Where(f"-p {name}").error(cause, f"Put it in {param.file or f'the variable {param.env}'}.")
+            value = SecretSource(name).marker
+        elif name in given:
             value = _convert(param.type, given[name], Where(f"-p {name}"), like=param.default)
         elif param.default is None and not param.optional:
             raise (where / name).error("this param has no default", f"Give it with -p {name}=VALUE.")

@@ -29,12 +29,15 @@ def workflow_schema() -> Schema:
     saving = _of_class(Checkpointing)
     saving["properties"]["lead"] = _of_type(str)
     step["properties"] |= {"resources": _of_class(Resources), "checkpoint": {"anyOf": [_of_type(str), saving]}}
-    declared = _object({"type": {"enum": list(PARAM_TYPES)}, "default": {}})
+    text = _of_type(str)
+    saving["properties"]["keep"] = text
+    declared = _object({"type": {"enum": list(PARAM_TYPES)}, "default": {}, "env": text, "file": text})
     top = {
         "name": _of_type(str),
         "params": {"type": ["object", "null"], "additionalProperties": {"if": {"type": "object"}, "then": declared}},
         "steps": {"type": "object", "minProperties": 1, "additionalProperties": step},
         "code": _of_type(Sequence[str] | str),
+        "reuse": _of_type(bool),
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",

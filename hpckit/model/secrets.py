@@ -1,15 +1,19 @@
 """Keeps credentials out of everything that is written down.
 
-A secret is replaced by a marker before a workflow is planned. Its value travels to the jobs in an environment
-variable named after the marker, and a task puts it back in memory.
+A secret is replaced by a marker before a workflow is planned, and a task puts it back in memory. A declared secret is
+read on the node, from its SecretSource. One that is only recognised, by its name or its place in a URL, travels to the
+jobs in an environment variable. Either way, a job's processes hold it in a variable that is named after its marker.
 """
 
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import InputError
@@ -25,33 +29,124 @@ _SIGNED = re.compile(
     r"(^|&)([\w.-]*(sig|signature|token|secret|credential|password|auth|(api|access|auth|secret)[_-]?key)=|key=[^&]{20})",
     re.IGNORECASE,
 )
-_SECRET_NAME = re.compile(r"(^|_)(token|secret|password|passwd|(api|access|secret)_?key)$", re.IGNORECASE)
-#: A language model's tokens are no secrets.
+#: Whatever stands under such a name is a credential.
+_CREDENTIAL_NAME = re.compile(
+    r"(passw(or)?d|passphrase|_pwd|(^|_)(secret|(api|access|secret)_?key"
+    r"|(access|api|auth|bearer|refresh|session|hf|github|gitlab)_?token))$",
+    re.IGNORECASE,
+)
+#: Any other token is one only as a single text. A column or a list of them is data, and so is a language model's.
+_TOKEN_NAME = re.compile(r"(^|_)token$", re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|start|end|stop|special|per|first|last)_token$", re.I)
-_MARKER = re.compile(r"HPCKIT_SECRET_[0-9A-F]{12}")
+_PREFIX = "HPCKIT_SECRET_"
+#: After the prefix, an N says that the secret is a number.
+_MARKER = re.compile(rf"{_PREFIX}N?[0-9A-F]{{12}}")
+#: A shorter secret would be found in ordinary text, and be given away by its replacement.
+_SHORTEST_REDACTED = 4
+
+
+@dataclass(frozen=True)
+class SecretSource:
+    """Where the param `name` is to be read: a variable, or a file by its absolute path."""
+
+    name: str
+    env: str | None = None
+    file: str | None = None
+
+    @property
+    def marker(self) -> str:
+        return _marker(f"param {self.name}")
+
+    def read(self) -> str:
+        """Raises InputError if this process cannot."""
+        if self.file is None:
+            secret, place = os.environ.get(self.env or "", ""), f"the variable {self.env}"
+            remedy = f"Export {self.env} in this shell, or keep the secret in a file: {{type: secret, file: PATH}}."
+        else:
+            place, remedy = self.file, "Put the secret there, where the compute nodes can read it and only you may."
+            try:
+                secret = os.fsdecode(Path(self.file).read_bytes()).strip()
+            except OSError as error:
+                raise InputError(f"the secret {self.name} cannot be read: {error.strerror}", remedy, place) from None
+        if not secret:
+            raise InputError(f"the secret {self.name} is needed, and {place} holds nothing", remedy)
+        return secret
 
 
 def conceal(value: Any, vault: dict[str, str], name: str = "") -> Any:
     """`value` with markers for its secrets, which go into `vault`. `name` is the key that the value stands under."""
+    is_credential = _is_credential(name)
     if isinstance(value, str):
-        if _SECRET_NAME.search(name) and not _PLAIN_NAME.search(name) and value and "{{" not in value:
+        is_token = _TOKEN_NAME.search(name) and not _PLAIN_NAME.search(name)
+        if (is_credential or is_token) and value and "{{" not in value:
             return _keep(value, name, vault)
         return _URL.sub(lambda match: _conceal_url(match, vault), value)
+    if is_credential and type(value) in (int, float):
+        return _keep(json.dumps(value), name, vault, kind="N")
+    if is_credential and isinstance(value, list | tuple):
+        return type(value)(conceal(item, vault, name) for item in value)
     return _walk(value, lambda item, key: conceal(item, vault, key))
+
+
+def conceal_rows(rows: list[dict[str, Any]], vault: dict[str, str]) -> list[dict[str, Any]]:
+    """As `conceal`, for a table."""
+    names = {column: column if _is_credential(column) else "" for column in rows[0]}
+    return [{column: conceal(cell, vault, names[column]) for column, cell in row.items()} for row in rows]
+
+
+def markers_in(value: object) -> tuple[str, ...]:
+    return tuple(sorted(set(_MARKER.findall(json.dumps(value)))))
+
+
+def held_secrets() -> dict[str, str]:
+    """The marker of each secret that this process holds, longest secret first."""
+    held = [(os.environ[name], name) for name in os.environ if name.startswith(_PREFIX) and _MARKER.fullmatch(name)]
+    held.sort(key=lambda pair: -len(pair[0]))
+    return {secret: marker for secret, marker in held if len(secret) >= _SHORTEST_REDACTED}
 
 
 def redact(text: str) -> str:
     """Text for a log or a record: no secret of this job, and no credential in a URL."""
-    for name, secret in os.environ.items():
-        if _MARKER.fullmatch(name) and len(secret) > 3:
-            text = text.replace(secret, name)
-    return str(conceal(text, {}))
+    return str(conceal(redact_value(text), {}))
+
+
+def redact_value(value: Any) -> Any:
+    """A JSON value with markers for this job's secrets. A later task that reads the value gets them back."""
+    held = held_secrets()
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, str):
+            for secret, marker in held.items():
+                item = item.replace(secret, marker)
+            return item
+        if isinstance(item, Mapping):
+            return {visit(key): visit(entry) for key, entry in item.items()}
+        if isinstance(item, list):
+            return [visit(entry) for entry in item]
+        return held.get(str(item), item) if type(item) in (int, float) else item
+
+    return visit(value) if held else value
 
 
 def reveal(value: Any) -> Any:
-    if isinstance(value, str):
-        return _MARKER.sub(_from_environment, value)
-    return _walk(value, lambda item, _: reveal(item))
+    if not isinstance(value, str):
+        return _walk(value, lambda item, _: reveal(item))
+    revealed = _MARKER.sub(_from_environment, value)
+    if value.startswith(f"{_PREFIX}N") and _MARKER.fullmatch(value):
+        return json.loads(revealed)
+    return revealed
+
+
+def unstored_credential() -> InputError:
+    return InputError(
+        "this needs a credential that was given to `submit`, and credentials are never stored in a run",
+        "Submit again with the same params, adding --retry. A param of type secret is read anew each time.",
+    )
+
+
+def _is_credential(name: str) -> bool:
+    """Names count alike as access_token, access-token and accessToken."""
+    return bool(name and _CREDENTIAL_NAME.search(re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", name)))
 
 
 def _walk(value: Any, visit: Callable[[Any, str], Any]) -> Any:
@@ -84,20 +179,21 @@ def _is_signing(part: str) -> bool:
     return bool(_SIGNED.search(part) or re.match(r"(x-amz-|x-goog-|expires=|s[et]=)", part, re.IGNORECASE))
 
 
-def _keep(secret: str, identity: str, vault: dict[str, str]) -> str:
+def _keep(secret: str, identity: str, vault: dict[str, str], kind: str = "") -> str:
     if "{{" in secret or _MARKER.fullmatch(secret):
         return secret  # what a placeholder stands for is concealed where it is given
     while True:
-        marker = f"HPCKIT_SECRET_{hashlib.sha256(identity.encode()).hexdigest()[:12].upper()}"
+        marker = _marker(identity, kind)
         if vault.setdefault(marker, secret) == secret:
             return marker
         identity += "+"  # the same name holds another secret in another step
 
 
+def _marker(identity: str, kind: str = "") -> str:
+    return f"{_PREFIX}{kind}{hashlib.sha256(identity.encode()).hexdigest()[:12].upper()}"
+
+
 def _from_environment(match: re.Match[str]) -> str:
     if match[0] not in os.environ:
-        raise InputError(
-            "this task needs a credential, and credentials are never stored in a run",
-            "Submit the workflow again with the same params, adding --retry.",
-        )
+        raise unstored_credential()
     return os.environ[match[0]]

@@ -51,6 +51,9 @@ class Step:
     container: str | None = None
     python: str | None = None
     code: Sequence[str] | str = ()
+    version: str | None = None
+    reuse: bool | str | None = None
+    keep: int | str = 1
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Checkpointing:
     signal: str = "USR1"
     lead: int = 120
     slices: int = 20
+    #: Whether the checkpoint stays after a success.
+    keep: bool = False
 
     @property
     def number(self) -> int:
@@ -76,6 +81,8 @@ class Workflow:
     code: Sequence[str] | str = ()
     directory: Path = field(default_factory=Path.cwd, compare=False)
     where: Where = field(default_factory=Where, repr=False, compare=False)
+    #: Whether its steps take identical results from the user's other runs.
+    reuse: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         where = self.where
@@ -95,6 +102,7 @@ class Workflow:
             },
             "params": params,
             "code": (where / "code").texts(self.code),
+            "reuse": (where / "reuse").parse(parse_flag, self.reuse or False),
             "directory": Path(os.path.abspath(self.directory)),
         }
         for key, value in checked.items():
@@ -107,7 +115,7 @@ def load(path: str | os.PathLike[str]) -> Workflow:
     data, where = read_yaml(file)
     # Keys that start with x- hold YAML anchors, and mean nothing themselves.
     keys = {key: value for key, value in where.mapping(data).items() if not key.startswith("x-")}
-    where.mapping(keys, ("name", "params", "steps", "code"))
+    where.mapping(keys, ("name", "params", "steps", "code", "reuse"))
     default_name = re.sub(r"[^\w.-]+", "-", file.stem).strip(".-")[:64] or "workflow"
     keys = {"name": default_name, "steps": {}, **keys}
     return Workflow(**keys, directory=file.parent, where=where)
@@ -122,7 +130,12 @@ def check_variable(name: str, where: Where) -> str:
 def parse_checkpoint(value: object, where: Where) -> Checkpointing | None:
     if not isinstance(value, Mapping):
         return Checkpointing() if where.parse(parse_flag, value) else None
-    parsers: dict[str, Callable[[Any], Any]] = {"signal": _signal, "lead": parse_time, "slices": parse_count}
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "signal": _signal,
+        "lead": parse_time,
+        "slices": parse_count,
+        "keep": parse_flag,
+    }
     return Checkpointing(**{k: (where / k).parse(parsers[k], v) for k, v in where.mapping(value, parsers).items()})
 
 
@@ -161,7 +174,7 @@ def _step(step: object, where: Where) -> Step:
         step = replace(step, call=_import_path(step.call, where / "call"))
     texts: dict[str, Any] = {
         key: (where / key).text(value)
-        for key in ("run", "call", "stage", "each", "launch", "container", "python")
+        for key in ("run", "call", "stage", "each", "launch", "container", "python", "version")
         if (value := getattr(step, key)) is not None
     }
     lists: dict[str, Any] = {

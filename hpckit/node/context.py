@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hpckit.model.secrets import redact_value
 from hpckit.records import files
-from hpckit.records.batch import Progress
+from hpckit.records.attempt import Progress
 
 #: Seconds between two visits to the shared filesystem, however often a loop asks.
 _INTERVAL = 0.5
@@ -35,6 +36,7 @@ class Context:
     address: str = "127.0.0.1"
     #: Under `launch: dask`, a `distributed.Client` whose workers are named by their ranks.
     client: Any = None
+    _run: Path = field(default=Path("/"), repr=False)
     _directory: Path = field(default_factory=Path.cwd, repr=False)
     _checkpoints: Path = field(default=Path("checkpoints"), repr=False)
     _stop_file: Path | None = field(default=None, repr=False)
@@ -57,6 +59,7 @@ class Context:
             simulated_gpus="HPCKIT_SIMULATED_GPUS" in env,
             cpus=int(env.get("HPCKIT_CPUS", 1)),
             address=env.get("HPCKIT_ADDRESS", "127.0.0.1"),
+            _run=Path(env["HPCKIT_RUN_DIR"]),
             _directory=Path(env["HPCKIT_TASK_DIR"]),
             _checkpoints=Path(env["HPCKIT_CHECKPOINT_DIR"]),
             _stop_file=Path(env["HPCKIT_STOP_FILE"]),
@@ -65,14 +68,14 @@ class Context:
 
     @property
     def directory(self) -> Path:
-        """The task's own directory, which holds its outputs."""
-        self._directory.mkdir(parents=True, exist_ok=True)
+        """The attempt's own directory, which holds its outputs."""
+        files.make_folder(self._directory, within=self._run)
         return self._directory
 
     @property
     def checkpoint_dir(self) -> Path:
-        """Outlives the attempt, and is removed once the task succeeds. A changed task gets an empty one."""
-        self._checkpoints.mkdir(parents=True, exist_ok=True)
+        """Outlives the attempt, and is removed once the task succeeds. An edit sets it aside, for `--resume`."""
+        files.make_folder(self._checkpoints, within=self._run)
         return self._checkpoints
 
     @property
@@ -90,4 +93,6 @@ class Context:
         """Tell `status` and `wait` how far the task is. It is cheap enough for an inner loop."""
         if self._progress_file and self.rank == 0 and (time.monotonic() - self._reported > _INTERVAL or done == total):
             self._reported = time.monotonic()
-            files.publish(self._progress_file, Progress(float(done), total and float(total), note))
+            files.publish(
+                self._progress_file, Progress(float(done), total and float(total), redact_value(note)), sync=False
+            )

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
+import fcntl
 import os
 import select
 import signal
+import stat
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
 
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl if sys.platform == "linux" else None
 
 
 class Signals:
@@ -67,6 +72,35 @@ def fork(main: Callable[[], int], own_group: bool = False) -> int:
     finally:
         _flush()
         os._exit(code)
+
+
+def run_program(main: Callable[[], int]) -> int:
+    """Run a user's code in a forked process, and end it as Python ends a program, which `fork` does not.
+
+    Threads are waited for and exit handlers run. Python's whole exit takes several times as long as an empty task, so
+    it is kept for code that has left a file open: the buffers of Python, C and Fortran are then written out.
+    """
+    inherited = _open_descriptors()
+    code = main()
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    if any(map(_is_file_for_writing, _open_descriptors() - inherited)):
+        ctypes.pythonapi.Py_Exit(code)
+    _libc.fflush(None)
+    return code
+
+
+def _open_descriptors() -> set[int]:
+    """That of the listing itself is among its names, and is closed by now."""
+    return {int(name) for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")}
+
+
+def _is_file_for_writing(descriptor: int) -> bool:
+    try:
+        is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+        return stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_read_only
+    except OSError:
+        return False
 
 
 def reap(pids: Collection[int]) -> dict[int, int]:

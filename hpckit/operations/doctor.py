@@ -13,11 +13,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hpckit.api.run import Run
+from hpckit.api.submit import Plan, plan, start
 from hpckit.backends import default_backend, open_backend
-from hpckit.engine.prepare import Plan, plan
-from hpckit.engine.run import Run, failure
-from hpckit.engine.submit import start
-from hpckit.engine.watching import Watcher
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.model.profile import SHIPPED, Profile, profile_folders, read_profile
 from hpckit.model.resources import Needs
@@ -28,6 +26,8 @@ from hpckit.placement.choose import route_of
 from hpckit.planning.directives import directives
 from hpckit.planning.place import Placement
 from hpckit.planning.requests import helper_fit
+from hpckit.views.status import failure
+from hpckit.views.watching import Watcher
 
 #: Below these, work will suffer: bytes a second between nodes and to storage, and files created a second.
 SLOW_NETWORK = 200e6

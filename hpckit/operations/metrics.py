@@ -11,13 +11,13 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from hpckit.engine.run import Run
-from hpckit.engine.status import alerts_of
+from hpckit.api.run import Run
 from hpckit.model.errors import HpckitError
 from hpckit.operations.report.figures import report_json
 from hpckit.operations.schedules.manage import describe_schedule
 from hpckit.operations.schedules.records import ScheduleDir
 from hpckit.records.layout import RunDir
+from hpckit.views.status import alerts_of
 
 _RUN_STATES = ("pending", "running", "succeeded", "failed", "cancelled", "blocked", "unknown")
 _SCHEDULE_STATES = ("active", "paused", "overdue", "disabled")
@@ -58,7 +58,7 @@ class _Metrics:
         for word in _RUN_STATES:
             self.set("run_state", state.state == word, **own, state=word)
         for name, step in report_json(state)["steps"].items():
-            counts, used = Counter(task.state for task in state.tasks[name]), step.get("used", {})
+            counts, used = Counter(task.state.value for task in state.tasks[name]), step.get("used", {})
             for word in _RUN_STATES:
                 self.set("run_tasks", counts[word], **own, step=name, state=word)
             self.set("run_attempts", step["attempts"], **own, step=name)

@@ -15,7 +15,7 @@ from hpckit.model.workflow import RESERVED, Step, Workflow
 from hpckit.planning.scope import RUN_NAMES, TASK_NAMES
 
 #: Keys that are filled in for each task before it runs, so they can also use its sweep.
-_PLANNED = ("resources", "launch", "retries", "outputs", "inputs", "call")
+_PLANNED = ("resources", "launch", "retries", "outputs", "inputs", "call", "version")
 #: Keys that the running task fills in, so they can use everything.
 _LATE = ("run", "stage", "args", "env", "modules", "container", "python")
 
@@ -65,7 +65,7 @@ def placeholders(step: Step, where: Where, keys: Collection[str]) -> Iterator[tu
 
 def names_used(step: Step) -> set[str]:
     """The placeholders that shape what the step does; those that shape only its job are left out."""
-    return {name for name, _ in placeholders(step, Where(), (*_LATE, "outputs", "inputs", "call", "launch"))}
+    return {name for name, _ in placeholders(step, Where(), (*_LATE, "outputs", "inputs", "call", "launch", "version"))}
 
 
 def check_names(workflow: Workflow, name: str, variables: Collection[str]) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from hpckit.model.params import locate
 from hpckit.model.template import as_text, fill
@@ -17,14 +17,25 @@ TASK_NAMES = ("index", "dir", "checkpoint", "code")
 RUN_NAMES = ("label", "dir", "due", "date")
 
 
+class Results(Protocol):
+    """The results that a running task consumes."""
+
+    def folder(self, step: StepPlan, index: int) -> str: ...
+
+    def value(self, step: StepPlan, index: int) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Scope:
     run: RunDir
     plan: RunPlan
     step: StepPlan
     index: int
-    #: Gives what a finished `call` task returned. Until then, any number stands in.
-    value_of: Callable[[StepPlan, int], Any] = lambda step, index: 0
+    #: The attempt's own folders. With none, the link to the task's current result stands in.
+    folder: str | None = None
+    checkpoint: str = ""
+    #: Until the task runs, links stand in for its parents' folders, and any number for their values.
+    parents: Results | None = None
 
     def __call__(self, name: str) -> Any:
         head, _, rest = name.partition(".")
@@ -44,12 +55,7 @@ class Scope:
 
     @property
     def directory(self) -> str:
-        return self.run.task(self.step.name, self.step.tasks[self.index].key)
-
-    @property
-    def checkpoints(self) -> Path:
-        task = self.step.tasks[self.index]
-        return self.run.checkpoints(self.step.name, task.key, task.fingerprint)
+        return self.folder or self.run.link(self.step.name, self.step.tasks[self.index].key)
 
     def text(self, template: str) -> str:
         return as_text(fill(template, self))
@@ -76,15 +82,16 @@ class Scope:
     def _task(self, name: str) -> Any:
         if name == "code":
             return str(self.run.code(self.step.code)) if self.step.code else self.plan.directory
-        return self.index if name == "index" else self.directory if name == "dir" else str(self.checkpoints)
+        return {"index": self.index, "dir": self.directory, "checkpoint": self.checkpoint}[name]
 
     def _reference(self, step: str, output: str) -> Any:
         parent = self.plan.steps[step]
 
         def of(index: int) -> Any:
             if output in parent.outputs:
-                return Scope(self.run, self.plan, parent, index).output(output)
-            return self.value_of(parent, index)
+                folder = self.parents.folder(parent, index) if self.parents else None
+                return Scope(self.run, self.plan, parent, index, folder).output(output)
+            return self.parents.value(parent, index) if self.parents else 0
 
         if parent.family is None:
             return of(0)

@@ -15,18 +15,19 @@ from typing import Any
 from hpckit.model.errors import InputError
 from hpckit.model.params import locate
 from hpckit.model.resources import Resources, parse_needs
+from hpckit.model.secrets import markers_in
 from hpckit.model.shell import fill_command
 from hpckit.model.template import as_text, fill, names_in
-from hpckit.model.textfile import missing_file
-from hpckit.model.where import Where, parse_count, parse_whole
+from hpckit.model.where import Where, parse_count, parse_flag, parse_whole
 from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, Step, Workflow, parse_checkpoint
 from hpckit.planning import graph, transfers
 from hpckit.planning.calls import check_call, split_call
+from hpckit.planning.recipes import RecipeWriter
 from hpckit.planning.scope import Scope
-from hpckit.planning.sweep import MAX_TASKS, check_room, digest, expand_sweep, task_keys
+from hpckit.planning.sweep import MAX_TASKS, check_room, expand_sweep, inherit_keys, task_keys
 from hpckit.records.code import Code
 from hpckit.records.layout import RunDir
-from hpckit.records.plan import RunPlan, StepPlan, TaskPlan, Variant
+from hpckit.records.plan import EXPORT, RunPlan, StepPlan, TaskPlan, Variant
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Outside:
     code: Callable[[Path, Sequence[str], Sequence[str]], Code]
     #: The keys that a step's tasks have in the run so far.
     keys: Callable[[str], Collection[str]] = lambda step: ()
+    #: Its tasks in the run's last plan.
+    earlier: Callable[[str], Sequence[TaskPlan]] = lambda step: ()
 
 
 def plan_steps(workflow: Workflow, base: RunPlan, run: RunDir, outside: Outside) -> tuple[RunPlan, list[Code]]:
@@ -97,11 +100,14 @@ class _StepPlanner:
             transfers.check_scratch(scope, self.where / "scratch")
         code = self.code(draft, scopes)
         variants, chosen = self.variants(scopes)
-        parts, fingerprints = self.fingerprints(draft, code, scopes)
-        rows = zip(draft.tasks, fingerprints, chosen, strict=True)
-        tasks = tuple(TaskPlan(task.key, task.params, fingerprint, variant) for task, fingerprint, variant in rows)
+        writer = RecipeWriter(self.step, scopes[0], self.where, self.outside.stamp)
+        recipe = writer.shared(code.digest, code.versions)
+        shared = recipe.digest
+        rows = zip(draft.tasks, scopes, chosen, strict=True)
+        tasks = tuple(TaskPlan(t.key, t.params, writer.of_task(shared, scope), variant) for t, scope, variant in rows)
+        draft = replace(draft, recipe=recipe, secrets=self.secrets(draft, writer.used))
         action = use_copies(draft.action, code.scripts) if draft.kind == "run" else draft.action
-        return replace(draft, action=action, tasks=tasks, variants=variants, code=code.digest, parts=parts), code
+        return replace(draft, action=action, tasks=tasks, variants=variants, code=code.digest), code
 
     def draft(self) -> StepPlan:
         step, edges, steps = self.step, self.edges, self.plan.steps
@@ -115,6 +121,10 @@ class _StepPlanner:
             with blame(self.where / "sweep"):
                 rows = expand_sweep(self.early("sweep"), self.table, room, self.where / "sweep")
             family, tasks = self.name, tuple(map(TaskPlan, task_keys(rows, self.outside.keys(self.name)), rows))
+            earlier = self.outside.earlier(self.name)
+            if earlier and isinstance(self.early("sweep"), str):
+                used = {name for other in self.workflow.steps.values() for name in graph.names_used(other)}
+                tasks = tuple(inherit_keys(tasks, earlier, used))
         kind = next(kind for kind in ("run", "call", "stage") if getattr(step, kind) is not None)
         return StepPlan(
             name=self.name,
@@ -132,14 +142,21 @@ class _StepPlanner:
             devices=(self.where / "devices").choice(self.early("devices"), DEVICE_ORDERS),
             pack=(self.where / "pack").parse(_pack, self.early("pack")),
             checkpoint=parse_checkpoint(self.early("checkpoint"), self.where / "checkpoint"),
+            reuse=self.reuse(),
+            keep=(self.where / "keep").parse(_keep, self.early("keep")),
             family=family,
             parents=edges.parents,
             paired=tuple(p for p in edges.parents if family and steps[p].family == family and p not in edges.after),
         )
 
+    def reuse(self) -> bool:
+        if self.step.reuse is None:
+            return self.workflow.reuse
+        return (self.where / "reuse").parse(parse_flag, self.early("reuse"))
+
     def site_container(self, kind: str) -> str | None:
         """The profile's image is for a user's own code. Staging is hpckit's, and needs its dependencies."""
-        is_ours = kind == "stage" or self.step.call == transfers.EXPORT
+        is_ours = kind == "stage" or self.step.call == EXPORT
         return self.plan.profile.container if not is_ours and self.plan.backend != "local" else None
 
     def table(self, file: str) -> list[dict[str, Any]]:
@@ -222,55 +239,11 @@ class _StepPlanner:
             chosen.append(known[values])
         return tuple(numbers), chosen
 
-    def fingerprints(self, draft: StepPlan, code: Code, scopes: Sequence[Scope]) -> tuple[dict[str, str], list[str]]:
-        used, swept = graph.names_used(self.step), draft.tasks[0].params
-        parts = {
-            "its command": digest(
-                [draft.kind, draft.action, draft.args, draft.inputs, draft.outputs, self.step.launch]
-            ),
-            "its software": digest([draft.env, draft.modules, draft.container, draft.python]),
-            # Upgrading hpckit must not rerun finished work.
-            "its code": digest([code.digest, {name: v for name, v in code.versions.items() if name != "hpckit"}]),
-            **{
-                f"the param {name}": digest(v)
-                for name, v in self.plan.params.items()
-                if name in used and name not in swept
-            },
-        }
-        if not used.isdisjoint(("run.due", "run.date")):
-            parts["its due time"] = digest(self.plan.due)
-        per_task = []
-        for name in filter(None, dict.fromkeys((self.edges.each, *self.edges.references))):
-            upstream = [task.fingerprint for task in self.plan.steps[name].tasks]
-            if draft.family and self.plan.steps[name].family == draft.family:
-                per_task.append(upstream)
-            else:
-                parts[f"the step {name}"] = digest(upstream)
-        stamps = [self.stamps(draft, scope) for scope in scopes]
-        common = digest(parts)
-        fingerprints = [
-            digest([common, task.params, stamps[i], [column[i] for column in per_task], "task.index" in used and i])
-            for i, task in enumerate(draft.tasks)
-        ]
-        return parts | {"an input": digest(sorted({stamp for own in stamps for stamp in own}))}, fingerprints
-
-    def stamps(self, draft: StepPlan, scope: Scope) -> list[str]:
-        wanted: list[tuple[Any, tuple[str, ...]]] = [(scope.input(name), ("inputs", name)) for name in draft.inputs]
-        if draft.kind == "stage" and not re.search(r"\{\{\s*(steps|task|outputs)\.", draft.action):
-            if not isinstance(source := scope.located(draft.action), str):
-                raise (self.where / "stage").expected("one file or URL", source)
-            wanted.append((source, ("stage",)))
-        stamps = []
-        for value, keys in wanted:
-            for location in transfers.locations(value):
-                try:
-                    stamps.append(self.outside.stamp(location))
-                except OSError as error:
-                    at = replace(self.where, keys=(*self.where.keys, *keys))
-                    if isinstance(error, FileNotFoundError):
-                        raise missing_file(Path(location), str(at)) from None
-                    raise at.error(f"cannot read {location}: {error.strerror}", "Check its permissions.") from None
-        return stamps
+    def secrets(self, draft: StepPlan, used: Collection[str]) -> tuple[str, ...]:
+        software = [draft.env, draft.modules, draft.container, draft.python]
+        params = [value for name, value in self.plan.params.items() if name in used]
+        swept = [task.params[name] for name in used if name in draft.tasks[0].params for task in draft.tasks]
+        return markers_in([draft.action, draft.args, draft.inputs, software, params, swept])
 
 
 def use_copies(command: str, scripts: Collection[str]) -> str:
@@ -287,6 +260,12 @@ def use_copies(command: str, scripts: Collection[str]) -> str:
 
 def _known_now(scope: Scope, name: str) -> Any:
     return 0 if "." in name else scope(name)
+
+
+def _keep(value: object) -> int:
+    if not re.fullmatch(r"\d{1,9}", str(value)):
+        raise ValueError("how many replaced results to keep, such as 0 or 3")
+    return int(str(value))
 
 
 def _pack(value: object) -> int | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import json
 import math
 import re
 from collections import Counter
@@ -14,6 +13,8 @@ from typing import Any
 from hpckit.model.template import as_text
 from hpckit.model.where import Where, parse_whole
 from hpckit.model.workflow import check_variable
+from hpckit.records.plan import TaskPlan
+from hpckit.records.recipe import digest
 
 #: For a whole workflow.
 MAX_TASKS = 200_000
@@ -57,16 +58,35 @@ def task_keys(rows: Sequence[Mapping[str, Any]], known: Collection[str] = ()) ->
     return keys
 
 
+def inherit_keys(tasks: Sequence[TaskPlan], earlier: Sequence[TaskPlan], used: Collection[str]) -> list[TaskPlan]:
+    """A table's row keeps its key when columns come or go that no step uses. `earlier` are the last plan's tasks."""
+    old_columns, new_columns = earlier[0].params.keys(), tasks[0].params.keys()
+    shared = sorted(old_columns & new_columns)
+    if not shared or not (new_columns - old_columns).isdisjoint(used):
+        return list(tasks)
+    keys: dict[str, list[str]] = {}
+    for task in reversed(earlier):
+        keys.setdefault(repr([task.params[name] for name in shared]), []).append(task.key)
+    taken = {task.key for task in earlier}
+    inherited = []
+    for task in tasks:
+        matches = keys.get(repr([task.params[name] for name in shared]))
+        if matches:
+            key = matches.pop()
+        elif task.key in taken:
+            key = f"{task.key}+{digest(task.params)[:8]}"
+        else:
+            key = task.key
+        inherited.append(TaskPlan(key, task.params))
+    return inherited if len({task.key for task in inherited}) == len(tasks) else list(tasks)
+
+
 def slug(values: Mapping[str, Any]) -> str:
     """`depth=2,mode=fast` where that is short and safe in a path; else what is safe of it, and a digest."""
     plain = ",".join(f"{name}={as_text(value)}" for name, value in values.items())
     if re.fullmatch(r"[\w.,=-]{1,64}", plain, re.ASCII):
         return plain
     return f"{re.sub(r'[^A-Za-z0-9_.,=-]+', '_', plain)[:40]}-{digest(values)[:8]}"
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _axis(values: Any, where: Where) -> Sequence[Any]:

@@ -10,16 +10,13 @@ from hpckit.model.params import is_url
 from hpckit.model.template import fill, names_in
 from hpckit.model.where import Where, parse_count
 from hpckit.planning.scope import Scope
-from hpckit.records.plan import StepPlan
+from hpckit.records.plan import EXPORT, StepPlan
 from hpckit.store.locations import check_destination, check_protocol, is_remote
 from hpckit.store.options import parse_options
 
-#: The `call` that stages results out.
-EXPORT = "hpckit:export"
-
 
 def is_transfer(step: StepPlan) -> bool:
-    return step.kind == "stage" or (step.kind, step.action) == ("call", EXPORT)
+    return step.kind == "stage" or step.is_export
 
 
 def names_of(step: StepPlan) -> list[str]:

@@ -2,20 +2,23 @@
 
 A **batch** is one submission: some tasks of one step, in one job or job array. A step's batches are numbered, and
 creating the next number is the claim that lets exactly one caller submit those tasks. An **attempt** is a position
-in a batch.
+in a batch, and is named `NUMBER.POSITION` within its step.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from enum import StrEnum
 
-#: How an attempt can end. If there are two records, the earlier kind here holds.
-#: `paused` saved a checkpoint and goes on; `released` did not run, through no fault of its own.
-OUTCOMES = ("succeeded", "cancelled", "failed", "paused", "released")
-#: The reason of a cancelled job that no user cancelled.
-BY_SLURM = "cancelled by Slurm"
+from hpckit.records.attempt import End
+
+
+class Dependency(StrEnum):
+    OK = "afterok"
+    NOT_OK = "afternotok"
+    ANY = "afterany"
+    CORRESPONDING = "aftercorr"
 
 
 @dataclass(frozen=True)
@@ -45,30 +48,63 @@ class Shape:
 
 @dataclass(frozen=True)
 class Wait:
-    """A Slurm dependency on another batch: afterok, afterany or aftercorr."""
+    """A Slurm dependency on another batch."""
 
-    kind: str
+    kind: Dependency
     step: str
     number: int
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """The earlier attempt whose checkpoint an attempt goes on from."""
+
+    attempt: str
+    #: The attempt at another recipe that `--resume` began this line of attempts from, if it did.
+    resumed: str | None = None
+
+
+@dataclass(frozen=True)
+class Reused:
+    """A result that was taken from another run."""
+
+    run: str
+    #: It keeps its identity, so that what was made from it can be taken too.
+    result_id: str
+    end: End
+    gpu_hours: float
 
 
 @dataclass(frozen=True)
 class Batch:
     step: str
     number: int
-    plan: str
     #: Stands in the job's name, and finds the job if its id was lost.
     token: str
-    #: For each position: the task's index in `plan`, its key and its fingerprint.
+    #: The run's revision and plan when it was made, and the digest of the step's recipe.
+    revision: int
+    plan: str
+    step_recipe: str
+    #: For each position: the task's index in `plan`, its key, its recipe, and the provenance of its result.
     indices: tuple[int, ...]
     keys: tuple[str, ...]
-    fingerprints: tuple[str, ...]
+    recipes: tuple[str, ...]
+    provenances: tuple[str, ...]
     shape: Shape
+    #: By parent step, the attempts whose results are consumed: one for each position if that parent is paired,
+    #: and else one for each of the parent's tasks.
+    parents: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: By key.
+    continues: Mapping[str, Continuation] = field(default_factory=dict)
+    #: One for each position, in a batch that needs no job because another run has done its work.
+    reused: tuple[Reused, ...] = ()
     #: Jobs in the array, and positions that belong to each; with no `share`, each job pulls from them all.
     jobs: int = 1
     share: int | None = 1
     waits: tuple[Wait, ...] = ()
     avoid: tuple[str, ...] = ()
+    #: Whether its tasks are warned to save a checkpoint.
+    saves: bool = False
     #: Whether its last job advances the run even when all went well.
     followup: bool = False
     #: Whether a helper job is to advance the run if this one fails.
@@ -78,12 +114,28 @@ class Batch:
     owner: str = ""
 
     def positions(self, job: int) -> range:
-        size = len(self.keys)
-        return range(size) if self.share is None else range(job * self.share, min((job + 1) * self.share, size))
+        """Those that one job of the array may take."""
+        if self.share is None:
+            return range(len(self.keys))
+        return range(job * self.share, min((job + 1) * self.share, len(self.keys)))
+
+    def result_id(self, position: int) -> str:
+        """Tells this attempt's result from that of any other attempt, in any run."""
+        if self.reused:
+            return self.reused[position].result_id
+        return f"{self.token}.{position}"
 
     @property
     def packed(self) -> bool:
         return self.share != 1
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The ends of all the attempts of a large batch, so that one read serves for them all."""
+
+    ends: tuple[End, ...]
+    started: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -114,78 +166,11 @@ class Helper:
     job: str
 
 
-@dataclass(frozen=True)
-class Start:
-    time: float
-    #: Which job of the array; None if the attempt was withdrawn before any job took it.
-    job: int | None
-    #: In rank order.
-    nodes: tuple[str, ...] = ()
-    spans: tuple[int, ...] = ()
-    #: What the spans count: the switches of a tree, or blocks.
-    network: str = "tree"
+def attempt_name(number: int, position: int) -> str:
+    return f"{number}.{position}"
 
 
-@dataclass(frozen=True)
-class End:
-    """`reason` sorts failures: error, out_of_memory, timeout, node_failure, gpu, missing_output, startup, unknown."""
-
-    outcome: str
-    time: float
-    reason: str = ""
-    message: str = ""
-    #: The node at fault, where one is.
-    node: str | None = None
-    value: Any = None
-    #: How many files each output that is a folder held, to notice a purge that leaves the folders.
-    files: Mapping[str, int] | None = None
-
-
-@dataclass(frozen=True)
-class Progress:
-    done: float
-    total: float | None = None
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class Job:
-    """A job, or one job of an array, as a back end reports it.
-
-    `state` is pending or running, or how it ended: completed, failed, cancelled, timeout, out_of_memory,
-    node_failure or preempted.
-    """
-
-    id: str
-    index: int
-    name: str
-    state: str
-    reason: str = ""
-    nodes: str = ""
-    #: When it started, or is expected to.
-    start: str = ""
-
-    @property
-    def alive(self) -> bool:
-        return self.state in ("pending", "running")
-
-
-@dataclass(frozen=True)
-class Queue:
-    """One answer of the back end, shared so that many watchers make one query."""
-
-    time: float
-    #: By token, for every batch that had its receipt before the question was asked.
-    jobs: Mapping[str, tuple[Job, ...]] = field(default_factory=dict)
-    #: Since when the answer has been the same.
-    since: float = 0.0
-
-    def serves(self, now: float, interval: float) -> bool:
-        """While nothing changes the interval grows, up to ten times."""
-        return 0 <= now - self.time < min(max((self.time - (self.since or self.time)) / 10, interval), 10 * interval)
-
-    def followed_by(self, answer: Queue) -> Queue:
-        def states(queue: Queue) -> dict[str, list[str]]:
-            return {token: [job.state for job in jobs] for token, jobs in queue.jobs.items()}
-
-        return replace(answer, since=self.since or self.time) if states(self) == states(answer) else answer
+def parse_attempt_name(name: str) -> tuple[int, int]:
+    """The batch's number, and the position in it."""
+    number, _, position = name.partition(".")
+    return int(number), int(position)

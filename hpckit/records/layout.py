@@ -1,20 +1,38 @@
-"""Every path of a run directory, and the finding of runs."""
+"""Every path of a run directory. docs/formats.md describes what each holds."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 
-from hpckit.model.errors import InputError, suggest
-from hpckit.model.profile import Profile
 from hpckit.records import files
-from hpckit.records.plan import Head, RunPlan
+from hpckit.records.attempt import Workspace
 
 #: Attempts to a folder. Parallel filesystems slow down on folders of many thousand files.
 BUCKET = 200
+
+
+class Mark(StrEnum):
+    """The files of an attempt, by the ends of their names."""
+
+    START = "started.json"
+    END = "end.json"
+    LOG = "log"
+    #: Its result failed a check. Its folders are deleted. Its result became current again.
+    LOST = "lost"
+    REMOVED = "removed"
+    RESTORED = "restored.json"
+    #: The rest are for the processes of a running attempt to tell each other.
+    PROGRESS = "progress.json"
+    VALUE = "result.json"
+    FAULT = "fault.json"
+    STOP = "stop.json"
+    #: A folder of keys and addresses.
+    PRIVATE = "private"
 
 
 @dataclass(frozen=True)
@@ -35,13 +53,12 @@ class BatchDir:
 
     @property
     def closing(self) -> Path:
-        """How every attempt without an end of its own ended."""
+        """The end of every attempt that had not started. No job starts one afterwards."""
         return self.path / "closed.json"
 
     @property
-    def overdue(self) -> Path:
-        """Says since when a completed job's records have been missed."""
-        return self.path / "overdue.json"
+    def summary(self) -> Path:
+        return self.path / "summary.json"
 
     @property
     def pool(self) -> Path:
@@ -63,7 +80,7 @@ class BatchDir:
         """While one of the node's GPUs is idle, a file of this name ending in .alert says so."""
         return self.usages / f"{job}.{node}.json"
 
-    def farewell(self, job: int) -> Path:
+    def left(self, job: int) -> Path:
         """Says that a packed job takes no further task."""
         return self.path / f"job-{job}.left"
 
@@ -71,18 +88,7 @@ class BatchDir:
         return self.path / str(position // BUCKET)
 
     def mark(self, position: int, kind: str) -> Path:
-        """`kind` is started, an outcome, or a running attempt's progress, result, fault or stop.
-
-        The outcome stands in the name, so that listing a folder gives the state of all its attempts.
-        """
-        return self.bucket(position) / f"{position}.{kind}.json"
-
-    def log(self, position: int) -> Path:
-        return self.bucket(position) / f"{position}.log"
-
-    def private(self, position: int) -> Path:
-        """Keys and addresses that a running attempt's processes share."""
-        return self.bucket(position) / f"{position}.private"
+        return self.path / f"{position // BUCKET}/{position}.{kind}"
 
 
 @dataclass(frozen=True)
@@ -93,14 +99,37 @@ class RunDir:
     def name(self) -> str:
         return self.path.name
 
-    @property
-    def helper_token(self) -> str:
-        """Ends the name of each of this run's helper jobs."""
+    @cached_property
+    def tag(self) -> str:
+        """Begins the token of each of this run's jobs, so that `cancel` finds them with no record at all."""
         return hashlib.sha256(os.fsencode(self.path)).hexdigest()[:10]
 
     @property
+    def helper_token(self) -> str:
+        return self.tag
+
+    @property
+    def backlog_token(self) -> str:
+        """That of the helper which waits for room in the queue."""
+        return f"{self.tag}b"
+
+    def new_token(self) -> str:
+        return self.tag + os.urandom(4).hex()
+
+    @property
     def head(self) -> Path:
+        """A copy of the latest revision."""
         return self.path / "run.json"
+
+    @property
+    def revisions(self) -> Path:
+        return self.path / "revisions"
+
+    def revision(self, number: int) -> Path:
+        return self.revisions / f"{number}.json"
+
+    def cancel(self, number: int) -> Path:
+        return self.path / f"cancel.{number}"
 
     @property
     def queue(self) -> Path:
@@ -119,22 +148,22 @@ class RunDir:
         """Holds a link to hpckit alone, for a step's own Python."""
         return self.path / "code" / "lib"
 
-    @cached_property
-    def steps(self) -> Path:
-        return self.path / "steps"
-
     def plan(self, digest: str) -> Path:
         return self.path / "plans" / f"{digest}.json"
+
+    @property
+    def recipes(self) -> Path:
+        return self.path / "recipes"
+
+    def recipe(self, step: str, digest: str) -> Path:
+        """Its name alone tells another run that this step may have results for it."""
+        return self.recipes / f"{digest}.{step}.json"
 
     def code(self, digest: str) -> Path:
         return self.path / "code" / digest
 
-    def task(self, step: str, key: str) -> str:
-        """The task's own directory. It is text because a status joins thousands of these."""
-        return f"{self.steps}/{step}/{key}".removesuffix("/")
-
-    def checkpoints(self, step: str, key: str, fingerprint: str) -> Path:
-        return self.path / "checkpoints" / step / key / fingerprint
+    def checkpoints(self, step: str) -> Path:
+        return self.path / "checkpoints" / step
 
     def batches(self, step: str) -> Path:
         return self.path / "batches" / step
@@ -142,69 +171,32 @@ class RunDir:
     def batch(self, step: str, number: int) -> BatchDir:
         return BatchDir(self.batches(step) / str(number))
 
+    def link(self, step: str, key: str) -> str:
+        """The link to a task's current result. It is text, because a status joins thousands of these."""
+        return self.absolute(task_folder("steps", step, key))
+
+    def absolute(self, folder: str) -> str:
+        return f"{self.path}/{folder}"
+
+    def make(self, folder: str | Path) -> None:
+        files.make_folder(folder, within=self.path)
+
     @property
-    def is_here(self) -> bool:
-        """Whether it belongs to the current directory. A site's run_root holds the runs of every project."""
-        if self.path.parent == Path.cwd() / ".hpckit":
-            return True
-        head = self.read_head()
-        return Path.cwd() in (Path(head.origin), Path(head.source), Path(head.source).parent)
-
-    def read_head(self) -> Head:
-        return files.read_existing(self.head, Head)
-
-    def read_plan(self, digest: str) -> RunPlan:
-        return _read_plan(self.plan(digest))
-
-    def write_plan(self, plan: RunPlan) -> str:
-        digest = hashlib.sha256(files.dumps(plan).encode()).hexdigest()[:16]
-        if not self.plan(digest).exists():
-            files.publish(self.plan(digest), plan)
-        return digest
+    def exists(self) -> bool:
+        return os.path.exists(self.head) or os.path.isdir(self.revisions)
 
 
-@lru_cache(maxsize=4)
-def _read_plan(path: Path) -> RunPlan:
-    """A plan is named by its content, so it never changes."""
-    return files.read_existing(path, RunPlan)
+def task_folder(area: str, step: str, key: str, group: str = "") -> str:
+    """A task's folder in one area of a run, from the run's directory. The only task of a step has no key."""
+    return "/".join(filter(None, (area, step, group, key)))
 
 
-def run_root(profile: Profile) -> Path:
-    return Path(profile.run_root or Path.cwd() / ".hpckit")
+def new_workspace(step: str, key: str, label: str, token: str) -> Workspace:
+    """The token keeps it apart from any other, even if a purge has taken the records that numbered the batches."""
+    group = f"{label}-{token[-8:]}"
+    return Workspace(task_folder("attempts", step, key, group), task_folder("checkpoints", step, key, group))
 
 
-def place_run(root: Path, name: str, label: str, source: str) -> RunDir:
-    """The directory of this workflow's run. Another file of the same name gets one of its own."""
-    plain = RunDir(root / f"{name}.{label}")
-    own = RunDir(root / f"{plain.name}.{hashlib.sha256(os.fsencode(source)).hexdigest()[:6]}")
-    head = files.read(plain.head, Head)
-    taken = head and os.path.exists(head.source) and not os.path.samefile(head.source, source)
-    return own if taken or own.head.exists() else plain
-
-
-def list_runs(root: Path) -> list[RunDir]:
-    """Oldest first, by the last `submit`."""
-    runs = [run for name in files.list_folder(root) if os.path.exists((run := RunDir(root / name)).head)]
-    return sorted(runs, key=lambda run: run.head.stat().st_mtime_ns)
-
-
-def find_run(root: Path, wanted: str | os.PathLike[str] | None) -> RunDir:
-    """The run with this directory, name or label, or the latest of this workflow, or the latest of all."""
-    if wanted is not None:
-        for run in (RunDir(Path(os.path.abspath(wanted))), RunDir(root / wanted)):
-            if os.path.exists(run.head):
-                return run
-    runs = list_runs(root)
-    if not runs:
-        raise InputError(
-            f"there is no run in {root}", "Start one with `hpckit submit FILE`, or give a run's directory."
-        )
-    if wanted is None:
-        return next((run for run in reversed(runs) if run.is_here), runs[-1])
-    word = os.fspath(wanted)
-    for run in sorted(runs, key=lambda run: run.is_here)[::-1]:
-        if run.name.startswith(f"{word}.") or run.name.endswith(f".{word}"):
-            return run
-        if run.read_head().source == os.path.abspath(word):
-            return run
-    raise InputError(f"there is no run '{word}' in {root}", suggest(word, (run.name for run in reversed(runs))))
+def displaced_folder(step: str, key: str) -> str:
+    """Where a real folder goes that stood in the place of a task's link."""
+    return task_folder("attempts", step, key, "displaced")

@@ -12,10 +12,14 @@ from typing import Any
 
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Needs
+from hpckit.model.secrets import SecretSource
 from hpckit.model.workflow import Checkpointing
+from hpckit.records.recipe import Recipe
 
 #: The function of a step that is a Dask cluster for interactive use.
 STANDING = "hpckit.cluster.standing:hold"
+#: The `call` that stages results out.
+EXPORT = "hpckit:export"
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class TaskPlan:
     #: Names the task's directory. It comes from `params`, so it survives edits to the rest of the sweep.
     key: str
     params: Mapping[str, Any]
-    fingerprint: str = ""
+    #: The digest of all that decides its result, apart from its parents' results.
+    recipe: str = ""
     variant: int = 0
 
 
@@ -65,12 +70,22 @@ class StepPlan:
     paired: tuple[str, ...] = ()
     #: Names the run's copy of this step's code.
     code: str | None = None
-    #: A digest of each thing that its fingerprints cover, to tell what changed.
-    parts: Mapping[str, str] = field(default_factory=dict)
+    unseen: tuple[str, ...] = ()
+    #: What the recipes of its tasks have in common.
+    recipe: Recipe = field(default_factory=Recipe)
+    #: Whether it takes identical results from other runs, and how many replaced results a task keeps.
+    reuse: bool = False
+    keep: int = 1
+    #: The markers of the secrets that its tasks need.
+    secrets: tuple[str, ...] = ()
 
     @property
     def is_standing(self) -> bool:
         return self.action == STANDING
+
+    @property
+    def is_export(self) -> bool:
+        return self.kind == "call" and self.action == EXPORT
 
     @property
     def slices(self) -> int:
@@ -98,6 +113,12 @@ class RunPlan:
     inputs: tuple[str, ...] = ()
     #: The time that the run stands for, in ISO 8601.
     due: str = ""
+    #: By marker, where each declared secret is to be read.
+    secrets: Mapping[str, SecretSource] = field(default_factory=dict)
+    #: What each URL's server last said of it. It stands in while that server cannot be asked.
+    url_stamps: Mapping[str, str] = field(default_factory=dict)
+    #: For a run that was begun in format 1: by step, key and recipe, the fingerprint that stands for that recipe.
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def on_nodes(self) -> bool:
@@ -112,17 +133,30 @@ class RunPlan:
 
 
 @dataclass(frozen=True)
-class Head:
-    """The one record of a run that the user's commands replace."""
+class Restart:
+    """What `retry` or `--resume` asked for one task."""
 
+    #: Unsuccessful attempts in batches up to this number no longer count.
+    after: int
+    #: The attempt whose checkpoint the task goes on from, for as long as it has this recipe.
+    resume: str | None = None
+    recipe: str = ""
+
+
+@dataclass(frozen=True)
+class Head:
+    """What the user last asked of a run. Each `submit` and `retry` claims the next revision."""
+
+    revision: int
     #: The workflow file, or the directory of a workflow that was built in Python.
     source: str
     plan: str
     submitted: float
     #: The numeric id of its owner, who alone can see its jobs for certain.
     user: int
-    cancelled: bool = False
-    #: Step, then task key, then a batch number: attempts up to that batch no longer count.
-    redo: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    #: The number of the last cancel that its author knew of. Any later cancel holds.
+    last_cancel: int = 0
+    #: By step, then by task key.
+    restarts: Mapping[str, Mapping[str, Restart]] = field(default_factory=dict)
     #: Where the user stood, which tells one project's runs from another's in a site's `run_root`.
     origin: str = ""

@@ -35,3 +35,5 @@ if __name__ == "__main__":
     except HpckitError as error:
         print(f"hpckit: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:
+        sys.exit(f"hpckit: {error}")

@@ -49,7 +49,7 @@ def call(task: Task, client: Any = None) -> None:
         arguments["ctx"] = context
     value = function(**arguments)
     if value is not None and context.rank == 0:
-        task.report("succeeded", value=_plain(value))
+        task.report_value(_plain(value))
 
 
 def _takes_context(function: Any) -> bool:

@@ -15,29 +15,33 @@ from functools import partial
 from hpckit.backends import open_backend
 from hpckit.backends.allocation import Allocation, current_allocation
 from hpckit.backends.base import Backend
+from hpckit.engine.observe import backend_of
 from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.node import telemetry
 from hpckit.node.binding import Share, apply_binding, assume_gpus
 from hpckit.node.signals import Signals, fork, reap, send
 from hpckit.placement.choose import rank_order, route_of, spans
-from hpckit.records import files
-from hpckit.records.batch import Pool, Receipt, Start
+from hpckit.records import files, ledger
+from hpckit.records.attempt import Start, Workspace
+from hpckit.records.batch import Pool, Receipt
 from hpckit.records.layout import RunDir
-from hpckit.records.ledger import Entry
-from hpckit.runtime import scratch
+from hpckit.records.reading import read_request
+from hpckit.runtime import attempt, scratch
 from hpckit.runtime.launch import gpu_fault
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.task import Task
 
 #: Seconds for which a helper keeps trying while Slurm does not answer.
 HELPER_PATIENCE = 240
+#: Each attempt replaces it with its own.
+_UNCHOSEN = Workspace("", "")
 
 
 def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     began, allocation = time.time(), current_allocation()
-    task = Task.open(run, step, number, 0)
+    task = Task.open(run, step, number)
     batch, plan = task.batch, task.plan
-    if batch.token != token or not _holds_receipt(task, allocation):
+    if batch.token != token or not holds_receipt(task, allocation):
         print("hpckit: another job has this work", file=sys.stderr)
         return 1
     assume_gpus(batch.shape, plan.profile)
@@ -50,47 +54,60 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     own = own[first:] + own[:first]
     dismissed = _dismiss_timer(task, backend)
     with telemetry.finishing(task.start_sampler(allocation.index, allocation.nodes[0])):
-        fine = _gpus_work(slot, own) and _run_slots(slot, own)
+        succeeded = _gpus_work(slot, own) and _run_slots(slot, own)
     if task.step.scratch:
         scratch.clear(task, allocation.nodes)
     if not dismissed:
         _dismiss_timer(task, backend)  # its submitter may have noted it meanwhile
-    cut_short = slot.signals.stopped and not (deadline and slot.signals.stopped > deadline - 2)
-    if batch.packed and not cut_short:
-        task.dir.farewell(allocation.index).touch()
-    if plan.backend != "local" and plan.profile.submit_from_nodes and not cut_short:
-        entry = Entry(task.dir, batch).refresh()
-        if (batch.followup or entry.troubled) if entry.finished else (entry.abandoned_by_its_jobs or entry.left_behind):
-            advance_from_job(run, patience=0)
-    return 0 if fine else 1
+    if not slot.cut_short and leave(task, allocation.index):
+        advance_from_job(run, patience=0)
+    return 0 if succeeded else 1
+
+
+def leave(task: Task, job: int) -> bool:
+    """Say that a job takes no further task. Gives True if the run would stall unless it is advanced now."""
+    if task.batch.packed:
+        task.dir.left(job).touch()
+    if task.plan.backend == "local" or not task.plan.profile.submit_from_nodes:
+        return False
+    entry = ledger.read_entry(task.run, task.batch.step, task.batch.number)
+    if not entry.batch.packed and len(entry.batch.keys) > 1 and not ledger.has_all_ends(entry):
+        return False  # each job of a large array would read the ends of all the others
+    ledger.refresh(task.run, entry)
+    if entry.finished:
+        return entry.batch.followup or entry.has_failures
+    return entry.has_unclaimed_tasks or len(entry.left) == entry.batch.jobs
 
 
 def advance_from_job(run: RunDir, now: float = 0, patience: float = HELPER_PATIENCE) -> int:
     from hpckit.engine.advance import advance
 
-    plan, deadline = run.read_plan(run.read_head().plan), time.monotonic() + patience
+    request, deadline = read_request(run), time.monotonic() + patience
     while True:
         try:
-            advance(run, open_backend(plan.backend, plan.profile, run.local_jobs), now=now)
+            advance(run, backend_of(request), now=now)
         except HpckitError as error:
             print(f"hpckit: could not advance the run from this node: {error}", file=sys.stderr)
             if not isinstance(error, UnreachableError) or time.monotonic() > deadline:
                 return error.exit_code
-            time.sleep(plan.profile.poll_interval)
+            time.sleep(request.plan.profile.poll_interval)
         else:
             return 0
 
 
-def _holds_receipt(task: Task, allocation: Allocation) -> bool:
-    if not task.dir.receipt.exists():
-        elsewhere = allocation.cluster not in ("", task.plan.cluster)
-        files.claim(task.dir.receipt, Receipt(allocation.job + f";{allocation.cluster}" * elsewhere, time=time.time()))
-    return (files.read_existing(task.dir.receipt, Receipt).job or "").partition(";")[0] == allocation.job
+def holds_receipt(task: Task, allocation: Allocation) -> bool:
+    """Whether this is its batch's one job."""
+    receipt = files.read_intact(task.dir.receipt, Receipt)
+    if receipt is None:
+        is_elsewhere = allocation.cluster not in ("", task.plan.cluster)
+        job = f"{allocation.job};{allocation.cluster}" if is_elsewhere else allocation.job
+        receipt = ledger.claim_receipt(task.dir, Receipt(job, time=time.time()))
+    return (receipt.job or "").partition(";")[0] == allocation.job
 
 
 def _dismiss_timer(task: Task, backend: Backend) -> bool:
     """Cancel the helper that was to look at this job's pool."""
-    pool = files.read(task.dir.pool, Pool) if task.batch.shape.placement != "any" else None
+    pool = files.read_intact(task.dir.pool, Pool) if task.batch.shape.placement != "any" else None
     if pool and pool.helper:
         with contextlib.suppress(UnreachableError):
             backend.cancel([(pool.helper, None)])
@@ -102,25 +119,25 @@ def _describe_start(task: Task, allocation: Allocation, backend: Backend) -> Sta
     if task.plan.profile.allocation:
         site = backend.site()
         ordered = rank_order(list(site.nodes), route_of(site.topology("local"), site.nodes))
-        return Start(0, allocation.index, tuple(ordered[: task.batch.shape.nodes]))
+        return Start(0, allocation.index, _UNCHOSEN, tuple(ordered[: task.batch.shape.nodes]))
     if len(allocation.nodes) > 1:
         with contextlib.suppress(HpckitError):  # the job can run in Slurm's own order
             topology = backend.site().topology(task.batch.shape.partition)
             routed = route_of(topology, allocation.nodes)
             nodes = tuple(rank_order(allocation.nodes, routed))
-            return Start(0, allocation.index, nodes, spans(routed.values()), topology.kind)
-    return Start(0, allocation.index, allocation.nodes)
+            return Start(0, allocation.index, _UNCHOSEN, nodes, spans(routed.values()), topology.kind)
+    return Start(0, allocation.index, _UNCHOSEN, allocation.nodes)
 
 
 def _gpus_work(slot: Slot, positions: Sequence[int]) -> bool:
-    """On a bad node one task takes the blame, which sends the others elsewhere. Several nodes each check their own."""
+    """On a bad node, fail one task, so that the retries exclude this node. Several nodes each check their own."""
     template = slot.template
     if template.batch.shape.launch != "single" or (fault := gpu_fault(template)) is None:
         return True
     for position in positions:
-        task = replace(template, position=position)
-        if slot.claim(task):
-            files.publish(task.mark("failed"), fault)
+        task = attempt.begin(replace(template, position=position), slot.start)
+        if task:
+            attempt.finish(task, fault, is_quiet=True)
             break
     return False
 

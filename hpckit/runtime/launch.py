@@ -14,7 +14,8 @@ from hpckit.node import health, network
 from hpckit.node.signals import fork, send, supervise
 from hpckit.placement.devices import Binding
 from hpckit.records import files
-from hpckit.records.batch import End, Start
+from hpckit.records.attempt import End, Outcome, Reason
+from hpckit.records.layout import Mark
 from hpckit.runtime.task import Task, deal_ranks
 
 Play = Callable[[str, Task], int]
@@ -68,17 +69,18 @@ def gpu_fault(task: Task) -> End | None:
     if not check or not task.batch.shape.gpus_per_node or (said := health.gpu_fault(check)) is None:
         return None
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    return End("failed", time.time(), "gpu", f"the GPU check failed on {node}: {said}", node)
+    return End(Outcome.FAILED, time.time(), Reason.GPU, f"the GPU check failed on {node}: {said}", node)
 
 
 def check_gpus(task: Task) -> bool:
     if fault := gpu_fault(task):
-        files.claim(task.mark("fault"), fault)
+        files.claim(task.mark(Mark.FAULT), fault)
     return fault is None
 
 
 def _nodes(task: Task) -> Sequence[str]:
-    return files.read_existing(task.mark("started"), Start).nodes
+    assert task.start is not None
+    return task.start.nodes
 
 
 def _start(task: Task, role: str, hosts: Sequence[str], cpus: int, mpi: str | None, play: Play) -> list[int]:

@@ -12,11 +12,9 @@ fetch, deliver
 
 from __future__ import annotations
 
-import atexit
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -25,8 +23,10 @@ from hpckit.model.errors import GpuError, HpckitError
 from hpckit.model.secrets import redact
 from hpckit.node.binding import Share, apply_binding, assume_gpus, set_threads
 from hpckit.node.context import Paused
-from hpckit.node.signals import run_relaying
+from hpckit.node.signals import run_program, run_relaying
+from hpckit.records.attempt import Outcome, Reason
 from hpckit.runtime import call, launch, scratch, software
+from hpckit.runtime.secrets import load_secrets
 from hpckit.runtime.task import Task, deal_ranks, own_index
 
 #: The exit code of a task that paused.
@@ -38,7 +38,7 @@ def play(role: str, task: Task) -> int:
     try:
         return _ROLES[role](task)
     except Paused:
-        task.report("paused", "checkpoint", "saved a checkpoint")
+        task.report_fault(Outcome.PAUSED, Reason.CHECKPOINT, "saved a checkpoint")
         # A rank that failed would take the others down before they have saved.
         return 0 if task.batch.shape.launch == "ranks" else PAUSED
     except SystemExit as stop:
@@ -48,26 +48,27 @@ def play(role: str, task: Task) -> int:
     except HpckitError as error:
         print(redact(f"error: {error}"), file=sys.stderr)
         if isinstance(error, GpuError):
-            task.report("failed", "gpu", error.cause, node=error.place)
+            task.report_fault(Outcome.FAILED, Reason.GPU, error.cause, node=error.place)
         else:
-            task.report("failed", "error", str(error).partition("\n")[0])
+            task.report_fault(Outcome.FAILED, Reason.ERROR, str(error).partition("\n")[0])
     except Exception as error:
         print(redact(_traceback(error)), end="", file=sys.stderr)
-        reason = "out_of_memory" if isinstance(error, MemoryError) else "error"
-        task.report("failed", reason, f"{type(error).__name__}: {error}".partition("\n")[0][:500])
+        reason = Reason.OUT_OF_MEMORY if isinstance(error, MemoryError) else Reason.ERROR
+        task.report_fault(Outcome.FAILED, reason, f"{type(error).__name__}: {error}".partition("\n")[0][:500])
     return 1
 
 
 def play_attempt(task: Task) -> int:
-    return scratch.around(task, play, play_forked) if task.step.scratch else play_forked(task)
+    if task.step.scratch:
+        return scratch.around(task, play_forked, partial(play_forked, "task"))
+    return play_forked("task", task)
 
 
-def play_forked(task: Task) -> int:
-    """A forked process skips Python's own exit, on which a function's threads and exit handlers count."""
-    code = play("task", task)
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    return code
+def play_forked(role: str, task: Task) -> int:
+    """As `play`, in a process that was forked for this role alone."""
+    if role in ("task", "rank", "head"):
+        return run_program(partial(play, role, task))
+    return play(role, task)
 
 
 def _traceback(error: BaseException) -> str:
@@ -81,13 +82,14 @@ def _traceback(error: BaseException) -> str:
 
 
 def _task(task: Task) -> int:
+    load_secrets(task.plan, task.step)
     os.environ.update(task.environment())
     os.chdir(task.plan.directory)
     os.environ["PWD"] = task.plan.directory
     if task.batch.shape.launch == "ranks":
-        return launch.run_ranks(task, play)
+        return launch.run_ranks(task, play_forked)
     if task.batch.shape.launch == "dask":
-        return launch.run_dask(task, play)
+        return launch.run_dask(task, play_forked)
     return _act(task)
 
 

@@ -19,6 +19,7 @@ from hpckit.model.errors import HpckitError
 from hpckit.model.units import human_size, plural
 from hpckit.node.signals import fork, supervise
 from hpckit.planning.transfers import locations
+from hpckit.records.layout import Mark
 from hpckit.runtime import launch
 from hpckit.runtime.task import SCRATCH, Task, input_in_scratch
 
@@ -40,7 +41,7 @@ def around(task: Task, play: launch.Play, act: Callable[[Task], int]) -> int:
         return act(task)
     code = supervise([fork(partial(act, task))])
     try:
-        return code if code or task.mark("fault").exists() else _wait(fork(partial(on_every_node, "deliver")))
+        return code if code or task.mark(Mark.FAULT).exists() else _wait(fork(partial(on_every_node, "deliver")))
     finally:
         shutil.rmtree(task.scratch_directory, ignore_errors=True)
 

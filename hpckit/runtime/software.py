@@ -120,7 +120,7 @@ def _package() -> Path:
 def _library(task: Task) -> Path:
     """A folder that holds hpckit alone, so that another Python finds it without meeting this one's packages."""
     library = task.run.library
-    library.mkdir(parents=True, exist_ok=True)
+    task.run.make(library)
     link = library / f".{os.urandom(4).hex()}"
     link.symlink_to(_package().resolve())
     link.replace(library / "hpckit")

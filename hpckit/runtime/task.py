@@ -5,52 +5,29 @@ from __future__ import annotations
 import glob
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hpckit.model.secrets import redact, reveal
+from hpckit.model.secrets import redact, redact_value, reveal
 from hpckit.model.template import as_text, fill
 from hpckit.node import hardware, telemetry
 from hpckit.planning.scope import Scope
-from hpckit.planning.sweep import digest
-from hpckit.records import files
-from hpckit.records.batch import Batch, End, Start
-from hpckit.records.layout import BatchDir, RunDir
-from hpckit.records.ledger import Attempt, attempts_by_key, read_entries
+from hpckit.records import files, ledger
+from hpckit.records.attempt import End, Outcome, Reason, Start, Value, Workspace
+from hpckit.records.batch import Batch
+from hpckit.records.entry import Attempt
+from hpckit.records.files import DamagedRecordError
+from hpckit.records.layout import BatchDir, Mark, RunDir
 from hpckit.records.plan import RunPlan, StepPlan
+from hpckit.records.reading import read_batch
+from hpckit.records.recipe import digest
+from hpckit.records.revisions import read_plan
+from hpckit.runtime.parents import Consumed, Parents
 
 #: The variable that names the job's folder in node-local scratch, for a step that uses it.
 SCRATCH = "HPCKIT_SCRATCH"
-
-
-@dataclass
-class Parents:
-    """The success records of other steps' tasks, read once for all the tasks of a job."""
-
-    run: RunDir
-    _attempts: dict[str, dict[str, list[Attempt]]] = field(default_factory=dict)
-
-    def latest(self, step: StepPlan, index: int) -> Attempt | None:
-        """The task's last attempt, if it is at the fingerprint that this job was planned against."""
-        if step.name not in self._attempts:
-            self._attempts[step.name] = attempts_by_key(
-                [entry.refresh() for entry in read_entries(self.run, step.name)]
-            )
-        task = step.tasks[index]
-        attempts = self._attempts[step.name].get(task.key, [])
-        # An attempt that was withdrawn touched nothing, as when a late success record made a retry needless.
-        while len(attempts) > 1 and attempts[-1].outcome == "released":
-            attempts = attempts[:-1]
-        return attempts[-1] if attempts and attempts[-1].fingerprint == task.fingerprint else None
-
-    def value(self, step: StepPlan, index: int) -> Any:
-        attempt = self.latest(step, index)
-        return end.value if attempt and (end := attempt.read_end()) else None
-
-    def forget(self) -> None:
-        self._attempts.clear()
 
 
 @dataclass(frozen=True)
@@ -60,15 +37,31 @@ class Task:
     batch: Batch
     position: int
     parents: Parents
+    #: None until a job has begun the attempt.
+    start: Start | None = None
 
     @classmethod
-    def open(cls, run: RunDir, step: str, number: int, position: int) -> Task:
-        batch = files.read_existing(run.batch(step, number).record, Batch)
-        return cls(run, run.read_plan(batch.plan), batch, position, Parents(run))
+    def open(cls, run: RunDir, step: str, number: int, position: int | None = None) -> Task:
+        """With a `position`, an attempt that has begun. With none, the first one, as it is before that."""
+        entry = read_batch(run, step, number)
+        plan = read_plan(run, entry.batch.plan)
+        start = None if position is None else ledger.read_start(run, Attempt(entry, position))
+        if position is not None and start is None:
+            raise DamagedRecordError(entry.dir.mark(position, Mark.START))
+        return cls(run, plan, entry.batch, position or 0, Parents(run, plan.steps[step], entry.batch), start)
 
     @property
     def step(self) -> StepPlan:
         return self.plan.steps[self.batch.step]
+
+    @property
+    def key(self) -> str:
+        return self.batch.keys[self.position]
+
+    @property
+    def workspace(self) -> Workspace:
+        assert self.start is not None
+        return self.start.workspace
 
     @cached_property
     def dir(self) -> BatchDir:
@@ -76,19 +69,21 @@ class Task:
 
     @cached_property
     def scope(self) -> Scope:
-        return Scope(self.run, self.plan, self.step, self.batch.indices[self.position], self.parents.value)
+        folder, checkpoint = self.run.absolute(self.workspace.folder), self.run.absolute(self.workspace.checkpoint)
+        index, consumed = self.batch.indices[self.position], Consumed(self.parents, self.position)
+        return Scope(self.run, self.plan, self.step, index, folder, checkpoint, consumed)
 
     @property
     def private(self) -> Path:
-        return self.dir.private(self.position)
+        return self.mark(Mark.PRIVATE)
 
-    def mark(self, kind: str) -> Path:
+    def mark(self, kind: Mark) -> Path:
         return self.dir.mark(self.position, kind)
 
     def lookup(self, name: str) -> Any:
         """A placeholder's value, with any credential back in it."""
         if name in ("task.dir", "task.checkpoint"):
-            os.makedirs(self.scope(name), exist_ok=True)
+            self.run.make(self.scope(name))
         value = reveal(self.scope(name))
         return self._in_scratch(value, name.startswith("outputs.")) if name in self.step.scratch else value
 
@@ -118,9 +113,9 @@ class Task:
             "HPCKIT_STEP": self.step.name,
             "HPCKIT_TASK_INDEX": as_text(self.scope.index),
             "HPCKIT_TASK_DIR": self.scope.directory,
-            "HPCKIT_CHECKPOINT_DIR": str(self.scope.checkpoints),
-            "HPCKIT_STOP_FILE": str(self.mark("stop")),
-            "HPCKIT_PROGRESS_FILE": str(self.mark("progress")),
+            "HPCKIT_CHECKPOINT_DIR": self.scope.checkpoint,
+            "HPCKIT_STOP_FILE": str(self.mark(Mark.STOP)),
+            "HPCKIT_PROGRESS_FILE": str(self.mark(Mark.PROGRESS)),
             "HPCKIT_WORLD_SIZE": str(self.batch.shape.processes),
             "HPCKIT_FIRST_NODE": os.environ.get("SLURMD_NODENAME", ""),
             "PYTHONUNBUFFERED": "1",
@@ -131,12 +126,13 @@ class Task:
             env["HPCKIT_SIMULATED_GPUS"] = "1"
         return env
 
-    def report(
-        self, outcome: str, reason: str = "", message: str = "", value: Any = None, node: str | None = None
-    ) -> None:
-        """Leave word for the job's runner. Of several failures the first is kept, and any failure beats a value."""
-        end = End(outcome, time.time(), reason, redact(message), node, value=value)
-        files.claim(self.mark("result" if outcome == "succeeded" else "fault"), end)
+    def report_fault(self, outcome: Outcome, reason: Reason, message: str, node: str | None = None) -> None:
+        """Tell the job's runner why the attempt does not succeed. Of several reports the first is kept."""
+        files.claim(self.mark(Mark.FAULT), End(outcome, time.time(), reason, redact(message), node))
+
+    def report_value(self, value: Any) -> None:
+        """It is not synced, since the job's runner copies it into the attempt's end."""
+        files.publish(self.mark(Mark.VALUE), Value(redact_value(value)), sync=False)
 
     def start_sampler(self, job: int, node: str) -> int:
         variable = "HPCKIT_LOCAL_JOB" if self.plan.backend == "local" else "SLURM_JOB_ID"
@@ -146,12 +142,12 @@ class Task:
 
     def sample_this_node(self) -> None:
         """The job's runner samples the first node. On any other, the first process to arrive calls this."""
-        start, node = files.read_existing(self.mark("started"), Start), os.environ.get("SLURMD_NODENAME")
-        if self.plan.backend != "local" and node and node != os.environ.get("HPCKIT_FIRST_NODE"):
-            self.start_sampler(start.job or 0, node)
+        node = os.environ.get("SLURMD_NODENAME")
+        if self.plan.backend != "local" and self.start and node and node != os.environ.get("HPCKIT_FIRST_NODE"):
+            self.start_sampler(self.start.job, node)
 
     def ask_to_stop(self) -> None:
-        self.mark("stop").touch()
+        self.mark(Mark.STOP).touch()
 
 
 def input_in_scratch(path: str) -> tuple[Path, Path]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from hpckit.model.errors import InputError
@@ -14,6 +12,7 @@ from hpckit.model.secrets import reveal
 from hpckit.model.units import MIB
 from hpckit.model.where import Where
 from hpckit.node.context import Context
+from hpckit.planning.scope import Scope
 from hpckit.planning.transfers import is_path, locations, names_of
 from hpckit.runtime.task import Task
 from hpckit.store.manifest import WORK
@@ -28,7 +27,7 @@ def transfer(task: Task, context: Context, arguments: Mapping[str, Any]) -> None
     if task.step.kind != "stage":
         from hpckit.store.export import export
 
-        task.report("succeeded", value=export(**{"threads": context.cpus, **arguments}, progress=_progress(context)))
+        task.report_value(export(**{"threads": context.cpus, **arguments}, progress=_progress(context)))
         return
     from hpckit.store import staging
 
@@ -72,18 +71,13 @@ def check_stores(task: Task, passed: set[str]) -> None:
             passed.add(name)  # a whole sweep's outputs, which are the same for every task and slow to list
 
 
-def clear_but_drafts(folder: str, outputs: Collection[str]) -> None:
-    """Remove a task's directory, but for the drafts of its stores: a writer knows whether it may go on with one."""
-    drafts = {Path(f"{path}.partial") for path in outputs if os.path.isdir(f"{path}.partial/{WORK}")}
-    above = {parent for draft in drafts for parent in draft.parents}
+def move_drafts(earlier: Scope, scope: Scope) -> None:
+    """Take the unfinished stores of an earlier attempt. A writer knows whether it may go on with one.
 
-    def clear(path: Path) -> None:
-        if path in above:
-            for entry in path.iterdir():
-                clear(entry)
-        elif path.is_symlink() or not path.is_dir():
-            path.unlink(missing_ok=True)
-        elif path not in drafts:
-            shutil.rmtree(path)
-
-    clear(Path(folder))
+    The earlier writer stops when it misses its draft, even if it is still running.
+    """
+    for name in scope.step.outputs:
+        draft = f"{earlier.output(name)}.partial"
+        if os.path.isdir(f"{draft}/{WORK}"):
+            scope.run.make(os.path.dirname(scope.output(name)))
+            os.rename(draft, f"{scope.output(name)}.partial")

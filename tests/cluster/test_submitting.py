@@ -238,7 +238,7 @@ def test_five_hundred_short_tasks_take_four_jobs_and_no_srun(mini):
     )
     assert states(status, "a") == ["succeeded"] * 500
     assert sorted(map(int, mini.lines("ran"))) == list(range(500))
-    assert len(mini.jobs()) <= 4 and not mini.exists("srun")
+    assert len([name for name in mini.jobs() if ".helper." not in name]) <= 4 and not mini.exists("srun")
 
 
 @pytest.mark.parametrize("tasks", [14, pytest.param(100, marks=pytest.mark.slow)])

@@ -1,7 +1,7 @@
 """A user's text stays text in a page."""
 
 import hpckit
-from hpckit.model import markup
+from hpckit.views import markup
 
 TRICK = '<script>alert("x")</script>'
 

@@ -15,7 +15,7 @@ from hpckit.model.units import GIB, MIB, parse_size, parse_time, slurm_size, slu
 from hpckit.model.where import Where
 from hpckit.placement import hostlist
 from hpckit.planning.steps import use_copies
-from hpckit.records.batch import Job, Queue
+from hpckit.records.queue import Job, SharedAnswer
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_what_only_sounds_like_a_secret_still_counts():
 
 def test_polling_backs_off_while_the_queue_stays_the_same():
     def answer(time, state):
-        return Queue(time, {"token": (Job("1", 0, "name", state),)})
+        return SharedAnswer(time, {"token": (Job("1", 0, "name", state),)})
 
     calm = answer(1000, "running").followed_by(answer(1900, "running"))
     assert calm.serves(1989, 30) and not calm.serves(1991, 30)

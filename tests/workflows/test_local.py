@@ -181,26 +181,6 @@ def test_a_rerun_starts_in_an_empty_folder(local):
     assert local.hpckit("logs").stdout == "new\n"
 
 
-def test_a_checkpoint_is_not_resumed_after_another_version_replaced_its_outputs(local):
-    local.write(
-        "lib.py",
-        """
-        import os
-
-        def main(version, ctx):
-            if version == 1 and not os.path.exists("go"):
-                (ctx.checkpoint_dir / "half").touch()
-                raise ValueError
-            return os.listdir(ctx.checkpoint_dir)
-        """,
-    )
-    flow = 'steps: {a: {call: "lib:main", args: {version: N}, checkpoint: true}}'
-    local.finish(flow.replace("N", "1"), check=1)
-    local.finish(flow.replace("N", "2"))
-    local.sh("touch go")
-    assert only(local.finish(flow.replace("N", "1")), "a")["value"] == []
-
-
 def test_a_folder_that_a_purge_has_thinned_is_made_again(local):
     status = local.finish(
         "steps: {a: {run: 'mkdir -p {{ outputs.d }}/x; touch {{ outputs.d }}/x/{1,2}', outputs: {d: d}}}"

@@ -125,7 +125,7 @@ def test_only_what_changed_runs_again_and_plan_says_why(project):
     project.write("helper.py", "CHANGED = True")
     assert again()[:2] == ({"b": ["its code changed"]}, ["b"])
     project.sh(f"rm '{only(status, 'a')['outputs']['out']}'")
-    assert again()[:2] == ({"a": ["its output out is gone"]}, ["a"])
+    assert again()[:2] == ({"a": ["its output out is gone"], "b": ["the step a changed"]}, ["a", "b"])
     project.write("data.txt", "two")
     assert again()[:2] == ({"a": ["an input changed"], "b": ["the step a changed"]}, ["a", "b"])
     assert again("-p", "scale=2")[:2] == ({"b": ["the param scale changed"]}, ["b"])

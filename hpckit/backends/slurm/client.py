@@ -15,7 +15,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hpckit.backends.base import DEVICE_VARIABLES, BusyError, Estimate, JobRequest, RefusedError, Submission
+from hpckit.backends.base import (
+    DEVICE_VARIABLES,
+    BusyError,
+    DependencyError,
+    Estimate,
+    JobRequest,
+    NodesUnavailableError,
+    RefusedError,
+    Submission,
+)
 from hpckit.backends.slurm import parse
 from hpckit.backends.slurm.script import render
 from hpckit.model.errors import HpckitError, UnreachableError
@@ -23,7 +32,7 @@ from hpckit.model.profile import Profile
 from hpckit.model.site import Gres, Node, Partition, Site, Topology
 from hpckit.model.textfile import read_text
 from hpckit.model.units import MIB
-from hpckit.records.batch import Job
+from hpckit.records.queue import Job
 
 #: sbatch itself retries a busy controller for about two minutes.
 SUBMIT_TIMEOUT = 150
@@ -39,7 +48,7 @@ _NO_ANSWER = re.compile(
     r"standby mode|backup controller|unexpected message|authentication|munge|insane message",
     re.IGNORECASE,
 )
-_LATER = re.compile(r"MaxSubmit|GrpSubmit|temporarily (unable|unavailable|disabled)|dependency problem", re.IGNORECASE)
+_LATER = re.compile(r"MaxSubmit|GrpSubmit|temporarily (unable|unavailable|disabled)", re.IGNORECASE)
 
 
 def clean_environment(request: JobRequest | None = None) -> dict[str, str]:
@@ -64,7 +73,13 @@ def refusal(said: str) -> HpckitError:
         return UnreachableError(f"Slurm did not answer: {said}", "Try again later.")
     cause = f"Slurm refuses the job: {'; '.join(said.splitlines())}"
     remedy = "Change the resources or the site profile; `hpckit plan --scripts` shows what is asked for."
-    return BusyError(cause) if _LATER.search(said) else RefusedError(cause, remedy)
+    if "dependency problem" in said.lower():
+        return DependencyError(cause)
+    if _LATER.search(said):
+        return BusyError(cause)
+    if "not available" in said:
+        return NodesUnavailableError(cause, remedy)
+    return RefusedError(cause, remedy)
 
 
 class SlurmBackend:
@@ -234,7 +249,8 @@ def _run(
         try:
             output, errors = child.communicate(stdin, timeout)
         except BaseException as error:
-            os.killpg(child.pid, signal.SIGKILL)  # the group, because a site's wrapper may have children
+            with contextlib.suppress(ProcessLookupError):  # after an interrupt, Python has waited for it briefly
+                os.killpg(child.pid, signal.SIGKILL)  # the group, because a site's wrapper may have children
             if isinstance(error, subprocess.TimeoutExpired):
                 raise UnreachableError(f"{command[0]} gave no answer in {timeout} s", "Try again later.") from None
             raise

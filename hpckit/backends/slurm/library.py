@@ -22,7 +22,7 @@ from hpckit.backends.slurm.script import directives_of, render
 from hpckit.model.errors import InputError, UnreachableError
 from hpckit.model.site import Node
 from hpckit.model.units import parse_size, parse_time
-from hpckit.records.batch import Job
+from hpckit.records.queue import Job
 
 #: The attribute of a JobSubmitDescription for each directive. --switches has one, but setting it raises.
 _ATTRIBUTES = {

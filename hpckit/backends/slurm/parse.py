@@ -11,17 +11,18 @@ from hpckit.backends.base import Estimate
 from hpckit.model.site import Gres, Hardware, Node, Partition
 from hpckit.model.units import MIB, parse_size, parse_time
 from hpckit.placement import hostlist
-from hpckit.records.batch import BY_SLURM, Job
+from hpckit.records.queue import BY_SLURM, Job, JobState
 
 #: Free text comes last, so a `|` in it does no harm.
 SQUEUE_FORMAT = "%F|%K|%T|%N|%S|%r|%j"
 SACCT_FORMAT = "JobID,State,NodeList,Start,JobName"
 
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _STATES = {
-    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"), "pending"),
-    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL"), "node_failure"),
-    **dict.fromkeys(("CANCELLED", "DEADLINE", "REVOKED"), "cancelled"),
-    **{state: state.lower() for state in ("COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED")},
+    **dict.fromkeys(_WAITING, JobState.PENDING),
+    **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL"), JobState.NODE_FAILURE),
+    **dict.fromkeys(("CANCELLED", "DEADLINE", "REVOKED"), JobState.CANCELLED),
+    **{state: JobState[state] for state in ("COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "PREEMPTED")},
 }
 _UNHEALTHY = {"DOWN", "DRAIN", "DRAINED", "DRAINING", "FAIL", "FUTURE", "UNKNOWN", "INVALID_REG", "NOT_RESPONDING"}
 _HELD_BACK = {"RESERVED", "MAINTENANCE", "MAINT", "PLANNED", "BLOCKED", "POWERING_DOWN", "REBOOT_REQUESTED"}
@@ -178,20 +179,24 @@ def parse_accounting(text: str, cluster: str = "") -> list[Job]:
     return jobs
 
 
-def parse_last_words(log: str) -> str | None:
+def parse_last_words(log: str) -> JobState | None:
     """How a job ended, from what slurmstepd left in its log. This outlasts the controller's memory of it."""
     if "oom_kill event" in log or "oom-kill event" in log:
-        return "out_of_memory"
+        return JobState.OUT_OF_MEMORY
     if match := re.search(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT .*", log):
         words = match[0].upper()
-        causes = {"TIME LIMIT": "timeout", "PREEMPTION": "preempted", "NODE FAILURE": "node_failure"}
-        return next((state for cause, state in causes.items() if cause in words), "cancelled")
+        causes = {
+            "TIME LIMIT": JobState.TIMEOUT,
+            "PREEMPTION": JobState.PREEMPTED,
+            "NODE FAILURE": JobState.NODE_FAILURE,
+        }
+        return next((state for cause, state in causes.items() if cause in words), JobState.CANCELLED)
     return None
 
 
-def _state(word: str) -> str:
+def _state(word: str) -> JobState:
     """A state that is not known here, such as COMPLETING or SUSPENDED, still holds its nodes."""
-    return _STATES.get(word.partition(" ")[0], "running")
+    return _STATES.get(word.partition(" ")[0], JobState.RUNNING)
 
 
 def _indices(text: str) -> list[int]:

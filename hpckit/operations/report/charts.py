@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from hpckit.model import markup
-from hpckit.model.markup import COLOURS, GREY, Html, tag
 from hpckit.model.units import human_time, plural
 from hpckit.operations.report.words import Figures
+from hpckit.views import markup
+from hpckit.views.markup import COLOURS, GREY, Html, tag
 
 WIDTH = 940
 #: The timeline shows this many jobs of a step: its retries and failures first.

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hpckit.engine.state import RunState
-from hpckit.records import files
+from hpckit.records import files, ledger
 from hpckit.records.batch import Shape
-from hpckit.records.ledger import Attempt, Entry
+from hpckit.records.entry import Attempt, Entry
+from hpckit.records.layout import RunDir
 from hpckit.records.usage import Usage
 
 #: The outcome that names a job whose tasks ended in several ways.
@@ -52,11 +53,11 @@ class JobUse:
 def jobs_of(state: RunState) -> list[JobUse]:
     """Those that took a task, in the order of their steps."""
     jobs: list[JobUse] = []
-    for entries in state.entries.values():
+    for step in state.records.steps.values():
         tried: set[str] = set()
-        for entry in entries:
-            jobs += _jobs(entry, tried)
-            tried.update(entry.batch.keys[p] for p in entry.started if entry.outcome(p) != "released")
+        for entry in step.entries.values():
+            jobs += _jobs(state.run, entry, tried)
+            tried.update(entry.batch.keys[p] for p in entry.started if Attempt(entry, p).outcome != "released")
     return jobs
 
 
@@ -64,18 +65,16 @@ def gpu_hours(state: RunState) -> float:
     return sum(job.gpus * job.hours for job in jobs_of(state))
 
 
-def _jobs(entry: Entry, tried: set[str]) -> Iterator[JobUse]:
+def _jobs(run: RunDir, entry: Entry, tried: set[str]) -> Iterator[JobUse]:
     batch, now = entry.batch, time.time()
     taken: dict[int, list[tuple[Attempt, float, float]]] = {}
     nodes = {}
     for attempt in (Attempt(entry, position) for position in sorted(entry.started)):
-        if (start := attempt.read_start()) and start.job is not None:
-            taken.setdefault(start.job, []).append(
-                (attempt, start.time, end.time if (end := attempt.read_end()) else now)
-            )
+        if start := ledger.read_start(run, attempt):
+            taken.setdefault(start.job, []).append((attempt, start.time, attempt.end.time if attempt.end else now))
             nodes[start.job] = start.nodes
     for index, attempts in sorted(taken.items()):
-        usage = tuple(filter(None, (files.read(entry.dir.usage(index, node), Usage) for node in nodes[index])))
+        usage = tuple(filter(None, (files.read_intact(entry.dir.usage(index, node), Usage) for node in nodes[index])))
         worst = min((attempt for attempt, _, _ in attempts), key=lambda attempt: _WORST_FIRST.index(attempt.outcome))
         began, ended = min(first for _, first, _ in attempts), max(last for _, _, last in attempts)
         # The end of a job that was killed is noted when someone looks, which may be days later.
@@ -89,8 +88,8 @@ def _jobs(entry: Entry, tried: set[str]) -> Iterator[JobUse]:
             step=batch.step,
             id=f"{entry.job}{f'_{index}' * (batch.jobs > 1)}",
             shape=batch.shape,
-            state=worst.outcome or "running",
-            reason=end.reason if (end := worst.read_end()) else "",
+            state=worst.outcome.value if worst.outcome else "running",
+            reason=worst.end.reason.value if worst.end else "",
             tasks=len(attempts),
             is_retry=any(batch.keys[attempt.position] in tried for attempt, _, _ in attempts),
             submitted=batch.created,

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.backends import open_backend
-from hpckit.engine.pages import Movie, network_page
 from hpckit.engine.state import RunState
-from hpckit.model import markup
 from hpckit.model.errors import HpckitError
-from hpckit.model.markup import COLOURS, Html, tag
 from hpckit.model.site import Site, Topology
 from hpckit.model.units import MIB, human_time, plural
 from hpckit.operations.report import charts, words
-from hpckit.planning.scope import Scope
+from hpckit.views import markup
+from hpckit.views.markup import COLOURS, Html, tag
+from hpckit.views.pages import Movie, network_page
+from hpckit.views.status import outputs_of
 
 FRAMES = 6
 MAX_FRAME = 2 * MIB
@@ -87,7 +87,7 @@ def _step(state: RunState, site: Site | None, name: str, step: words.Figures) ->
 def _pictures(state: RunState, name: str) -> Iterator[Html]:
     done = [task for task in state.tasks[name] if task.state == "succeeded"]
     for task in done[:MAX_SHOWN]:
-        outputs = [*map(Path, Scope(state.run, state.plan, state.plan.steps[name], task.index).outputs().values())]
+        outputs = [*map(Path, outputs_of(state, name, task).values())]
         files = (file for path in outputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
         frames = [f for f in files if f.suffix in (".png", ".jpg") and f.is_file() and f.stat().st_size <= MAX_FRAME]
         chosen = dict.fromkeys(frames[(2 * i + 1) * len(frames) // (2 * FRAMES)] for i in range(FRAMES * bool(frames)))

@@ -62,7 +62,7 @@ def add_schedule(
     local: bool = False,
 ) -> ScheduleDir:
     """Check the workflow, and install an entry for it. Adding the same file again changes its schedule."""
-    from hpckit.engine.prepare import plan
+    from hpckit.api.submit import plan
     from hpckit.model.workflow import load
 
     cron, timezone, workflow, profile = check_expression(cron), check_zone(timezone), load(file), find_profile(site)
@@ -83,6 +83,10 @@ def add_schedule(
     if conceal(stored := [schedule.params, schedule.env, policy.notify_webhook, policy.notify_command], {}) != stored:
         remedy = "Put it in a file that only you can read, and give that file or let the task read it."
         raise InputError("a schedule is stored, so it cannot hold a credential", remedy)
+    for param in workflow.params.values():
+        if param.env in schedule.env:
+            remedy = "Keep it in a file that only you can read: {type: secret, file: PATH}."
+            raise InputError(f"a schedule is stored, so it cannot hold the secret in {param.env}", remedy, "--env")
     if old:
         since = old.since if (old.cron, old.timezone) == (cron, timezone) else schedule.since
         schedule = replace(schedule, since=since, paused=old.paused, resumed=old.resumed)

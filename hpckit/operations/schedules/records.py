@@ -6,11 +6,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hpckit.model.errors import InputError, suggest
 from hpckit.model.profile import state_folder
 from hpckit.records import files
+
+
+class _Record:
+    FORMAT: ClassVar[int] = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Schedule(_Record):
     name: str
     file: str
     #: Where its runs are submitted from.
@@ -59,14 +63,14 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Decision:
+class Decision(_Record):
     time: float
     #: Why this due time gets no run; "" if it gets one.
     skipped: str = ""
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(_Record):
     run: str
     #: The most GPU-hours that its plan could use, and a digest of the inputs that it saw.
     gpu_hours: float
@@ -74,7 +78,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(_Record):
     """`state` is succeeded, failed, cancelled or skipped."""
 
     state: str
@@ -84,7 +88,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Beat:
+class Beat(_Record):
     time: float
     host: str
 

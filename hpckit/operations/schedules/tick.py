@@ -18,7 +18,7 @@ from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from hpckit.engine.run import Run, failure
+from hpckit.api.run import Run
 from hpckit.model.errors import HpckitError, InputError, UnreachableError
 from hpckit.model.params import is_url
 from hpckit.model.units import human_time
@@ -37,6 +37,7 @@ from hpckit.operations.schedules.records import (
 from hpckit.operations.schedules.times import times_after
 from hpckit.records import files
 from hpckit.records.layout import RunDir
+from hpckit.views.status import failure
 
 #: Seconds after which a due time counts as missed. A tick from scrontab waits in the queue.
 GRACE = 900
@@ -103,7 +104,7 @@ class _Tick:
     def collect(self) -> None:
         """Advance the runs that are under way, and note the end of each."""
         for due in self.open_dues():
-            if due.launch and not os.path.exists(RunDir(Path(due.launch.run)).head):
+            if due.launch and not RunDir(Path(due.launch.run)).exists:
                 self.close(due, "cancelled", "its run was removed", due.launch.gpu_hours)
             elif due.launch:
                 with self.failing(due):
@@ -112,9 +113,11 @@ class _Tick:
     def follow(self, due: Due, run: Run) -> None:
         if not (state := run.observe()).finished and not run.is_local:
             state = run.advance()
-        elif not state.finished and not any(job.alive for jobs in state.jobs.values() for job in jobs):
+        elif not state.finished and not state.live_jobs():
             run.wait()  # the tick that was carrying it out has died
             state = run.observe()
+        if not state.records.has_plan:
+            raise state.records.damage[-1]
         cap, used = self.schedule.policy.max_gpu_hours, gpu_hours(state)
         if state.finished:
             why = failure(state).cause if state.state in ("failed", "blocked") else ""
@@ -177,8 +180,7 @@ class _Tick:
                     self.submit(due)
 
     def submit(self, due: Due) -> None:
-        from hpckit.engine.prepare import plan
-        from hpckit.engine.submit import store
+        from hpckit.api.submit import plan, store
         from hpckit.model.workflow import load
 
         schedule, policy, moment = self.schedule, self.schedule.policy, local_time(self.schedule, due.time)
@@ -201,7 +203,7 @@ class _Tick:
             done = [d.launch for d in self.history if d.launch and d.result and d.result.state == "succeeded"]
             cap, spent = policy.max_gpu_hours, self.spent(but=due)
             # A run that exists was started by a tick that died or is racing, and has passed these checks.
-            if not prepared.state.run.head.exists():
+            if not prepared.state.run.exists:
                 if policy.if_changed and done and done[-1].inputs == inputs:
                     self.close(due, "skipped", "its inputs have not changed")
                     return
@@ -251,7 +253,7 @@ class _Tick:
 
 def watched_digest(locations: tuple[str, ...], absent: list[str]) -> str:
     """A URL is judged by what its server says of it. What does not exist is added to `absent`."""
-    from hpckit.planning.sweep import digest
+    from hpckit.records.recipe import digest
     from hpckit.records.stamps import stamp
 
     stamps: list[object] = []

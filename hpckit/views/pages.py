@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpckit.engine.state import RunState, summarise
-from hpckit.engine.status import explain, how_far, logs_of
-from hpckit.model import markup
-from hpckit.model.markup import COLOURS, GREY, Html, tag
+from hpckit.engine.state import RunState, State, summarise
 from hpckit.model.site import Domain, Node, Topology
 from hpckit.model.units import MIB, human_size, plural
 from hpckit.placement import hostlist
 from hpckit.records.logs import tail
+from hpckit.views import markup
+from hpckit.views.markup import COLOURS, GREY, Html, tag
+from hpckit.views.status import explain, how_far, logs_of
+from hpckit.views.tallies import describe_counts, describe_effects
 
 #: A larger movie would swell the notebook's file.
 MAX_INLINE = 50 * MIB
@@ -40,8 +41,7 @@ def plan_page(plan: Mapping[str, Any]) -> Html:
     """From a plan's JSON."""
     rows = []
     for name, step in plan["steps"].items():
-        counts = [f"{count:,} to run ({reason})" for reason, count in step["reasons"].items()]
-        counts += [f"{count:,} {state}" for state, count in step["kept"].items()]
+        counts = markup.join(describe_counts(step), *map(markup.note, describe_effects(step)))
         jobs = (
             tag(
                 "details",
@@ -51,7 +51,7 @@ def plan_page(plan: Mapping[str, Any]) -> Html:
             )
             for job in step["jobs"][:4]
         )
-        rows.append((tag("b", name), ", ".join(counts), markup.join(*jobs)))
+        rows.append((tag("b", name), counts, markup.join(*jobs)))
     cost = [markup.note(f"at most {plan['gpu_hours']:,.2f} GPU-hours")] if plan["backend"] != "local" else []
     table = markup.table(("step", "tasks", "jobs"), rows)
     return markup.card(f"Plan of {plan['run']}", plan["site"], table, *cost, *map(markup.note, plan["notes"]))
@@ -61,12 +61,12 @@ def run_page(state: RunState) -> Html:
     rows, failures = [], []
     for name, tasks in state.tasks.items():
         counts, (done, remark) = Counter(task.state for task in tasks), how_far(state, name)
-        shares = [(done / len(tasks), COLOURS["succeeded"]), (counts["failed"] / len(tasks), COLOURS["failed"])]
+        shares = [(done / len(tasks), COLOURS["succeeded"]), (counts[State.FAILED] / len(tasks), COLOURS["failed"])]
         rows.append((tag("b", name), markup.badge(summarise(counts)), markup.bar(shares), remark))
-        for task in [task for task in tasks if task.state == "failed"][:2]:
+        for task in [task for task in tasks if task.state is State.FAILED][:2]:
             failures.append(tag("div", f"{name}[{task.index}] failed: {explain(state, state.plan.steps[name], task)}"))
             failures += (markup.block(tail(log, 10)) for log in logs_of(task)[-1:])
-    silent = [markup.note("Slurm does not answer; still trying")] if state.unreachable else []
+    silent = [markup.note("Slurm does not answer; still trying")] if state.queue.unreachable else []
     return markup.card(f"Run {state.run.name}", state.state, markup.table((), rows), *failures, *silent)
 
 

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpckit.backends.slurm.script import render
+from hpckit.engine import retention
+from hpckit.engine.decide import is_restored
 from hpckit.engine.drafts import Draft
-from hpckit.model.params import is_url
+from hpckit.engine.prepare import Proposal
 from hpckit.model.units import human_size, human_time, plural
 from hpckit.placement import hostlist
 from hpckit.placement.choose import describe_spans
-from hpckit.planning.kernels import device_note
 from hpckit.planning.place import ESTIMATE_SLACK, spans_of
-from hpckit.planning.scope import Scope
-
-if TYPE_CHECKING:
-    from hpckit.engine.prepare import Plan
+from hpckit.views.notes import plan_notes
+from hpckit.views.tallies import describe_counts, describe_effects
 
 #: The text shows this many jobs of a step.
 MAX_SHOWN = 4
 
 
-def plan_json(plan: Plan) -> dict[str, Any]:
+def plan_json(plan: Proposal) -> dict[str, Any]:
     state = plan.state
     return {
         "run": state.run.name,
@@ -33,12 +31,14 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "backend": plan.site.backend,
         "params": dict(state.plan.params),
         "gpu_hours": round(plan.gpu_hours, 3),
+        "gpu_hours_saved": round(sum(h.offer.gpu_hours for hits in plan.changes.hits.values() for h in hits), 3),
         "notes": plan_notes(plan),
         "steps": {
             name: {
                 "tasks": len(tasks),
                 "reasons": dict(plan.reasons[name]),
-                "kept": dict(Counter(task.state for task in tasks if not task.due)),
+                "kept": dict(Counter(task.state.value for task in tasks if not task.due)),
+                **_effects_json(plan, name),
                 "jobs": [_job_json(plan, job) for job in plan.jobs if job.step == name],
             }
             for name, tasks in state.tasks.items()
@@ -46,25 +46,49 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def describe_plan(plan: Plan) -> str:
+def describe_plan(plan: Proposal) -> str:
     data = plan_json(plan)
     where = "this machine" if data["backend"] == "local" else data["site"]
     lines = [f"run {data['run']}, on {where}"]
     for name, step in data["steps"].items():
-        counts = [f"{count:,} to run ({reason})" for reason, count in step["reasons"].items()]
-        counts += [f"{count:,} {state}" for state, count in step["kept"].items()]
-        lines += ["", f"{name}: {plural(step['tasks'], 'task')}, {', '.join(counts)}"]
+        lines += ["", f"{name}: {plural(step['tasks'], 'task')}, {describe_counts(step)}"]
+        lines += (f"  {line}" for line in describe_effects(step))
         for job in step["jobs"][:MAX_SHOWN]:
             lines += [f"  {job['summary']}", *(f"    {line}" for line in job["explanation"])]
         if rest := step["jobs"][MAX_SHOWN:]:
             lines.append(f"  and {plural(len(rest), 'more submission')}")
     jobs = plural(sum(job.pack.jobs for job in plan.jobs), "job")
     cost = f", at most {plan.gpu_hours:,.2f} GPU-hours" if plan.gpu_hours and data["backend"] != "local" else ""
-    lines += ["", f"{jobs}{cost}" if plan.jobs else "nothing to submit", *(f"note: {note}" for note in data["notes"])]
+    total = f"{jobs}{cost}" if plan.jobs else "nothing to submit"
+    if plan.changes.hits:
+        total += f"; reuse saves {data['gpu_hours_saved']:,.2f} GPU-hours"
+    lines += ["", total, *(f"note: {note}" for note in data["notes"])]
     return "\n".join(lines)
 
 
-def _job_json(plan: Plan, job: Draft) -> dict[str, Any]:
+def _effects_json(plan: Proposal, name: str) -> dict[str, Any]:
+    """What becomes of a step's results."""
+    tasks, keep = plan.state.tasks[name], plan.state.plan.steps[name].keep
+    hits = plan.changes.hits.get(name, [])
+    served = {hit.task.index for hit in hits}
+    older = [retention.replaced_results(task) for task in tasks if task.due or task.index in served]
+    return {
+        "reused": [
+            {
+                "index": hit.task.index,
+                "params": hit.task.task.params,
+                "run": hit.offer.run.name,
+                "gpu_hours": round(hit.offer.gpu_hours, 3),
+            }
+            for hit in hits
+        ],
+        "restored": sum(map(is_restored, tasks)),
+        "replaced": sum(map(bool, older)),
+        "deleted": sum(len(results[keep:]) for results in older),
+    }
+
+
+def _job_json(plan: Proposal, job: Draft) -> dict[str, Any]:
     shape, estimate = job.pack.fit.shape, plan.estimates.get((job.step, job.number))
     return {
         "tasks": len(job.pack.indices),
@@ -87,7 +111,7 @@ def _job_json(plan: Plan, job: Draft) -> dict[str, Any]:
     }
 
 
-def _summary(plan: Plan, job: Draft) -> str:
+def _summary(plan: Proposal, job: Draft) -> str:
     shape = job.pack.fit.shape
     if plan.site.backend == "local":
         return f"{plural(job.pack.jobs, 'job')} of {plural(shape.processes * shape.slots, 'process', 'processes')}"
@@ -99,7 +123,7 @@ def _summary(plan: Plan, job: Draft) -> str:
     return f"{plural(job.pack.jobs, 'job')}{packed} on {shape.partition}: {nodes}, up to {human_time(shape.time)}"
 
 
-def _explanation(plan: Plan, job: Draft) -> list[str]:
+def _explanation(plan: Proposal, job: Draft) -> list[str]:
     fit, placement = job.pack.fit, job.placement
     lines = [f"{key}: {why}" for key in ("partition", "nodes", "gpus") if (why := fit.reasons.get(key))]
     kind = plan.site.topology(fit.partition.name).kind
@@ -119,24 +143,3 @@ def _explanation(plan: Plan, job: Draft) -> list[str]:
         wait = estimate.start - time.time()
         lines.append(f"Slurm expects it to start {'now' if wait < ESTIMATE_SLACK else f'in {human_time(wait)}'}")
     return lines
-
-
-def plan_notes(plan: Plan) -> list[str]:
-    site, state = plan.site, plan.state
-    notes = []
-    if plan.helperless:
-        notes.append(f"{plan.helperless}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`")
-    if site.max_jobs and sum(job.pack.jobs for job in plan.jobs) >= site.max_jobs:
-        notes.append(f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end")
-    if failed := sum(task.state == "failed" for tasks in state.tasks.values() for task in tasks):
-        notes.append(f"{plural(failed, 'task')} failed; `hpckit retry {state.run.name}` runs such tasks again")
-    for job in plan.jobs:
-        note = device_note(job.pack.fit, Scope(state.run, state.plan, state.plan.steps[job.step], job.pack.indices[0]))
-        if note and note not in notes:
-            notes.append(note)
-    for name, value in state.plan.params.items():
-        if name in plan.paths and value and not is_url(value) and not os.path.exists(value):
-            notes.append(f"the param {name} is {value}, which does not exist yet")
-        if isinstance(value, str) and value in plan.secrets:
-            notes.append(f"by its name the param {name} is a credential: it is not stored, and a change reruns nothing")
-    return notes

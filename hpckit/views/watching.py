@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hpckit.engine.state import RunState, summarise
-from hpckit.engine.status import how_far
+from hpckit.views.status import how_far
 
 Watcher = Callable[[RunState], None]
 COLOURS = {
@@ -27,7 +27,7 @@ def in_notebook() -> bool:
 def watching(lines: bool = True) -> Iterator[Watcher]:
     """Where nothing can be redrawn, `lines` asks for one whenever a step's state changes."""
     if in_notebook():
-        from hpckit.engine.pages import run_page
+        from hpckit.views.pages import run_page
 
         show = _notebook_display("text/html")
         yield lambda state: show(run_page(state))
@@ -38,8 +38,8 @@ def watching(lines: bool = True) -> Iterator[Watcher]:
         seen: dict[str, str] = {}
 
         def print_changes(state: RunState) -> None:
-            now = {name: summarise(task.state for task in tasks) for name, tasks in state.tasks.items()}
-            now["Slurm"] = "does not answer; still trying" if state.unreachable else "answers"
+            now = {name: summarise(task.state for task in tasks).value for name, tasks in state.tasks.items()}
+            now["Slurm"] = "does not answer; still trying" if state.queue.unreachable else "answers"
             for name, line in now.items():
                 if lines and seen.get(name, "answers" if name == "Slurm" else "pending") != line:
                     print(f"{name}: {line}", file=sys.stderr)
@@ -105,6 +105,6 @@ def _live_table(state: RunState) -> Any:
     for name, tasks in state.tasks.items():
         word, (done, note) = summarise(task.state for task in tasks), how_far(state, name)
         grid.add_row(name, Text(word, COLOURS.get(word, "dim")), ProgressBar(len(tasks), done, width=24), Text(note))
-    if state.unreachable:
+    if state.queue.unreachable:
         grid.add_row("", Text("Slurm does not answer; still trying", "yellow"))
     return grid

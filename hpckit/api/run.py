@@ -1,0 +1,236 @@
+"""The handle on a run. It needs only the run's directory, so any process can open one.
+
+The planner is imported only by the methods that submit, so that `hpckit status` starts quickly.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hpckit.backends.base import Backend
+from hpckit.engine.observe import backend_of, check_owner, observe
+from hpckit.engine.state import RunState, State, TaskState, assess
+from hpckit.model.errors import HpckitError, InputError, require, suggest
+from hpckit.model.profile import Profile, find_profile
+from hpckit.model.resources import Resources
+from hpckit.model.site import Site
+from hpckit.records import finding, results, revisions
+from hpckit.records.layout import RunDir
+from hpckit.records.reading import read_records, read_request
+from hpckit.system.durable import is_disk_full
+from hpckit.views.status import failure, logs_of, outputs_of, status_json
+from hpckit.views.watching import Watcher, watching
+
+SiteChoice = Profile | str | os.PathLike[str] | None
+
+#: Seconds for which `cancel` watches the jobs end.
+CANCEL_PATIENCE = 45
+
+
+class Run:
+    def __init__(self, directory: RunDir, secrets: Mapping[str, str] | None = None) -> None:
+        self._dir = directory
+        self._secrets = secrets or {}
+
+    def __repr__(self) -> str:
+        return f"<hpckit.Run {self.name} in {self.dir.parent}>"
+
+    def _repr_html_(self) -> str:
+        from hpckit.views.pages import run_page
+
+        return run_page(self.observe(shared=True))
+
+    @property
+    def name(self) -> str:
+        return self._dir.name
+
+    @property
+    def dir(self) -> Path:
+        return self._dir.path
+
+    @property
+    def submitted(self) -> float:
+        """When its workflow was last submitted."""
+        head = revisions.find_head(self._dir)
+        return head.submitted if head else self.dir.stat().st_mtime
+
+    @property
+    def is_here(self) -> bool:
+        """Whether it was submitted from the current directory, or its workflow lies there."""
+        return finding.is_here(self._dir)
+
+    @property
+    def is_local(self) -> bool:
+        return read_request(self._dir).plan.backend == "local"
+
+    @property
+    def state(self) -> str:
+        return self.observe().state.value
+
+    @cached_property
+    def _backend(self) -> Backend:
+        return backend_of(read_request(self._dir))
+
+    def observe(self, shared: bool = False, earlier: RunState | None = None) -> RunState:
+        """The state of every task.
+
+        Args:
+            shared: a recent answer of the queue to any watcher will do.
+            earlier: what this gave before, which spares reading the records that cannot have changed.
+        """
+        if not self._dir.exists:
+            raise HpckitError("this run was moved or removed", "Open it where it lies now.", str(self.dir))
+        records = read_records(self._dir, earlier.as_recorded if earlier else None)
+        max_age = records.plan.profile.poll_interval if shared and records.plan.backend != "local" else 0
+        queue = observe(records, self._backend, max_age, always=bool(records.all_damage()))
+        return assess(records, queue, time.time(), patient=True)
+
+    def status(self) -> dict[str, Any]:
+        """What `hpckit status --json` prints."""
+        return status_json(self.observe())
+
+    def advance(self, site: Site | None = None) -> RunState:
+        """Submit whatever is due, once."""
+        from hpckit.engine.advance import advance
+
+        return advance(self._dir, self._backend, self._secrets, site)
+
+    def wait(self, timeout: float | None = None, *, check: bool = False, watcher: Watcher | None = None) -> str:
+        """Advance the run until it ends, and give its state. With `check`, any state but succeeded raises.
+
+        It shows live progress in a notebook or on a terminal, unless a `watcher` is given to do that.
+        A timeout or an interrupt leaves a Slurm run alone. It stops a local one, which this call carries out.
+        """
+        from hpckit.api.following import exiting_on_signals, follow
+
+        with exiting_on_signals() if self.is_local else nullcontext():
+            try:
+                with nullcontext(watcher) if watcher else watching(lines=False) as show:
+                    state = follow(lambda earlier: self.observe(True, earlier), self.advance, show, timeout)
+            finally:
+                self._backend.close()
+        if check and state.state is not State.SUCCEEDED:
+            raise failure(state)
+        return state.state.value
+
+    def cancel(self) -> str:
+        """Stop every job of the run. Submitting the workflow again resumes it."""
+        state = self._own_state()
+        if not state.finished:
+            revisions.record_cancel(self._dir, state.head)
+        deadline, pause = time.monotonic() + CANCEL_PATIENCE, 0.1
+        while True:
+            try:
+                state = self.advance()
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                state = self.observe()  # the jobs were told before anything was written
+            has_ended = state.finished and all(entry.finished for entry in state.records.entries())
+            if (has_ended and not state.live_jobs()) or time.monotonic() > deadline:
+                return state.state.value
+            pause = min(pause * 2, 5)
+            time.sleep(pause)
+
+    def retry(self, steps: Collection[str] = (), resources: Resources | None = None) -> int:
+        """Run the failed and cancelled tasks again, with `resources` laid over theirs. Gives how many."""
+        from hpckit.engine import revise
+
+        state = self._own_state()
+        if not state.records.has_plan:
+            raise state.records.damage[-1]
+        count = revise.retry(state, steps, resources or Resources(), self._backend, self._secrets)
+        if count:
+            self.advance()
+        return count
+
+    def outputs(self, step: str) -> list[Mapping[str, Path]]:
+        """The outputs of each task of a step."""
+        state = self.observe(shared=True)
+        of_tasks = (outputs_of(state, step, task) for task in state.tasks_of(step))
+        return [{name: Path(path) for name, path in outputs.items()} for outputs in of_tasks]
+
+    def open(self, step: str, output: str | None = None, index: int = 0) -> Any:
+        """One output: a store as an xarray Dataset, an MP4 as a movie that a notebook plays, else its path."""
+        from hpckit.views.pages import Movie
+
+        task = self._task(step, index)
+        outputs = self.outputs(step)[index]
+        shown = [name for name, path in outputs.items() if path.suffix in (".zarr", ".mp4")]
+        if (output := output or next(iter(shown or outputs), "")) not in outputs:
+            raise InputError(f"the step {step} has no output '{output}'", suggest(output, outputs))
+        if task.state is not State.SUCCEEDED:
+            raise HpckitError(f"task {index} of {step} is {task.state}", "Wait for it first.", self.name)
+        if ((path := outputs[output]) / "zarr.json").exists() or (path / ".zgroup").exists():
+            from hpckit.store.verify import open_store
+
+            open_store(path)
+            return require("xarray", "notebook").open_zarr(path)
+        return Movie(path) if path.suffix == ".mp4" else path
+
+    def values(self, step: str | None = None) -> list[dict[str, Any]]:
+        """A row for each task of the `call` steps: its step, state, params and value. `pandas.DataFrame` takes it.
+
+        A value that is a mapping gives a column for each of its keys, unless one of them is taken.
+        """
+        state = self.observe(shared=True)
+        rows = []
+        for name in [step] if step else [name for name, own in state.plan.steps.items() if own.kind == "call"]:
+            for task in state.tasks_of(name):
+                row = {"step": name, "index": task.index, "state": task.state.value, **task.task.params}
+                value = results.read_value(self._dir, task.success) if task.success else None
+                if isinstance(value, dict) and row.keys().isdisjoint(value):
+                    rows.append(row | value)
+                else:
+                    rows.append(row | {"value": value})
+        return rows
+
+    def logs(self, step: str, index: int = 0) -> str:
+        """What a task printed, over all its attempts."""
+        return "".join(log.read_text(errors="replace") for log in logs_of(self._task(step, index)))
+
+    def remove(self, dry_run: bool = False) -> int:
+        """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""
+        from hpckit.engine.cleaning import remove_run
+
+        return remove_run(self._own_state(), dry_run)
+
+    def remove_replaced(self, dry_run: bool = False) -> int:
+        """Delete the results that were replaced and the checkpoints of older recipes. Gives the bytes freed."""
+        from hpckit.engine.cleaning import remove_replaced
+
+        return remove_replaced(self._own_state(), dry_run)
+
+    def _task(self, step: str, index: int) -> TaskState:
+        tasks = self.observe(shared=True).tasks_of(step)
+        if not 0 <= index < len(tasks):
+            raise InputError(f"the step {step} has no task {index}", f"Its tasks are 0 to {len(tasks) - 1}.")
+        return tasks[index]
+
+    def _own_state(self) -> RunState:
+        """For a change to the run, which takes its owner and an answer from the back end."""
+        state = self.observe()
+        check_owner(state.records)
+        if state.queue.unreachable:
+            raise state.queue.unreachable
+        return state
+
+
+def open_run(run: str | os.PathLike[str] | None = None, *, site: SiteChoice = None) -> Run:
+    """A run by its directory, name, label or workflow; by default the latest one here."""
+    return Run(finding.find_run(finding.run_root(profile_of(site)), run))
+
+
+def runs(site: SiteChoice = None) -> list[Run]:
+    """The runs here, oldest first."""
+    return [Run(directory) for directory in finding.list_runs(finding.run_root(profile_of(site)))]
+
+
+def profile_of(site: SiteChoice) -> Profile:
+    return site if isinstance(site, Profile) else find_profile(site)

@@ -1,0 +1,128 @@
+"""Plans a workflow, and turns a plan into a run."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from hpckit.api.run import Run, SiteChoice, profile_of
+from hpckit.backends.slurm.script import render
+from hpckit.engine import revise
+from hpckit.engine.prepare import Options, Proposal, prepare
+from hpckit.model.workflow import Workflow, load
+from hpckit.views.notes import plan_notes
+from hpckit.views.preview import describe_plan, plan_json
+
+#: Seconds for which a plan's snapshot of the site still shows which nodes are free.
+FRESH = 10
+
+
+@dataclass(frozen=True)
+class Plan(Proposal):
+    """What `submit` would do now. Print it, or hand it to `hpckit.submit`."""
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know before walking away."""
+        return plan_notes(self)
+
+    def scripts(self) -> list[str]:
+        return [render(job.request) for job in self.jobs]
+
+    def to_json(self) -> dict[str, Any]:
+        return plan_json(self)
+
+    def _repr_html_(self) -> str:
+        from hpckit.views.pages import plan_page
+
+        return plan_page(self.to_json())
+
+    def __repr__(self) -> str:
+        return f"Plan(reasons={self.reasons!r})"
+
+    def __str__(self) -> str:
+        return describe_plan(self)
+
+
+def plan(
+    workflow: Workflow | str | os.PathLike[str],
+    params: Mapping[str, Any] | None = None,
+    *,
+    label: str | None = None,
+    site: SiteChoice = None,
+    local: bool = False,
+    retry: bool = False,
+    reuse: bool = False,
+    resume: Collection[str] | str = (),
+    due: datetime | None = None,
+    absent: list[str] | None = None,
+) -> Plan:
+    """Check a workflow, and work out the jobs that its run still needs. It writes nothing.
+
+    Args:
+        workflow: a `Workflow`, or its file.
+        params: values for its params.
+        label: names the run; by default its params do.
+        site: a site profile, or its name or file.
+        local: use this machine, not Slurm.
+        retry: run failed tasks again too.
+        reuse: take identical results from this user's other runs, as `reuse: true` in the file does.
+        resume: steps that go on from their checkpoints although their recipes changed.
+        due: the time that the run stands for; by default the minute in which it was first submitted.
+        absent: given a list, inputs that do not exist are no error, and are added to it.
+
+    Example:
+        print(hpckit.plan("train.yaml", {"epochs": 20}, label="long", resume="train"))
+    """
+    workflow = workflow if isinstance(workflow, Workflow) else load(workflow)
+    if reuse:
+        workflow = replace(workflow, reuse=True)
+    steps = (resume,) if isinstance(resume, str) else resume
+    options = Options(label=label, local=local, retry=retry, resume=steps, due=due, absent=absent)
+    return Plan(**vars(prepare(workflow, params or {}, profile_of(site), options)))
+
+
+def store(prepared: Plan) -> Run:
+    """Make a plan its run's own, and submit nothing yet."""
+    revise.store(prepared)
+    return Run(prepared.state.run, prepared.secrets)
+
+
+def start(prepared: Plan) -> Run:
+    """Store a plan, and submit what it needs."""
+    run = store(prepared)
+    run.advance(prepared.site if time.time() - prepared.state.head.submitted < FRESH else None)
+    return run
+
+
+def hand_over(prepared: Plan) -> Run:
+    """As `start`, for a caller that goes on to `wait` for a local run, which is what carries that out."""
+    return store(prepared) if prepared.state.plan.backend == "local" else start(prepared)
+
+
+def submit(
+    workflow: Plan | Workflow | str | os.PathLike[str],
+    params: Mapping[str, Any] | None = None,
+    *,
+    label: str | None = None,
+    site: SiteChoice = None,
+    local: bool = False,
+    retry: bool = False,
+    reuse: bool = False,
+    resume: Collection[str] | str = (),
+    wait: bool = False,
+) -> Run:
+    """Submit what a workflow's run is missing, and return.
+
+    It takes a `Plan`, or the arguments of `plan`. With `wait` it follows the run to its end; a local run always does.
+    """
+    if not isinstance(workflow, Plan):
+        workflow = plan(workflow, params, label=label, site=site, local=local, retry=retry, reuse=reuse, resume=resume)
+    run = hand_over(workflow)
+    if wait or run.is_local:
+        run.wait()
+    return run

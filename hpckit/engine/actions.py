@@ -1,0 +1,88 @@
+"""What `decide` can ask for. Each action may be repeated, by any caller, and may be cut short at any point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hpckit.engine.state import RunState
+from hpckit.records.attempt import End
+from hpckit.records.batch import Receipt
+from hpckit.records.entry import Attempt, Entry
+
+
+@dataclass(frozen=True)
+class RecordReceipt:
+    entry: Entry
+    receipt: Receipt
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """End these positions' attempts, racing with any job that still has them."""
+
+    entry: Entry
+    ends: Mapping[int, End]
+
+
+@dataclass(frozen=True)
+class CancelJobs:
+    #: Each is an id, and an index unless the whole array is meant.
+    jobs: Sequence[tuple[str, int | None]]
+
+
+@dataclass(frozen=True)
+class Link:
+    """Make `steps/STEP/KEY` lead to a folder, or to nothing."""
+
+    step: str
+    key: str
+    folder: str | None
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Note that an older result is the current one again, so that it is the last to be deleted."""
+
+    attempt: Attempt
+    revision: int
+
+
+@dataclass(frozen=True)
+class Remove:
+    """Delete an attempt's folder and its checkpoint."""
+
+    attempt: Attempt
+
+
+@dataclass(frozen=True)
+class Seal:
+    """Summarise a large batch that has finished."""
+
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Place:
+    """Give each of these waiting jobs a pool of nodes, or release one that has not worked."""
+
+    state: RunState
+    entries: Sequence[Entry]
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Submit the tasks that are due in `state`."""
+
+    state: RunState
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Put a helper behind each of these jobs, whose death would otherwise leave work unsubmitted."""
+
+    state: RunState
+    entries: Sequence[Entry]
+
+
+Action = RecordReceipt | GiveUp | CancelJobs | Link | Restore | Remove | Seal | Place | Submit | Guard

@@ -1,0 +1,58 @@
+"""Deletes a run, or what its current results have replaced."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from hpckit.engine import retention
+from hpckit.engine.state import RunState
+from hpckit.model.errors import InputError
+from hpckit.records import results
+from hpckit.records.finding import list_runs
+from hpckit.records.layout import RunDir
+from hpckit.records.revisions import find_plan
+
+
+def remove_run(state: RunState, dry_run: bool) -> int:
+    """Gives its size. One that is under way, or holds another run's input, is refused."""
+    run, records = state.run, state.records
+    has_work = any(not entry.finished for entry in records.entries())
+    if records.all_damage():
+        is_under_way = bool(state.live_jobs())  # its records cannot say
+    else:
+        is_under_way = has_work or not state.finished
+    if is_under_way:
+        raise InputError(f"the run {run.name} is under way", f"Wait for it, or `hpckit cancel {run.name}` first.")
+    _check_holds_no_input(run)
+    size = sum(status.st_size for status in results.file_statuses(str(run.path)))
+    if not dry_run:
+        # Once renamed, the run is gone for everyone, even if the slow part is interrupted.
+        shutil.rmtree(run.path.rename(run.path.with_name(f".removed-{os.urandom(4).hex()}")))
+    return size
+
+
+def remove_replaced(state: RunState, dry_run: bool) -> int:
+    """Gives the bytes that this frees."""
+    attempts = [attempt for task in state.all_tasks() for attempt in retention.cleanable(task)]
+    # A deletion may have been cut short, and an attempt that was given up may have written since.
+    attempts += [attempt for task in state.all_tasks() for attempt in retention.removed(task)]
+    size = 0
+    for attempt in attempts:
+        if attempt.workspace and attempt.entry.batch.revision <= state.head.revision:
+            folders = (attempt.workspace.folder, attempt.workspace.checkpoint)
+            size += sum(results.freed_bytes(state.run.absolute(folder)) for folder in folders)
+            if not dry_run:
+                results.remove(state.run, attempt)
+    return size
+
+
+def _check_holds_no_input(run: RunDir) -> None:
+    own = os.path.realpath(run.path)
+    for other in list_runs(run.path.parent):
+        plan = find_plan(other) if other != run else None
+        for path in (plan.directory, *plan.inputs) if plan else ():
+            if Path(os.path.realpath(path)).is_relative_to(own):
+                cause = f"the run {run.name} holds {path}, an input of the run {other.name}"
+                raise InputError(cause, "Move that file elsewhere, or remove that run first.")

@@ -1,0 +1,166 @@
+"""Decides what a run needs. It is pure: it reads no file, asks no back end, and changes none of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+
+from hpckit.engine import retention
+from hpckit.engine.actions import (
+    Action,
+    CancelJobs,
+    GiveUp,
+    Guard,
+    Link,
+    Place,
+    RecordReceipt,
+    Remove,
+    Restore,
+    Seal,
+    Submit,
+)
+from hpckit.engine.snapshot import Queue
+from hpckit.engine.state import RunState, TaskState, assess
+from hpckit.records.attempt import End, Outcome, Reason
+from hpckit.records.entry import Attempt, Entry
+from hpckit.records.layout import BUCKET
+from hpckit.records.queue import Job, JobState
+from hpckit.records.reading import Records
+
+
+def decide(records: Records, queue: Queue, now: float) -> list[Action]:
+    """The actions that move a run on, in order. Each counts on those before it having had their effect."""
+    state = assess(records, queue, now)
+    if records.cancelled:
+        # The jobs are told first, since on a full disk nothing else may work.
+        return [*_cancel(state.live_jobs(), state), *_settle(state), *_publish_results(state)]
+    if not records.has_plan:
+        return list(_settle(state))
+    wanted = {task.live for task in state.all_tasks() if task.live}
+    return [
+        *_settle(state),
+        *_withdraw(state, wanted, now),
+        *_cancel(_needless_jobs(state, wanted), state),
+        *_publish_results(state),
+        *_queue_work(state, wanted, now),
+        *_tidy(state),
+    ]
+
+
+def is_urgent(action: Action) -> bool:
+    """Whether the run is held up, or wastes its allocation, until someone does this."""
+    return isinstance(action, RecordReceipt | GiveUp | Place | Submit)
+
+
+def _settle(state: RunState) -> Iterator[Action]:
+    for settlement in state.settlements:
+        if settlement.receipt:
+            yield RecordReceipt(settlement.entry, settlement.receipt)
+        if settlement.ends:
+            yield GiveUp(settlement.entry, settlement.ends)
+
+
+def _withdraw(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[Action]:
+    """End the attempts whose result nobody would use."""
+    unstarted = End(Outcome.RELEASED, now, given_up=True)
+    started = End(Outcome.CANCELLED, now, Reason.OUTDATED, "it was replaced by a newer attempt", given_up=True)
+    for entry in _open_entries(state):
+        outdated = (attempt for attempt in entry.attempts() if attempt.end is None and attempt not in wanted)
+        ends = {attempt.position: started if attempt.started else unstarted for attempt in outdated}
+        if ends:
+            yield GiveUp(entry, ends)
+
+
+def _needless_jobs(state: RunState, wanted: Set[Attempt]) -> list[Job]:
+    needless = []
+    for entry in state.records.entries():
+        needless += [job for job in state.queue.jobs_of(entry) if job.alive and _is_needless(job, entry, wanted)]
+    # The tasks of a batch that cannot be read are submitted anew.
+    unreadable = {job for step in state.records.steps.values() for job in step.unreadable.values()}
+    needless += [job for job in state.live_jobs() if job.id in unreadable]
+    if state.finished:
+        for token in (state.run.helper_token, state.run.backlog_token):
+            needless += [job for job in state.queue.jobs.get(token, ()) if job.state is JobState.PENDING]
+    return needless
+
+
+def _is_needless(job: Job, entry: Entry, wanted: Set[Attempt]) -> bool:
+    attempts = [Attempt(entry, position) for position in entry.batch.positions(job.index)]
+    if not wanted.isdisjoint(attempts):
+        return False
+    if job.state is JobState.PENDING:
+        return True
+    # A running job that has ended all it began is on its way out, and may be the caller.
+    busy = (attempt for attempt in attempts if attempt.started and (attempt.end is None or attempt.end.given_up))
+    starts = (entry.starts.get(attempt.position) for attempt in busy)
+    return job.index not in entry.left and any(start is None or start.job == job.index for start in starts)
+
+
+def _cancel(needless: list[Job], state: RunState) -> Iterator[Action]:
+    spared = {job.id for job in set(state.live_jobs()).difference(needless)}
+    jobs = dict.fromkeys((job.id, job.index if job.id in spared else None) for job in needless)
+    if jobs:
+        yield CancelJobs(list(jobs))
+
+
+def _publish_results(state: RunState) -> Iterator[Action]:
+    """A link is left alone until its task has a current result, so the old one can be read meanwhile."""
+    for step, tasks in state.tasks.items():
+        for task in tasks:
+            if task.result is None:
+                continue
+            workspace = task.result.workspace
+            folder = workspace.folder if workspace and workspace.has_files else None
+            if state.records.links.get((step, task.task.key)) != folder:
+                yield Link(step, task.task.key, folder)
+            if is_restored(task) and task.result.last_current[0] < state.head.revision:
+                yield Restore(task.result, state.head.revision)
+
+
+def is_restored(task: TaskState) -> bool:
+    """Whether another of its results was current more lately than the one that is now."""
+    if task.result is None or len(task.history) == 1:
+        return False
+    return any(other.succeeded and other.last_current > task.result.last_current for other in task.history)
+
+
+def _queue_work(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[Action]:
+    carrying = {attempt.entry for attempt in wanted}
+    submitted = [entry for entry in _open_entries(state) if entry.job and entry in carrying]
+    unplaced = [entry for entry in submitted if _pool_is_due(state, entry, now)]
+    if unplaced:
+        yield Place(state, unplaced)
+    if any(task.due for task in state.all_tasks()):
+        yield Submit(state)
+    unguarded = [e for e in submitted if not e.has_helper and (e.batch.guarded or e.has_unclaimed_tasks)]
+    if unguarded:
+        yield Guard(state, unguarded)
+
+
+def _pool_is_due(state: RunState, entry: Entry, now: float) -> bool:
+    batch = entry.batch
+    if batch.shape.placement == "any" or all(job.state is not JobState.PENDING for job in state.queue.jobs_of(entry)):
+        return False
+    if entry.pool is not None:
+        return bool(entry.pool.nodes) and now >= entry.pool.until
+    if not batch.waits:
+        # A job that waits for nothing gets its pool from its submitter, unless that died.
+        return now - batch.created > state.plan.profile.submit_grace
+    parents = (state.records.ledger(wait.step).entries.get(wait.number) for wait in batch.waits)
+    return all(parent is None or parent.finished for parent in parents)
+
+
+def _tidy(state: RunState) -> Iterator[Action]:
+    for name, tasks in state.tasks.items():
+        for task in tasks:
+            if len(task.history) > 1:
+                expendable = retention.expendable(task, state.plan.steps[name].keep)
+                # A result of a later revision was taken from another run by a `submit` that is still under way.
+                yield from (Remove(a) for a in expendable if a.entry.batch.revision <= state.head.revision)
+    for entry in state.records.entries():
+        is_large = len(entry.batch.keys) > BUCKET and entry.format > 1 and not entry.batch.reused
+        if is_large and entry.finished and not entry.sealed and not entry.damage:
+            yield Seal(entry)
+
+
+def _open_entries(state: RunState) -> Iterator[Entry]:
+    return (entry for entry in state.records.entries() if not entry.finished)

@@ -1,0 +1,63 @@
+"""Carries out what `decide` asks for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+
+from hpckit.engine import actions
+from hpckit.engine.pools import place_waiting_jobs
+from hpckit.engine.submitter import Submitter
+from hpckit.records import files, ledger, results
+from hpckit.records.attempt import End, Restored
+from hpckit.records.batch import Summary
+from hpckit.records.entry import Entry
+from hpckit.records.layout import Mark, RunDir
+
+
+def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: float) -> bool:
+    """Gives False if someone else was quicker, so that the actions after this one may no longer be right."""
+    match action:
+        case actions.RecordReceipt(entry, receipt):
+            return ledger.claim_receipt(entry.dir, receipt) == receipt
+        case actions.GiveUp(entry, ends):
+            return give_up(run, entry, ends)
+        case actions.CancelJobs(jobs):
+            submitter.backend.cancel(jobs)
+        case actions.Link(step, key, folder):
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # a rival is moving the same folder
+                results.set_link(run, step, key, folder)
+        case actions.Restore(attempt, revision):
+            files.publish(attempt.entry.dir.mark(attempt.position, Mark.RESTORED), Restored(revision))
+        case actions.Remove(attempt):
+            results.remove(run, attempt)
+        case actions.Seal(entry):
+            all_ends = tuple(attempt.end for attempt in entry.attempts() if attempt.end)
+            files.publish(entry.dir.summary, Summary(all_ends, tuple(sorted(entry.started))))
+        case actions.Place(state, entries):
+            place_waiting_jobs(submitter, state, entries, now)
+        case actions.Submit(state):
+            return submitter.submit_due(state)
+        case actions.Guard(state, entries):
+            submitter.guard(state, entries)
+    return True
+
+
+def give_up(run: RunDir, entry: Entry, ends: Mapping[int, End]) -> bool:
+    """Claim each end. If no attempt that has yet to start is spared, one closing serves for most of those."""
+    waiting = [attempt.position for attempt in entry.attempts() if not attempt.started and attempt.end is None]
+    shared: list[int] = []
+    if len(waiting) > 1 and all(position in ends for position in waiting):
+        kinds = {position: (ends[position].outcome, ends[position].message) for position in waiting}
+        commonest = Counter(kinds.values()).most_common(1)[0][0]
+        shared = [position for position in waiting if kinds[position] == commonest]
+    for position in ends.keys() - set(shared):
+        if not files.claim(entry.dir.mark(position, Mark.END), ends[position]):
+            return False
+    if not shared:
+        return True
+    if not files.claim(entry.dir.closing, ends[shared[0]]):
+        return False
+    # A job claims a start and then looks for the closing. So either it sees the closing, or this sees its start.
+    return ledger.refresh(run, Entry(entry.dir, entry.batch, entry.format)).started.isdisjoint(shared)

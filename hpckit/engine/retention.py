@@ -1,0 +1,51 @@
+"""Which of a task's old folders may be deleted. It is pure."""
+
+from __future__ import annotations
+
+from hpckit.engine.state import TaskState
+from hpckit.records.entry import Attempt
+
+
+def holders(task: TaskState) -> list[Attempt]:
+    """The attempts that have ended and still take up space."""
+    return [attempt for attempt in _owners(task) if attempt.holds_files and not attempt.removed]
+
+
+def removed(task: TaskState) -> list[Attempt]:
+    return [attempt for attempt in _owners(task) if attempt.removed]
+
+
+def _owners(task: TaskState) -> list[Attempt]:
+    """A workspace that attempts have shared is the last one's."""
+    last = {attempt.workspace.folder: attempt for attempt in task.history if attempt.workspace}
+    return [attempt for attempt in last.values() if attempt.end is not None]
+
+
+def replaced_results(task: TaskState) -> list[Attempt]:
+    """The results other than the current one, those most worth keeping first."""
+    others = (attempt for attempt in holders(task) if attempt.succeeded and attempt != task.result)
+    return sorted(others, key=lambda attempt: (attempt.has_result, attempt.last_current), reverse=True)
+
+
+def set_aside_checkpoints(task: TaskState) -> list[Attempt]:
+    """The attempts at other provenances that have a checkpoint, oldest first."""
+    others = (attempt for attempt in task.history if attempt.provenance != task.provenance)
+    return [attempt for attempt in others if attempt.has_checkpoint]
+
+
+def expendable(task: TaskState, keep: int) -> list[Attempt]:
+    """What goes unasked. Nothing does until the task has a current result, and no checkpoint that was set aside."""
+    if task.result is None:
+        return []
+    unsuccessful = (attempt for attempt in holders(task) if not attempt.succeeded)
+    leftovers = [a for a in unsuccessful if a.provenance == task.provenance or not a.has_checkpoint]
+    return replaced_results(task)[keep:] + leftovers
+
+
+def cleanable(task: TaskState) -> list[Attempt]:
+    """What `clean --replaced` deletes. A result is not replaced until its successor has succeeded."""
+    if task.result is not None:
+        return [attempt for attempt in holders(task) if attempt != task.result]
+    if task.provenance is None or task.awaits_resume:
+        return []
+    return [attempt for attempt in holders(task) if not attempt.succeeded and attempt.provenance != task.provenance]

@@ -1,0 +1,49 @@
+"""Lets the unchanged tasks of a run that was begun in format 1 keep their results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from hpckit.model.workflow import Workflow
+from hpckit.planning.recipes import RecipeWriter
+from hpckit.planning.scope import Scope
+from hpckit.records import format1
+from hpckit.records.code import Code
+from hpckit.records.layout import RunDir
+from hpckit.records.plan import RunPlan
+
+
+def keep_fingerprints(
+    plan: RunPlan, workflow: Workflow, codes: Sequence[Code], run: RunDir, known: Mapping[str, str]
+) -> RunPlan:
+    """The plan, in which each task that is as format 1 last planned it has its old fingerprint for a recipe.
+
+    A fingerprint missed some changes that a recipe sees. So it stands for the first recipe that matches it and for no
+    other; `known` has those that earlier plans have settled, by step, key and recipe.
+    """
+    last = format1.read_last_plan(run)
+    if last is None:
+        return plan
+    fingerprints, steps, stamp = dict(known), {}, cache(format1.stamp)
+    settled = {name.rpartition(" ")[0] for name in known}
+    for (name, step), code in zip(plan.steps.items(), codes, strict=True):
+        writer = RecipeWriter(workflow.steps[name], Scope(run, plan, step, 0), workflow.where, stamp)
+        old_tasks = {}
+        if format1.unchanged_step(last, plan, step, writer.used) and format1.unchanged_code(
+            run, last, name, code.files, code.listed, code.versions
+        ):
+            old_tasks = {task.key: (index, task) for index, task in enumerate(last.plan.steps[name].tasks)}
+        tasks = []
+        for index, task in enumerate(step.tasks):
+            if task.key in old_tasks and f"{name} {task.key}" not in settled:
+                old_index, old = old_tasks[task.key]
+                stamps = [stamp(location) for _, location in writer.locations(Scope(run, plan, step, index))]
+                same_launch = last.plan.steps[name].variants[old.variant].launch == step.variants[task.variant].launch
+                used_index = index if "task.index" in writer.used else None
+                if same_launch and format1.unchanged_task(last, name, old_index, stamps, used_index):
+                    fingerprints[f"{name} {task.key} {task.recipe}"] = old.recipe
+            tasks.append(replace(task, recipe=fingerprints.get(f"{name} {task.key} {task.recipe}", task.recipe)))
+        steps[name] = replace(step, tasks=tuple(tasks))
+    return replace(plan, steps=steps, fingerprints=fingerprints)

@@ -1,0 +1,122 @@
+"""Reads everything that a run directory records. It writes nothing."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from hpckit.model.profile import Profile
+from hpckit.records import files, format1, ledger, results, revisions
+from hpckit.records.entry import Entry
+from hpckit.records.files import DamagedRecordError
+from hpckit.records.layout import RunDir
+from hpckit.records.ledger import StepLedger
+from hpckit.records.plan import Head, RunPlan
+
+
+@dataclass
+class Records:
+    run: RunDir
+    head: Head
+    #: If the head or the plan cannot be read, this one has no steps.
+    plan: RunPlan
+    #: With the steps that earlier plans had.
+    steps: dict[str, StepLedger] = field(default_factory=dict)
+    last_cancel: int = 0
+    #: By step and key, the folder that a task's link leads to. Tasks that never had a folder are left out.
+    links: dict[tuple[str, str], str | None] = field(default_factory=dict)
+    #: That of the run's own records; see `all_damage`.
+    damage: list[DamagedRecordError] = field(default_factory=list)
+
+    @property
+    def cancelled(self) -> bool:
+        return self.last_cancel > self.head.last_cancel
+
+    @property
+    def has_plan(self) -> bool:
+        return bool(self.plan.steps)
+
+    def ledger(self, step: str) -> StepLedger:
+        return self.steps.get(step) or StepLedger()
+
+    def entries(self) -> Iterator[Entry]:
+        return (entry for step in self.steps.values() for entry in step.entries.values())
+
+    def next_number(self, step: str) -> int:
+        """That of the step's next batch. It is above any that a restart names, whatever records were purged."""
+        restarts = self.head.restarts.get(step, {}).values()
+        return max(self.ledger(step).last_number, *(restart.after for restart in restarts), 0) + 1
+
+    def all_damage(self) -> list[DamagedRecordError]:
+        """One error for each record."""
+        found = [*self.damage]
+        found += (error for step in self.steps.values() for error in step.damage)
+        found += (error for entry in self.entries() for error in entry.damage)
+        return list({error.place: error for error in found}.values())
+
+
+def read_records(run: RunDir, earlier: Records | None = None) -> Records:
+    """`earlier` spares a watcher from reading again the ends that it has seen, since those never change.
+
+    Children are read before their parents and the head after both. So whatever a batch refers to is seen as well,
+    although others are advancing the run meanwhile.
+    """
+    while True:
+        records = read_request(run)
+        names = dict.fromkeys((*records.plan.steps, *sorted(files.list_folder(run.path / "batches"))))
+        children_first = {name: ledger.read_step(run, name) for name in reversed(names)}
+        records.steps = {name: children_first[name] for name in names}
+        if revisions.last_revision(run) <= records.head.revision:
+            break
+    known = {entry.batch.token: entry for entry in earlier.entries()} if earlier else {}
+    for entry in records.entries():
+        if entry.batch.token in known and not known[entry.batch.token].damage:
+            entry.ends = dict(known[entry.batch.token].ends)
+        ledger.refresh(run, entry)
+    format1.fill_in_provenance(run, records.steps)
+    read_links(records)
+    return records
+
+
+def read_request(run: RunDir) -> Records:
+    """What the user asked for, without the batches. Of a run that does not exist yet, it is revision 0."""
+    damage: list[DamagedRecordError] = []
+    head, plan = None, None
+    try:
+        head = revisions.read_head(run, damage)
+        plan = revisions.read_plan(run, head.plan)
+    except DamagedRecordError as error:
+        damage += [error] if run.exists else []
+    return Records(run, head or _no_head(run), plan or _no_plan(run), {}, revisions.last_cancel(run), damage=damage)
+
+
+def read_batch(run: RunDir, step: str, number: int) -> Entry:
+    """One batch, for its job. Raises DamagedRecordError."""
+    entry = ledger.read_entry(run, step, number)
+    if entry.format == 1:
+        return read_records(run).ledger(step).entries[number]  # what it consumes follows from the other batches
+    return entry
+
+
+def read_links(records: Records) -> None:
+    for entry in records.entries():
+        for position, end in entry.ends.items():
+            task = (entry.batch.step, entry.batch.keys[position])
+            if end.workspace and end.workspace.has_files and task not in records.links:
+                records.links[task] = results.read_link(records.run, *task)
+
+
+def _no_head(run: RunDir) -> Head:
+    if not run.exists:
+        return Head(0, "", "", 0.0, os.getuid())
+    status = run.path.stat()
+    return Head(revisions.last_revision(run), "", "", status.st_mtime, status.st_uid)
+
+
+def _no_plan(run: RunDir) -> RunPlan:
+    """Enough to find the run's jobs."""
+    name, _, label = run.name.partition(".")
+    backend = "local" if os.path.isdir(run.local_jobs) else "slurm"
+    return RunPlan(name, label, "", {}, {}, backend, "", Profile(), sys.executable)

@@ -1,0 +1,172 @@
+"""How a job begins an attempt, gives it its folders, and records its end.
+
+An attempt that was given up may still be running, on a node that was cut off. So a folder passes from one attempt to
+the next only once the earlier one's job has seen all its processes end. Otherwise the next one works on a copy.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from hpckit.model.errors import HpckitError
+from hpckit.records import files, format1, ledger, results
+from hpckit.records.attempt import VALUE_FILE, End, Outcome, Start, Value, Workspace
+from hpckit.records.batch import parse_attempt_name
+from hpckit.records.entry import Attempt
+from hpckit.records.files import DamagedRecordError
+from hpckit.records.layout import Mark, new_workspace
+from hpckit.runtime.task import Task
+from hpckit.runtime.transfers import move_drafts
+
+#: A value of more bytes than this gets a file of its own, since `status` reads every end record.
+MAX_INLINE_VALUE = 1024
+
+
+def begin(task: Task, start: Start) -> Task | None:
+    """Claim the attempt, and give the task with its start. None if another job has it, or it was given up."""
+    batch = task.batch
+    workspace = _take_over(task) or new_workspace(batch.step, task.key, str(batch.number), batch.token)
+    start = replace(start, time=time.time(), workspace=workspace)
+    if not files.claim(task.mark(Mark.START), start):
+        return None
+    task = replace(task, start=start)
+    # Whoever gives an attempt up writes first and looks for its start afterwards, so one of the two sees the other.
+    if task.dir.closing.exists():
+        closing = files.read_intact(task.dir.closing, End)
+        finish(task, closing or End(Outcome.RELEASED, start.time), is_quiet=True)
+    elif task.mark(Mark.END).exists():
+        finish(task, None, is_quiet=True)
+    else:
+        return task
+    return None
+
+
+def make_folders(task: Task) -> None:
+    """Folders are made only where they may be used, because a large sweep can exhaust a quota of files."""
+    run, scope = task.run, task.scope
+    _carry_over(task)
+    for path in scope.outputs().values():
+        run.make(path if path == scope.directory else os.path.dirname(path))
+    if task.step.kind == "run" and "HPCKIT_TASK_DIR" in task.step.action:
+        run.make(scope.directory)
+    if task.step.checkpoint:
+        run.make(scope.checkpoint)
+    if task.batch.shape.launch != "single":
+        task.private.mkdir(mode=0o700)
+
+
+def success(task: Task) -> End:
+    """The end of an attempt that has done its work. Its outputs reach the disk before the record that says so."""
+    run, scope = task.run, task.scope
+    paths = dict(scope.outputs())
+    returned = files.read(task.mark(Mark.VALUE), Value) if task.step.kind != "run" else None
+    value = returned.value if returned else None
+    if len(json.dumps(value)) > MAX_INLINE_VALUE:
+        run.make(scope.directory)
+        paths[VALUE_FILE] = os.path.join(scope.directory, VALUE_FILE)
+        files.publish(Path(paths[VALUE_FILE]), returned)
+        value = None
+    if returned:
+        task.mark(Mark.VALUE).unlink()
+    for path in paths.values():
+        results.sync(path)
+    keeps_checkpoint = task.step.checkpoint is not None and task.step.checkpoint.keep
+    workspace = replace(
+        task.workspace,
+        has_files=bool(paths) or os.path.isdir(scope.directory),
+        has_checkpoint=keeps_checkpoint and results.has_checkpoint(run, task.workspace),
+    )
+    outputs = {name: results.measure(path) for name, path in paths.items()}
+    return End(Outcome.SUCCEEDED, time.time(), workspace=workspace, outputs=outputs, value=value)
+
+
+def finish(task: Task, end: End | None, is_quiet: bool) -> bool:
+    """Record the attempt's end, unless it was given up first. Gives True if it has succeeded.
+
+    Args:
+        end: None leaves that to an observer, who can ask the back end why the job was stopped.
+        is_quiet: whether all its processes are known to have ended.
+    """
+    assert task.start is not None
+    has_result = end is not None and end.outcome is Outcome.SUCCEEDED
+    # This comes before the end, which may bring the next attempt at once.
+    if not has_result and is_quiet and results.has_checkpoint(task.run, task.workspace):
+        results.idle_mark(task.run, task.workspace).touch()
+    if end is None:
+        return False
+    if not files.claim(task.mark(Mark.END), replace(end, seconds=round(end.time - task.start.time, 3))):
+        print(f"hpckit: task {task.scope.index} was given up before it ended, so it does not count", file=sys.stderr)
+        return False
+    if end.workspace is None:
+        return False
+    if end.workspace.has_files:
+        results.set_link(task.run, task.batch.step, task.key, end.workspace.folder)
+    if not end.workspace.has_checkpoint and os.path.isdir(task.scope.checkpoint):
+        results.delete_checkpoint(task.run, end.workspace)
+    return True
+
+
+def _predecessor(task: Task) -> Attempt | None:
+    """The attempt that this one goes on from, as its records are now."""
+    continuation = task.batch.continues.get(task.key)
+    if continuation is None:
+        return None
+    number, position = parse_attempt_name(continuation.attempt)
+    try:
+        entry = ledger.read_entry(task.run, task.batch.step, number)
+    except DamagedRecordError:
+        return None
+    if entry.batch.keys[position : position + 1] != (task.key,):
+        return None
+    return Attempt(ledger.refresh(task.run, entry, only={position}), position)
+
+
+def _is_resuming(task: Task) -> bool:
+    """Whether it goes on from the checkpoint of another recipe, which must stay as it is."""
+    continuation = task.batch.continues.get(task.key)
+    return continuation is not None and continuation.resumed == continuation.attempt
+
+
+def _take_over(task: Task) -> Workspace | None:
+    earlier = _predecessor(task)
+    if earlier is None or earlier.workspace is None or not earlier.has_checkpoint:
+        return None
+    if earlier.succeeded or _is_resuming(task):
+        return None
+    if not format1.goes_on_in_place(earlier):
+        try:
+            results.idle_mark(task.run, earlier.workspace).unlink()
+        except FileNotFoundError:
+            return None
+    return Workspace(earlier.workspace.folder, earlier.workspace.checkpoint)
+
+
+def _carry_over(task: Task) -> None:
+    """Bring what the earlier attempt left into this one's own folders, unless they are the same."""
+    run, earlier = task.run, _predecessor(task)
+    old = earlier.workspace if earlier else None
+    if earlier and old and earlier.has_checkpoint and results.has_checkpoint(run, old):
+        if old.checkpoint != task.workspace.checkpoint:
+            _copy(task, old)
+    elif _is_resuming(task):
+        raise HpckitError("the checkpoint that it was to resume from is gone", "Edit the step's version to start anew.")
+    elif old:
+        move_drafts(replace(task.scope, folder=run.absolute(old.folder)), task.scope)
+
+
+def _copy(task: Task, old: Workspace) -> None:
+    """The checkpoint is copied first, so the files are at least as new. It gets its name last, so they are whole."""
+    run, scope = task.run, task.scope
+    unfinished = f"{scope.checkpoint}.partial"
+    run.make(os.path.dirname(unfinished))
+    shutil.copytree(run.absolute(old.checkpoint), unfinished, symlinks=True)
+    if os.path.isdir(run.absolute(old.folder)):
+        run.make(os.path.dirname(scope.directory))
+        shutil.copytree(run.absolute(old.folder), scope.directory, symlinks=True)
+    os.rename(unfinished, scope.checkpoint)

@@ -1,0 +1,77 @@
+"""Runs one attempt in a process group of its own, warns it before the time limit, and stops it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+from hpckit.backends.local import KILL_WAIT
+from hpckit.model.workflow import Checkpointing
+from hpckit.node.signals import Signals, fork, reap, send
+from hpckit.records.layout import Mark
+from hpckit.runtime.roles import play_attempt
+from hpckit.runtime.secrets import open_log
+from hpckit.runtime.task import Task
+
+
+@dataclass
+class Exit:
+    #: Minus the signal, if one killed it.
+    code: int = 0
+    #: Whether it overran a limit of its own, and whether it was warned to stop.
+    overdue: bool = False
+    warned: bool = False
+
+
+def run_attempt(task: Task, signals: Signals, deadline: float | None) -> Exit:
+    """`deadline` is the job's."""
+    with open_log(task.mark(Mark.LOG), task.plan) as log:
+
+        def main() -> int:
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            return play_attempt(task)
+
+        pid = fork(main, own_group=True)
+        ended = _watch(task, pid, signals, deadline)
+        send(-pid, signal.SIGKILL)  # whatever the task left in the background
+    return ended
+
+
+def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Exit:
+    now, task_time, saving = time.time(), task.batch.shape.task_time, task.step.checkpoint
+    warn_at = stop_at = kill_at = None
+    if deadline:
+        # A short job would be warned before it began, so the lead is at most a third of its time.
+        warn_at = deadline - min((saving or Checkpointing()).lead, (deadline - now) / 3)
+        stop_at = now + task_time if task_time else None
+    ended, is_stopping = Exit(), False
+    while not (codes := reap([pid])):
+        now = time.time()
+        if not ended.warned and (signals.stopped or (warn_at and now >= warn_at)):
+            ended.warned = True
+            _warn(task, pid)
+        if not is_stopping and (signals.stopped or (stop_at and now >= stop_at)):
+            is_stopping, ended.overdue = True, not signals.stopped
+            send(-pid, signal.SIGTERM)
+            # Slurm gives a task that saves as long as the site allows.
+            if not (saving and task.plan.backend == "slurm"):
+                kill_at = now + KILL_WAIT - 3
+        if kill_at and now >= kill_at:
+            send(-pid, signal.SIGKILL)
+        coming = [moment for moment in (warn_at, stop_at, kill_at) if moment and moment > now]
+        signals.sleep(min(coming) - now if coming else None)
+    ended.code = codes[pid]
+    return ended
+
+
+def _warn(task: Task, pid: int) -> None:
+    task.ask_to_stop()
+    if task.step.checkpoint is None or task.step.kind != "run":
+        return
+    if task.batch.shape.launch == "single":
+        send(-pid, task.step.checkpoint.number)  # the whole group, since bash runs no trap while it waits
+    elif task.batch.shape.launch == "ranks":
+        send(pid, signal.SIGUSR1)

@@ -1,0 +1,1 @@
+"""What only presents: plans and runs as text, JSON and HTML. Nothing here decides or writes."""

@@ -1,0 +1,93 @@
+"""What the user should know of a plan before walking away."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from hpckit.engine import retention
+from hpckit.engine.prepare import Proposal
+from hpckit.engine.secrets import missing_secret
+from hpckit.engine.state import State, TaskState
+from hpckit.model.params import is_url
+from hpckit.model.secrets import markers_in
+from hpckit.model.units import plural
+from hpckit.planning.kernels import device_note
+from hpckit.planning.scope import Scope
+
+
+def plan_notes(plan: Proposal) -> list[str]:
+    notes = (*_on_jobs(plan), *_on_results(plan), *_on_checkpoints(plan), *_on_the_unseen(plan), *_on_params(plan))
+    return list(dict.fromkeys(notes))
+
+
+def _on_jobs(plan: Proposal) -> Iterator[str]:
+    site, state = plan.site, plan.state
+    if plan.helperless:
+        yield f"{plan.helperless}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`"
+    if site.max_jobs and sum(job.pack.jobs for job in plan.jobs) >= site.max_jobs:
+        yield f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end"
+    failed = sum(task.state is State.FAILED for task in state.all_tasks())
+    if failed:
+        yield f"{plural(failed, 'task')} failed; `hpckit retry {state.run.name}` runs such tasks again"
+    for job in plan.jobs:
+        note = device_note(job.pack.fit, Scope(state.run, state.plan, state.plan.steps[job.step], job.pack.indices[0]))
+        if note:
+            yield note
+
+
+def _on_results(plan: Proposal) -> Iterator[str]:
+    damage = plan.state.records.all_damage()
+    if damage:
+        others = f", and {len(damage) - 1:,} more" if len(damage) > 1 else ""
+        yield f"{damage[0].place}: {damage[0].cause}{others}"
+    for name, findings in plan.changes.edited.items():
+        yield f"{name}: {findings[0]}; it is kept, but nothing runs again for that, and no other run reuses it"
+    offered = [hit for hits in plan.changes.offered.values() for hit in hits]
+    if offered:
+        results, source = plural(len(offered), "identical result"), offered[0].offer.run.name
+        yield f"`reuse: true` or --reuse would take {results} or more from other runs, such as {source}"
+
+
+def _on_checkpoints(plan: Proposal) -> Iterator[str]:
+    for name, tasks in plan.state.tasks.items():
+        count = sum(map(_starts_anew_beside_a_checkpoint, tasks))
+        if count:
+            yield (
+                f"{name}: {plural(count, 'checkpoint')} of an earlier recipe set aside, so the work starts anew;"
+                f" submit with `--resume {name}` to go on from there"
+            )
+
+
+def _starts_anew_beside_a_checkpoint(task: TaskState) -> bool:
+    if not task.due or task.awaits_resume or any(attempt.has_checkpoint for attempt in task.own):
+        return False
+    return bool(retention.set_aside_checkpoints(task))
+
+
+def _on_the_unseen(plan: Proposal) -> Iterator[str]:
+    for name, step in plan.state.plan.steps.items():
+        yield from (f"{name}: {sentence}" for sentence in step.unseen)
+        unpinned = [module for module in " ".join(step.modules).split() if "/" not in module and "{" not in module]
+        if unpinned and "}}" not in unpinned:
+            yield f"{name}: a new default version of the module {unpinned[0]} is not seen; write {unpinned[0]}/VERSION"
+        if step.container and is_url(step.container) and "@sha256:" not in step.container:
+            yield f"{name}: a new image under {step.container} is not seen; name its digest, or pull it into a file"
+    if plan.unanswered:
+        others = f" and {len(plan.unanswered) - 1:,} more" if len(plan.unanswered) > 1 else ""
+        yield f"the server did not say whether {plan.unanswered[0]}{others} changed; if so, edit the step's `version`"
+
+
+def _on_params(plan: Proposal) -> Iterator[str]:
+    state = plan.state
+    for name, value in state.plan.params.items():
+        if name in plan.paths and value and not is_url(value) and not os.path.exists(value):
+            yield f"the param {name} is {value}, which does not exist yet"
+        if isinstance(value, str) and value in plan.secrets:
+            yield f"by its name the param {name} is a credential: it is not stored, and a change reruns nothing"
+    for name, step in state.plan.steps.items():
+        error = missing_secret(state, name, plan.secrets)
+        if error:
+            yield f"{name} cannot be submitted from here: {error.cause}"
+        if plan.secrets.keys() & set(markers_in(step.secrets)):
+            yield f"{name} holds a credential, which `retry` cannot pass on; a param of type secret is read anew"

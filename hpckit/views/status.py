@@ -1,0 +1,243 @@
+"""A run's state as the JSON of `hpckit status`, with the cause of each failure and of each wait in words."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hpckit.engine.state import RunState, State, TaskState, summarise
+from hpckit.model.errors import HpckitError
+from hpckit.placement.choose import describe_spans
+from hpckit.planning.scope import Scope
+from hpckit.records import files, ledger, results
+from hpckit.records.attempt import End, Outcome, Progress, Start
+from hpckit.records.entry import Attempt
+from hpckit.records.files import DamagedRecordError
+from hpckit.records.layout import Mark
+from hpckit.records.logs import tail
+from hpckit.records.plan import StepPlan
+from hpckit.records.queue import JobState
+from hpckit.records.usage import Alert
+
+#: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
+MAX_DETAILED = 200
+LOG_LINES = 10
+
+_WAITING = {
+    "None": "",
+    "Resources": "waits for free nodes",
+    "Priority": "waits behind jobs of higher priority",
+    "Dependency": "waits for the steps before it",
+    "BeginTime": "waits for its start time",
+    "JobHeldUser": "is held; `scontrol release` lets it go",
+    "JobHeldAdmin": "is held by an administrator",
+    "JobArrayTaskLimit": "waits for other jobs of its array",
+    "Licenses": "waits for a licence",
+    "Reservation": "waits for its reservation",
+    "PartitionDown": "waits because its partition is down",
+    "PartitionTimeLimit": "asks for more time than its partition allows, and will not start",
+    "PartitionNodeLimit": "asks for more nodes than its partition allows, and will not start",
+    "ReqNodeNotAvail": "waits for nodes that are down, drained or reserved",
+    "Nodes required": "waits for nodes that are down, drained or reserved",
+    "QOS": "waits at a limit of its QOS",
+    "Assoc": "waits at a limit of your account",
+    "Max": "waits at a limit of your account",
+}
+
+
+def status_json(state: RunState) -> dict[str, Any]:
+    plan = state.plan
+    steps = {
+        name: {
+            "state": summarise(task.state for task in tasks).value,
+            "tasks": [_task_json(state, plan.steps[name], task) for task in tasks],
+            "warnings": alerts_of(state, name),
+        }
+        for name, tasks in state.tasks.items()
+    }
+    return {
+        "run": state.run.name,
+        "dir": str(state.run.path),
+        "state": state.state.value,
+        "workflow": state.head.source,
+        "params": dict(plan.params),
+        "versions": dict(plan.versions),
+        "commit": plan.commit,
+        "damaged": [f"{error.place}: {error.cause}" for error in state.records.all_damage()],
+        "steps": steps,
+    }
+
+
+def outputs_of(state: RunState, step: str, task: TaskState) -> Mapping[str, str]:
+    """Where a task's outputs are, or will be.
+
+    That is behind `steps/STEP/KEY`, unless the attempt that explains its state has files and the link leads elsewhere.
+    """
+    planned, folder = state.plan.steps[step], None
+    if not planned.outputs:
+        return {}
+    workspace = task.latest.workspace if task.latest else None
+    if workspace and not task.due and state.records.links.get((step, task.task.key)) != workspace.folder:
+        folder = state.run.absolute(workspace.folder)
+    return Scope(state.run, state.plan, planned, task.index, folder).outputs()
+
+
+def logs_of(task: TaskState) -> list[Path]:
+    """The log of each attempt, oldest first. A job that died before the task began left only its own log."""
+    logs = []
+    for attempt in task.own:
+        folder, batch = attempt.entry.dir, attempt.entry.batch
+        candidates = [folder.mark(attempt.position, Mark.LOG)] if attempt.started else []
+        if attempt.outcome is Outcome.FAILED:
+            candidates.append(folder.job_log(attempt.position // (batch.share or len(batch.keys))))
+        logs += [log for log in candidates if log.exists()][:1]
+    return logs
+
+
+def log_ending(task: TaskState) -> str:
+    return "".join(f"\n    {line}" for path in logs_of(task)[-1:] for line in tail(path, LOG_LINES).splitlines())
+
+
+def failure(state: RunState) -> HpckitError:
+    """Why a run did not succeed, with the end of the first failed task's log."""
+    for name, tasks in state.tasks.items():
+        for task in (task for task in tasks if task.state is State.FAILED):
+            why = explain(state, state.plan.steps[name], task)
+            cause = f"task {task.index} of {name} failed: {why}{log_ending(task)}"
+            return HpckitError(cause, "Mend it and submit again, or use `hpckit retry`.", state.run.name)
+    return HpckitError(f"the run was {state.state}", "Submit the workflow again to resume it.", state.run.name)
+
+
+def alerts_of(state: RunState, step: str) -> list[str]:
+    """What the step's running jobs have flagged."""
+    alerts = []
+    for entry in state.records.ledger(step).entries.values():
+        if not entry.started or entry.finished:
+            continue
+        running = {str(job.index) for job in state.queue.jobs_of(entry) if job.state is JobState.RUNNING}
+        names = [n for n in files.list_folder(entry.dir.usages) if n.endswith(".alert") and n.split(".")[0] in running]
+        found = (files.read_intact(entry.dir.usages / name, Alert) for name in sorted(names))
+        alerts += [alert.message for alert in found if alert]
+    return alerts
+
+
+def progress_of(task: TaskState) -> Progress | None:
+    live = task.live
+    if live is None or not live.started:
+        return None
+    return files.read_intact(live.entry.dir.mark(live.position, Mark.PROGRESS), Progress)
+
+
+def how_far(state: RunState, step: str) -> tuple[float, str]:
+    """How many of a step's tasks are done, counting a part of a lone one, and a few words on it."""
+    tasks = state.tasks[step]
+    done = sum(task.state is State.SUCCEEDED for task in tasks)
+    if alerts := alerts_of(state, step):
+        return done, alerts[0]
+    if len(tasks) == 1 and (progress := progress_of(tasks[0])):
+        return (progress.done / progress.total if progress.total else 0), describe_progress(progress)
+    if done or any(task.state is State.RUNNING for task in tasks):
+        return done, count_states([task.state for task in tasks])
+    return done, explain(state, state.plan.steps[step], tasks[0])
+
+
+def describe_progress(progress: Progress) -> str:
+    total = f" of {progress.total:,.0f}" if progress.total else ""
+    return f"{progress.done:,.0f}{total} {progress.note}".rstrip()
+
+
+def count_states(states: Sequence[str]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in Counter(states).items()) if len(states) > 1 else ""
+
+
+def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
+    """Why a task is in its state; "" if that needs no words."""
+    last = task.latest
+    if task.state is State.BLOCKED:
+        parents = state.plan.parents_of(step, task.index)
+        stuck = (p.name for p, indices in parents if any(not state.tasks[p.name][i].result for i in indices))
+        return f"{next(stuck, 'a step before it')} did not succeed"
+    if task.state in (State.FAILED, State.CANCELLED):
+        end = last.end if last else None
+        if end and end.outcome in (Outcome.PAUSED, Outcome.RELEASED) and task.state is State.FAILED:
+            return f"stopped too often without finishing: {end.message}"
+        return end.message if end and end.outcome.value == task.state.value else "the run was cancelled"
+    if task.state is State.UNKNOWN:
+        return "it is not yet known whether its submission reached the queue"
+    if task.due:
+        problem = (
+            f" ({last.entry.receipt.problem})" if last and last.entry.receipt and last.entry.receipt.problem else ""
+        )
+        needs = ", if it has the step's secrets" if step.secrets else ""
+        return f"not submitted yet{problem}; the next advance does so{needs}, as in `hpckit tick`"
+    job = state.queue.job_of(last) if last and task.state is State.PENDING else None
+    if job is None or last is None:
+        return ""
+    if job.state is JobState.PENDING:
+        return _why_waiting(job.reason, job.start)
+    return "waits for its turn in a running job" if last.entry.batch.packed else "its job has started"
+
+
+def _why_waiting(reason: str, start: str) -> str:
+    words = next((text for prefix, text in _WAITING.items() if reason.startswith(prefix)), reason and "waits")
+    words = f"{words} ({reason})" if words and reason not in ("Resources", "Priority", "Dependency") else words
+    return f"{words or 'is queued'}{f'; Slurm expects it to start at {start}' if start else ''}"
+
+
+def _task_json(state: RunState, step: StepPlan, task: TaskState) -> dict[str, Any]:
+    data: dict[str, Any] = {
+        "index": task.index,
+        "params": task.task.params,
+        "state": task.state.value,
+        "attempts": task.attempts,
+        "outputs": outputs_of(state, step.name, task),
+    }
+    # In a large step, all that are blocked are so for the reason that the first one is.
+    if task.state is not State.SUCCEEDED and (task.state is not State.BLOCKED or task.index < MAX_DETAILED):
+        data["message"] = explain(state, step, task)
+    if task.latest and (len(step.tasks) <= MAX_DETAILED or task.state in (State.FAILED, State.RUNNING)):
+        data |= _details(state, task, task.latest)
+    return data
+
+
+def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, Any]:
+    batch, logs, end = attempt.entry.batch, logs_of(task), attempt.end
+    data: dict[str, Any] = {"job": attempt.entry.job, "log": str(logs[-1]) if logs else None}
+    if batch.reused:
+        data["reused_from"] = batch.reused[attempt.position].run
+    start = ledger.read_start(state.run, attempt) if attempt.started else None
+    if start:
+        data |= {"nodes": list(start.nodes), "started": start.time}
+    if start and start.spans:
+        data["placement"] = _placement(start, batch.shape.aim)
+    if end and end.outcome is not Outcome.RELEASED:
+        data["ended"] = end.time
+        if task.state is State.SUCCEEDED:
+            data |= _value(state, attempt, end)
+        if task.state is State.FAILED:
+            data |= {"reason": end.reason.value, "log_tail": tail(logs[-1], LOG_LINES) if logs else ""}
+    if progress := progress_of(task):
+        data["progress"] = vars(progress)
+    failures = [own.end for own in task.own if own.end and own.outcome is Outcome.FAILED]
+    if failures:
+        data["failures"] = [{"reason": own.reason.value, "message": own.message, "node": own.node} for own in failures]
+    return data
+
+
+def _value(state: RunState, attempt: Attempt, end: End) -> dict[str, Any]:
+    try:
+        value = results.read_value(state.run, end)
+    except DamagedRecordError as error:
+        attempt.entry.damage.append(error)
+        return {}
+    return {} if value is None else {"value": value}
+
+
+def _placement(start: Start, aim: tuple[int, ...]) -> dict[str, Any]:
+    missed = bool(aim) and start.spans > aim
+    message = describe_spans(start.spans, start.network)
+    if missed:
+        message += f", which misses the aim of {describe_spans(aim, start.network)}"
+    return {"spans": list(start.spans), "aim": list(aim), "missed": missed, "message": message}
