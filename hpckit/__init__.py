@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from hpckit.model import VERSION
 
 if TYPE_CHECKING:
-    from hpckit.cluster.domain.domain import Domain
-    from hpckit.cluster.domain.grid import Grid
-    from hpckit.cluster.domain.output import Output, Series
-    from hpckit.cluster.domain.solver import Fields, Solver, Stencil, Subdomain
+    from hpckit.domain.domain import Domain
+    from hpckit.domain.grid import Grid
+    from hpckit.domain.output import Output, Series
+    from hpckit.domain.solver import Fields, Solver, Stencil, Subdomain
     from hpckit.engine.prepare import Plan, plan
     from hpckit.engine.run import Run, open_run, runs
     from hpckit.engine.submit import submit
@@ -75,10 +75,10 @@ __all__ = [
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
 
 _HOMES = {
-    "cluster.domain.domain": "Domain",
-    "cluster.domain.grid": "Grid",
-    "cluster.domain.output": "Output Series",
-    "cluster.domain.solver": "Fields Solver Stencil Subdomain",
+    "domain.domain": "Domain",
+    "domain.grid": "Grid",
+    "domain.output": "Output Series",
+    "domain.solver": "Fields Solver Stencil Subdomain",
     "engine.prepare": "Plan plan",
     "engine.run": "Run open_run runs",
     "engine.submit": "submit",

@@ -21,8 +21,8 @@ def stepped(shape, ranks, steps, cuda):
     from hpckit.apps.wave.on_cpu import CpuStepper
     from hpckit.apps.wave.on_gpu import GpuStepper
     from hpckit.apps.wave.patch import Layout, Patch
-    from hpckit.cluster.domain.cutting import cut
-    from hpckit.cluster.halo import Halo
+    from hpckit.domain.cutting import cut
+    from hpckit.domain.halo import Halo
 
     flat, draw = shape[1] == 1, np.random.default_rng(1).random
     grid = hpckit.Grid(shape, (4, 0 if flat else 4, 0), corners=False, whole=(2,))

@@ -17,7 +17,7 @@ import hpckit
 from benchmarks.kernel_parts.peers import seconds
 from benchmarks.kernel_parts.work import CELLS, Work, grid
 from hpckit.apps.wave.patch import Layout
-from hpckit.cluster.domain.cutting import cut
+from hpckit.domain.cutting import cut
 
 CLUSTER = Path(__file__).resolve().parents[2] / "slurm/cluster"
 STEPS = 64

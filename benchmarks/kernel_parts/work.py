@@ -9,8 +9,8 @@ import numpy as np
 import hpckit
 from hpckit.apps.wave.on_cpu import CpuStepper
 from hpckit.apps.wave.patch import Floats, Layout, Patch, Stepper
-from hpckit.cluster.domain.cutting import cut
-from hpckit.cluster.halo import Halo
+from hpckit.domain.cutting import cut
+from hpckit.domain.halo import Halo
 
 CELLS = 256
 

@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 import hpckit
-from hpckit.cluster.domain import checkpoint, output, run
+from hpckit.domain import checkpoint, output, run
 from hpckit.node.context import Paused
 from hpckit.node.memory import free_memory
 from tests.domains import Hurried, workers

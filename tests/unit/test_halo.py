@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpckit
-from hpckit.cluster.domain.cutting import cut
-from hpckit.cluster.halo import Halo
+from hpckit.domain.cutting import cut
+from hpckit.domain.halo import Halo
 from tests.harness import until
 
 

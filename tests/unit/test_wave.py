@@ -11,7 +11,7 @@ from hpckit.apps.wave.on_cpu import CpuStepper
 from hpckit.apps.wave.patch import Layout, Patch
 from hpckit.apps.wave.stencil import REACH
 from hpckit.apps.wave.velocity import open_model
-from hpckit.cluster.domain.grid import Block
+from hpckit.domain.grid import Block
 from hpckit.node.context import Paused
 from tests.domains import Hurried
 from tests.harness import REPOSITORY, only

@@ -25,7 +25,7 @@ from hpckit.apps.render.folder import Folder, Spans, publish
 from hpckit.apps.render.style import Style
 from hpckit.apps.render.transfer import Summary, choose_ranges, summarise
 from hpckit.apps.render.volume import Volume, open_backdrop, open_volume
-from hpckit.cluster.team import find_workers
+from hpckit.domain.team import find_workers
 from hpckit.model.units import MIB, parse_size, plural
 from hpckit.model.where import Where
 

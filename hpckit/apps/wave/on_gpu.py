@@ -13,7 +13,7 @@ from hpckit.apps import gpu
 from hpckit.apps.cells import load
 from hpckit.apps.wave.patch import Floats, Patch
 from hpckit.apps.wave.stencil import REACH, column_at, moved_on, next_pressure
-from hpckit.cluster.domain.grid import Face, Region, is_filled, rim
+from hpckit.domain.grid import Face, Region, is_filled, rim
 
 #: A block of threads along x and y. It shares its rows through the level 1 cache. The simulator's threads are slow.
 _TILE = (8, 4) if gpu.SIMULATED else (32, 16)

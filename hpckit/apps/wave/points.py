@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import hpckit
 from hpckit.apps.wave.patch import Floats, Indices
-from hpckit.cluster.domain.grid import Region
+from hpckit.domain.grid import Region
 
 Doubles = NDArray[np.float64]
 

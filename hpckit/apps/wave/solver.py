@@ -14,7 +14,7 @@ from hpckit.apps.wave.patch import Floats, Layout, Patch, Stepper
 from hpckit.apps.wave.points import Doubles, Footprint
 from hpckit.apps.wave.scheme import Scheme
 from hpckit.apps.wave.stencil import REACH
-from hpckit.cluster.domain.grid import Block
+from hpckit.domain.grid import Block
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import numpy as np
 
 from hpckit.apps.wave.patch import Indices
 from hpckit.apps.wave.stencil import REACH
-from hpckit.cluster.domain.grid import Region, is_filled, rim
+from hpckit.domain.grid import Region, is_filled, rim
 
 #: Time steps to a tile.
 DEPTH = 8

@@ -12,14 +12,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.cluster.domain.cutting import cut
-from hpckit.cluster.domain.grid import Grid, view
-from hpckit.cluster.domain.output import SHARD_BYTES, Output
-from hpckit.cluster.domain.resident import Resident
-from hpckit.cluster.domain.run import Run
-from hpckit.cluster.domain.solver import Solver, Subdomain
-from hpckit.cluster.halo import TIMEOUT
-from hpckit.cluster.team import Team, Worker, find_workers
+from hpckit.domain.cutting import cut
+from hpckit.domain.grid import Grid, view
+from hpckit.domain.halo import TIMEOUT
+from hpckit.domain.output import SHARD_BYTES, Output
+from hpckit.domain.resident import Resident
+from hpckit.domain.run import Run
+from hpckit.domain.solver import Solver, Subdomain
+from hpckit.domain.team import Team, Worker, find_workers
 from hpckit.model.errors import InputError
 from hpckit.model.units import human_size, plural
 from hpckit.node.context import Context

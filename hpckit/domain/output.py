@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.cluster.domain.grid import Grid
+from hpckit.domain.grid import Grid
 from hpckit.model.errors import InputError
 from hpckit.model.units import MIB
 from hpckit.store.layout import ArraySpec

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.cluster.domain.grid import Block, Grid
-from hpckit.cluster.domain.output import Forms
-from hpckit.cluster.domain.solver import Fields, Solver, Subdomain
-from hpckit.cluster.halo import Halo
-from hpckit.cluster.link import Address
-from hpckit.cluster.team import Member
+from hpckit.domain.grid import Block, Grid
+from hpckit.domain.halo import Halo
+from hpckit.domain.link import Address
+from hpckit.domain.output import Forms
+from hpckit.domain.solver import Fields, Solver, Subdomain
+from hpckit.domain.team import Member
 from hpckit.model.errors import InputError
 from hpckit.store.manifest import FileRecord
 from hpckit.store.verify import open_store

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.cluster.domain import checkpoint as saving
-from hpckit.cluster.domain.checkpoint import Checkpoint
-from hpckit.cluster.domain.cutting import Cut
-from hpckit.cluster.domain.grid import Grid
-from hpckit.cluster.domain.output import Output, block_spec, output_writer, snapshots_per_shard
-from hpckit.cluster.domain.resident import PENDING, STATE, Resident
-from hpckit.cluster.team import Team
+from hpckit.domain import checkpoint as saving
+from hpckit.domain.checkpoint import Checkpoint
+from hpckit.domain.cutting import Cut
+from hpckit.domain.grid import Grid
+from hpckit.domain.output import Output, block_spec, output_writer, snapshots_per_shard
+from hpckit.domain.resident import PENDING, STATE, Resident
+from hpckit.domain.team import Team
 from hpckit.model.errors import InputError
 from hpckit.node.context import Context
 from hpckit.store.layout import ArraySpec

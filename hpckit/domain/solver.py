@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.cluster.domain.grid import Block, Grid, Region, is_filled, rim, view
-from hpckit.cluster.halo import Halo
+from hpckit.domain.grid import Block, Grid, Region, is_filled, rim, view
+from hpckit.domain.halo import Halo
 from hpckit.model.errors import InputError
 
 #: Arrays by name. Each ends in the axes of the grid, and may have others before them.

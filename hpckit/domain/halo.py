@@ -13,8 +13,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from hpckit.cluster.domain.grid import Block, Face, Grid, view
-from hpckit.cluster.link import Address, Arrays, Link, hang_up
+from hpckit.domain.grid import Block, Face, Grid, view
+from hpckit.domain.link import Address, Arrays, Link, hang_up
 from hpckit.model.errors import InputError
 
 #: Seconds of silence after which a neighbour that still lives counts as lost.

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
-from hpckit.cluster.link import LostNeighbour
+from hpckit.domain.link import LostNeighbour
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.node.context import Context
 from hpckit.node.memory import free_memory

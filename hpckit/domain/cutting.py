@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.cluster.domain.grid import Block, Grid
+from hpckit.domain.grid import Block, Grid
 
 #: A worker's switches from the top down, then its node.
 Place = tuple[str, ...]
