@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from hpckit.store.staging import plan_stage, stage
     from hpckit.store.verify import open_store, verify
     from hpckit.store.writer import StoreWriter
+    from hpckit.system.cpus import usable_cpus
 
 __version__ = VERSION
 __all__ = [
@@ -73,6 +74,7 @@ __all__ = [
     "write_store",
 ]  # fmt: skip
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
+__all__ += ["usable_cpus"]
 
 _HOMES = {
     "domain.domain": "Domain",
@@ -100,6 +102,7 @@ _HOMES = {
     "store.staging": "plan_stage stage",
     "store.verify": "open_store verify",
     "store.writer": "StoreWriter",
+    "system.cpus": "usable_cpus",
 }
 
 

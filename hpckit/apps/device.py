@@ -47,7 +47,7 @@ def cpu_threads() -> int:
     """A task has the CPUs that it was given. A call by hand has all that the process may use."""
     if "HPCKIT_CPUS" in os.environ:
         return int(os.environ["HPCKIT_CPUS"])
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return hpckit.usable_cpus()
 
 
 def _try_here(wanted: str, ctx: hpckit.Context | None = None) -> Choice | hpckit.HpckitError:

@@ -23,6 +23,7 @@ from hpckit.model.profile import Profile
 from hpckit.model.site import Gres, Hardware, Node, Partition, Site
 from hpckit.records import files
 from hpckit.records.batch import Job
+from hpckit.system.cpus import usable_cpus
 
 #: Seconds between asking a job to stop and killing it.
 KILL_WAIT = 10
@@ -42,10 +43,6 @@ class _Local:
     child: subprocess.Popen[bytes] | None = None
     gpus: tuple[str, ...] = ()
     stopped: float | None = None
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def local_gpus() -> list[str]:

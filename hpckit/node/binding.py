@@ -12,6 +12,7 @@ from hpckit.model.profile import Profile
 from hpckit.node import hardware
 from hpckit.placement.devices import Binding, bind, link_order
 from hpckit.records.batch import Shape
+from hpckit.system.cpus import usable_cpus
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
@@ -27,8 +28,7 @@ class Share:
 
 def set_threads(cpus: int) -> None:
     """Libraries size their pools by the node's CPUs unless they are told."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
-    os.environ.update(dict.fromkeys((*_THREAD_VARIABLES, "HPCKIT_CPUS"), str(min(cpus, usable))))
+    os.environ.update(dict.fromkeys((*_THREAD_VARIABLES, "HPCKIT_CPUS"), str(min(cpus, usable_cpus()))))
 
 
 def assume_gpus(shape: Shape, profile: Profile) -> None:

@@ -10,6 +10,8 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hpckit.system.cpus import usable_cpus
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -20,8 +22,7 @@ _JOB_THREADS = 16
 
 
 def default_threads() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cpus, _JOB_THREADS if "SLURM_JOB_ID" in os.environ else _DEFAULT_THREADS)
+    return min(usable_cpus(), _JOB_THREADS if "SLURM_JOB_ID" in os.environ else _DEFAULT_THREADS)
 
 
 def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R]:

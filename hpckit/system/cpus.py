@@ -1,0 +1,12 @@
+"""The CPUs that this process may use."""
+
+from __future__ import annotations
+
+import os
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may run on. In a Slurm job that is often fewer than the node has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
