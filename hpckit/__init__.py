@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from hpckit.store.verify import open_store, verify
     from hpckit.store.writer import StoreWriter
     from hpckit.system.cpus import usable_cpus
+    from hpckit.system.durable import atomic_write
 
 __version__ = VERSION
 __all__ = [
@@ -74,7 +75,7 @@ __all__ = [
     "write_store",
 ]  # fmt: skip
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
-__all__ += ["usable_cpus"]
+__all__ += ["atomic_write", "usable_cpus"]
 
 _HOMES = {
     "domain.domain": "Domain",
@@ -103,6 +104,7 @@ _HOMES = {
     "store.verify": "open_store verify",
     "store.writer": "StoreWriter",
     "system.cpus": "usable_cpus",
+    "system.durable": "atomic_write",
 }
 
 

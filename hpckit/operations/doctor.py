@@ -28,6 +28,7 @@ from hpckit.placement.choose import route_of
 from hpckit.planning.directives import directives
 from hpckit.planning.place import Placement
 from hpckit.planning.requests import helper_fit
+from hpckit.system.durable import atomic_write
 
 #: Below these, work will suffer: bytes a second between nodes and to storage, and files created a second.
 SLOW_NETWORK = 200e6
@@ -101,13 +102,9 @@ def save(profile: Profile, learnt: Mapping[str, Any]) -> Path:
     for key, value in learnt.items():
         text = re.sub(rf"^{key}:.*\n?", "", text, flags=re.MULTILINE).rstrip("\n") + f"\n{key}: {json.dumps(value)}\n"
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{file.name}.tmp")
-    try:
+    with atomic_write(file) as draft:
         draft.write_text(text)
         read_profile(draft)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
     return file
 
 

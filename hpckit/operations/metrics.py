@@ -18,6 +18,7 @@ from hpckit.operations.report.figures import report_json
 from hpckit.operations.schedules.manage import describe_schedule
 from hpckit.operations.schedules.records import ScheduleDir
 from hpckit.records.layout import RunDir
+from hpckit.system import durable
 
 _RUN_STATES = ("pending", "running", "succeeded", "failed", "cancelled", "blocked", "unknown")
 _SCHEDULE_STATES = ("active", "paused", "overdue", "disabled")
@@ -95,10 +96,8 @@ def metrics_text(runs: Iterable[Run], schedules: Iterable[ScheduleDir]) -> str:
 
 def write_metrics(file: str, runs: Iterable[Run], schedules: Iterable[ScheduleDir]) -> None:
     """By rename, so that the collector never reads half a file."""
-    draft, text = Path(f"{file}.{os.urandom(4).hex()}.tmp"), metrics_text(runs, schedules)
+    text = metrics_text(runs, schedules)
     try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(file)
+        durable.write(Path(file), text.encode())
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise HpckitError(f"cannot write the metrics: {error.strerror}", "Check its folder.", file) from None

@@ -18,6 +18,7 @@ from typing import Any
 from hpckit.backends.slurm.client import clean_environment
 from hpckit.node import gauges, hardware, health
 from hpckit.node.context import Context
+from hpckit.system import durable
 
 #: Seconds that a rank waits for another, and that each measurement may take.
 PATIENCE = 60
@@ -60,10 +61,7 @@ def _attempt(measure: Callable[[], Any]) -> Any:
 
 
 def _post(file: Path, value: object) -> None:
-    draft = file.with_suffix(".tmp")
-    draft.touch(0o600)
-    draft.write_text(json.dumps(value))
-    draft.replace(file)
+    durable.write(file, json.dumps(value).encode(), mode=0o600)
 
 
 def _fetch(file: Path) -> Any:

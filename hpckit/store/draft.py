@@ -15,6 +15,7 @@ from hpckit.model.errors import InputError, StoreError
 from hpckit.store import durable
 from hpckit.store.filesystem import Striping, set_striping
 from hpckit.store.manifest import WORK, FileRecord
+from hpckit.system.durable import remove_temporaries
 
 FORMAT = 1
 _HEADER = "draft.json"
@@ -35,7 +36,7 @@ class Draft:
         """Keep what an earlier writer left if it had the same identity, and else start afresh."""
         self.check_free()
         if self.resumable():
-            durable.remove_temporaries(self.folder)
+            remove_temporaries(self.folder)
         else:
             self.clear()
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Files and folders that are whole or absent, whenever their writer is killed or their machine fails."""
+"""What a store adds to `system.durable`: checksums, folders that are replaced whole, and errors in words."""
 
 from __future__ import annotations
 
@@ -7,58 +7,43 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import xxhash
 
 from hpckit.model.errors import HpckitError
 from hpckit.model.units import MIB
 from hpckit.store.manifest import FileRecord
+from hpckit.system.durable import TemporaryFile, is_disk_full
 
 _WRITE_BEHIND = 8 * MIB
 
 
-@dataclass(frozen=True)
-class Unsynced:
+class Unsynced(TemporaryFile):
     """A file that is written but has no name yet. Syncing is a step of its own, since it needs no CPU."""
 
-    file: IO[bytes]
-    target: Path
     record: FileRecord
-
-    def sync(self) -> None:
-        self.file.flush()
-        os.fsync(self.file.fileno())
-        self.file.close()
-
-    def rename(self, target: Path | None = None) -> None:
-        os.replace(self.file.name, target or self.target)
-
-    def discard(self) -> None:
-        """Harmless after a rename."""
-        _discard(self.file)
 
 
 def write_unsynced(folder: Path, key: str, pieces: Iterable[bytes]) -> Unsynced:
     target = folder / key
     target.parent.mkdir(parents=True, exist_ok=True)
-    file = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp").open("xb")
+    written = Unsynced(target)
     checksum, size, sent = xxhash.xxh3_128(), 0, 0
     try:
         for piece in pieces:
             checksum.update(piece)
-            size += file.write(piece)
+            size += written.file.write(piece)
             if size - sent >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
                 # This sets the disk going while the rest is encoded, and leaves little for the sync to wait for.
                 # What has reached the disk leaves the page cache, so a large store does not flood it.
-                os.posix_fadvise(file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(written.file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
                 sent = size
     except BaseException:
-        _discard(file)
+        written.discard()
         raise
-    return Unsynced(file, target, FileRecord(key, size, checksum.hexdigest()))
+    written.record = FileRecord(key, size, checksum.hexdigest())
+    return written
 
 
 def write_file(folder: Path, key: str, pieces: Iterable[bytes]) -> FileRecord:
@@ -74,17 +59,6 @@ def write_file(folder: Path, key: str, pieces: Iterable[bytes]) -> FileRecord:
 def copy_file(file: Path, target: Path) -> None:
     with file.open("rb") as stream:
         write_file(target.parent, target.name, iter(lambda: stream.read(4 * MIB), b""))
-
-
-def _discard(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # closing flushes, which a full disk refuses again
-        file.close()
-    Path(file.name).unlink(missing_ok=True)
-
-
-def remove_temporaries(folder: Path) -> None:
-    for file in folder.rglob(".*.????????.tmp"):
-        file.unlink(missing_ok=True)
 
 
 def folders_of(root: Path, keys: Iterable[str]) -> set[Path]:
@@ -140,7 +114,6 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        first = "Free some space or quota" if full else "Check the path and its permissions"
+        first = "Free some space or quota" if is_disk_full(error) else "Check the path and its permissions"
         cause = f"cannot write {error.filename or 'the store'}: {error.strerror or error}"
         raise HpckitError(cause, f"{first}, then run this again.", str(path)) from None

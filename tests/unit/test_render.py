@@ -120,7 +120,7 @@ def test_frames_spread_over_workers_and_only_missing_ones_are_drawn_again(render
     with pytest.raises(Paused):
         render(store, count=24, ctx=Hurried())
     kept = {file: file.stat().st_mtime_ns for file in tmp_path.glob("out.frames/*.png")}
-    assert 0 < len(kept) < 24 and not list(tmp_path.glob("out.mp4*"))
+    assert 0 < len(kept) < 24 and not list(tmp_path.glob("*out.mp4*"))
     resumed = render(store, count=24, ctx=hpckit.Context(client=on(8)))
     assert resumed["rendered"] == 24 - len(kept) and kept == {file: file.stat().st_mtime_ns for file in kept}
     np.testing.assert_array_equal(pictures(resumed), pictures(render(store, count=24, frames=str(tmp_path / "anew"))))

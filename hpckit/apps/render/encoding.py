@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,23 +21,22 @@ def encode_frames(frames: Iterable[str | os.PathLike[str]], out: str | os.PathLi
     import av
 
     check_fps(fps)
-    draft, count = Path(f"{out}.partial"), 0
-    try:
-        with av.open(draft, "w", format="mp4", options={"movflags": "+faststart"}) as movie:
-            stream: Any = movie.add_stream("libx264", rate=fps, options={"crf": "18", "preset": "veryfast", **_TAGS})
-            for count, path in enumerate(frames, 1):
-                pixels = _read(path)
-                if count == 1:
-                    (stream.height, stream.width), stream.pix_fmt = pixels.shape[:2], "yuv420p"
-                elif pixels.shape[:2] != (stream.height, stream.width):
-                    raise hpckit.InputError("this frame's size is not the first one's", "Render it again.", str(path))
-                movie.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-            if not count:
-                raise hpckit.InputError("there are no frames to encode", "Give at least one.", str(out))
-            movie.mux(stream.encode())
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
+    count = 0
+    with (
+        hpckit.atomic_write(out) as draft,
+        av.open(draft, "w", format="mp4", options={"movflags": "+faststart"}) as movie,
+    ):
+        stream: Any = movie.add_stream("libx264", rate=fps, options={"crf": "18", "preset": "veryfast", **_TAGS})
+        for count, path in enumerate(frames, 1):
+            pixels = _read(path)
+            if count == 1:
+                (stream.height, stream.width), stream.pix_fmt = pixels.shape[:2], "yuv420p"
+            elif pixels.shape[:2] != (stream.height, stream.width):
+                raise hpckit.InputError("this frame's size is not the first one's", "Render it again.", str(path))
+            movie.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        if not count:
+            raise hpckit.InputError("there are no frames to encode", "Give at least one.", str(out))
+        movie.mux(stream.encode())
     return count
 
 

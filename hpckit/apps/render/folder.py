@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,9 +50,5 @@ class Folder:
 
 def publish(path: Path, content: bytes) -> None:
     """A file that exists is whole, even after a power cut."""
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with hpckit.atomic_write(path) as draft:
+        draft.write_bytes(content)
