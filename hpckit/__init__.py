@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from hpckit.store.export import export
     from hpckit.store.layout import ArraySpec
     from hpckit.store.manifest import FileRecord
+    from hpckit.store.packing import unpack
     from hpckit.store.regions import RegionWriter
     from hpckit.store.repair import repair
     from hpckit.store.staging import plan_stage, stage
@@ -75,7 +76,7 @@ __all__ = [
     "write_store",
 ]  # fmt: skip
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
-__all__ += ["atomic_write", "usable_cpus"]
+__all__ += ["atomic_write", "unpack", "usable_cpus"]
 
 _HOMES = {
     "domain.domain": "Domain",
@@ -98,6 +99,7 @@ _HOMES = {
     "store.export": "export",
     "store.layout": "ArraySpec",
     "store.manifest": "FileRecord",
+    "store.packing": "unpack",
     "store.regions": "RegionWriter",
     "store.repair": "repair",
     "store.staging": "plan_stage stage",

@@ -174,6 +174,13 @@ def test_coordinates_give_the_proportions_the_direction_and_the_captions(tmp_pat
     np.testing.assert_array_equal(volume.read(0, np.s_[0:2, 0:1, 0:2]), [[[16, np.nan]], [[8, 9]]])
 
 
+def test_unsigned_bytes_in_a_signed_type_are_shown_as_unsigned(tmp_path):
+    counts = np.array([[[1, 127], [128, 255]]] * 2, "u1").view("i1")
+    zarr.create_array(tmp_path / "in.zarr", data=counts, attributes={"_Unsigned": "true", "_FillValue": -1})
+    volume = open_volume(str(tmp_path / "in.zarr"), None)
+    np.testing.assert_array_equal(volume.read(0, np.s_[0:1, 0:2, 0:2]), [[[1, 127], [128, np.nan]]])
+
+
 @pytest.mark.parametrize(
     "data",
     [RADIUS < 0.5, (100 * RADIUS).astype("u1"), np.ones((1, 1, 1)), WAVE[2:, :, 17:18], 1e-20 * WAVE[3], 1e9 + 1e5 * RADIUS.astype("f8"),

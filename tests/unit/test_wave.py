@@ -271,6 +271,13 @@ def test_a_model_is_resampled_by_its_coordinates(tmp_path):
     np.testing.assert_array_equal(model.sample([at[0][3:6], *at[1:]]), cube[3:6])
 
 
+def test_a_model_of_unsigned_bytes_in_a_signed_type_keeps_its_velocities(tmp_path):
+    packed = np.array([[0, 100], [200, 250]], "u1").view("i1")
+    attrs = {"_Unsigned": "true", "scale_factor": 10.0, "add_offset": 1500.0}
+    model = open_model(model_from(tmp_path, xr.Dataset({"vp": (("z", "x"), packed, attrs)})))
+    assert (model.slowest, model.fastest) == (1500, 4000)
+
+
 def test_a_section_is_extruded(tmp_path):
     cube = open_model(model_from(tmp_path, np.array([[1500, 2500], [3500, 4500]], "i2"))).sample(
         [np.linspace(0, 1, 3)] * 3

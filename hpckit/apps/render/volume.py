@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import hpckit
-from hpckit.apps.arrays import dimension_names, points_up, unpack
+from hpckit.apps.arrays import dimension_names, points_up
 from hpckit.apps.render.bricks import Floats, Region
 from hpckit.model.errors import suggest
 from hpckit.model.params import is_url
@@ -55,7 +55,7 @@ class Volume:
         except (ValueError, RuntimeError) as error:
             cause = f"{self.name or 'the array'} cannot be decoded: {error}"
             raise hpckit.StoreError(cause, "`hpckit verify` tells which part is damaged.", self.store) from None
-        values = np.flip(unpack(self._array, stored), tuple(np.flatnonzero(self.flipped)))
+        values = np.flip(hpckit.unpack(self._array, stored), tuple(np.flatnonzero(self.flipped)))
         shape = tuple(part.stop - part.start for part in region)
         return np.ascontiguousarray(values) if values.shape == shape else np.broadcast_to(values, shape).copy()
 
@@ -134,10 +134,13 @@ def _describe(store: str, name: str, arrays: dict[str, Any]) -> Volume:
     title = f"{name.rpartition('/')[2]}{f' ({units})' if units else ''}".strip()
     captions = _captions(dims[0], axes[0], array.shape[0]) if array.ndim == 4 else ("",)
     snapshots = array.shape[0] if array.ndim == 4 else None
+    stamp = _stamp(Path(store, name))
+    if "_Unsigned" in array.attrs:
+        stamp += (1,)  # hpckit 0.1.0 ignored the attribute, so its frames of this array must not be kept
     return Volume(
         store,
         name,
-        _stamp(Path(store, name)),
+        stamp,
         snapshots,
         stored,
         array.chunks[-3:],

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpckit
-from hpckit.apps.arrays import dimension_names, points_up, unpack
+from hpckit.apps.arrays import dimension_names, points_up
 from hpckit.apps.wave.patch import Floats
 
 #: The edge of the cube, in metres, for a model that gives no depth in units of length.
@@ -67,7 +67,7 @@ class Model:
             own = slice(start, start + step)
             lower, upper, fraction = down[0][own], down[1][own], down[2][own]
             first, last = int(min(lower.min(), upper.min())), int(max(lower.max(), upper.max()))
-            block = unpack(array, _select(array, self.axes, slice(first, last + 1))) * np.float32(self.scale)
+            block = hpckit.unpack(array, _select(array, self.axes, slice(first, last + 1))) * np.float32(self.scale)
             for axis, (below, above, part) in enumerate([(lower - first, upper - first, fraction), *across]):
                 part = part.reshape([-1 if other == axis else 1 for other in range(3)])
                 block = block.take(below, axis) * (1 - part) + block.take(above, axis) * part
@@ -179,7 +179,7 @@ def _range(array: Any, name: str, axes: tuple[int | None, ...]) -> tuple[float, 
     step = max(_PIECE * depths // array.size, 1)
     slowest, fastest = np.inf, 0.0
     for first in range(0, depths, step):
-        block = unpack(array, _select(array, axes, slice(first, first + step)))
+        block = hpckit.unpack(array, _select(array, axes, slice(first, first + step)))
         if (bad := np.argwhere(~(np.isfinite(block) & (block > 0)))).size:
             z, y, x = bad[0]
             cause = f"{name} is {block[z, y, x]} at z={first + z}, y={y}, x={x}, and a velocity must be positive"

@@ -17,7 +17,7 @@ from hpckit.model.params import is_url
 from hpckit.store.layout import Region
 from hpckit.store.locations import filesystem_of, is_web, request, version_of
 from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, digest
-from hpckit.store.metadata import read_fill_attribute
+from hpckit.store.packing import array_attributes
 from hpckit.store.sources.base import Dataset, Variable, own_dims
 from hpckit.store.sources.chunks import direct_reader
 from hpckit.store.verify import member, read_member, require_whole
@@ -65,12 +65,8 @@ def _read(location: str, store: Any, filesystem: Any) -> Dataset:
 
 
 def _variable(name: str, array: Any, folder: str, filesystem: Any) -> Variable:
-    attrs = dict(array.attrs)
+    attrs = array_attributes(array)
     dims = attrs.pop("_ARRAY_DIMENSIONS", None)
-    if dims is not None and array.metadata.zarr_format == 2 and array.fill_value is not None:
-        attrs["_FillValue"] = array.fill_value  # where xarray keeps it in format 2
-    elif "_FillValue" in attrs:
-        attrs["_FillValue"] = read_fill_attribute(attrs["_FillValue"], array.dtype)
     dims = dims or getattr(array.metadata, "dimension_names", None) or ()
     dims = tuple(dims) if dims and all(dims) else own_dims(name, array.ndim)
     if filesystem is None and (direct := direct_reader(folder, array)):

@@ -15,10 +15,10 @@ from hpckit.model.errors import InputError
 from hpckit.store.codec import Read
 from hpckit.store.layout import Region
 from hpckit.store.metadata import plain
+from hpckit.store.packing import PACKING, decode
 from hpckit.store.sources.base import Variable
 
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-_IN_OLD_TERMS = (*_PACKING, "valid_min", "valid_max", "valid_range", "actual_range")
+_IN_OLD_TERMS = (*PACKING, "valid_min", "valid_max", "valid_range", "actual_range")
 _NANOSECONDS = {
     "day": 86400 * 10**9, "hour": 3600 * 10**9, "minute": 60 * 10**9, "second": 10**9,
     "millisecond": 10**6, "microsecond": 1000, "nanosecond": 1,
@@ -62,7 +62,7 @@ def harmonise(parts: Sequence[Variable], clocks: Sequence[Mapping[str, Any]], fi
         shifts = [(Fraction(own, step), Fraction(start - known[0][2]) / step) for own, _, start in known]
         if "units" in attrs:
             attrs = {**attrs, "units": f"{word}s {units[0][units[0].lower().index('since') :]}"}
-    packed = any(key in part.attrs for part in parts for key in _PACKING)
+    packed = any(key in part.attrs for part in parts for key in PACKING)
     whole = not packed and "f" not in kinds and all(shift.denominator == 1 for _, shift in shifts)
     single = not other_units and all(_decodes_as_single(part) for part in parts)
     dtype = np.dtype("i8" if whole else "f4" if single else "f8")
@@ -73,7 +73,7 @@ def harmonise(parts: Sequence[Variable], clocks: Sequence[Mapping[str, Any]], fi
             dtype=dtype,
             attrs=attrs,
             copies=part.copies + 2,
-            read=_Decoded(part.read, {key: part.attrs[key] for key in _PACKING if key in part.attrs}, dtype, *shift),
+            read=_Decoded(part.read, {key: part.attrs[key] for key in PACKING if key in part.attrs}, dtype, *shift),
         )
         for part, shift in zip(parts, shifts, strict=True)
     ]
@@ -85,7 +85,7 @@ def _odd_one(values: Sequence[Any]) -> int:
 
 
 def _packing(part: Variable) -> str:
-    return repr([plain(part.attrs.get(key)) for key in _PACKING])
+    return repr([plain(part.attrs.get(key)) for key in PACKING])
 
 
 def _decodes_as_single(part: Variable) -> bool:
@@ -118,14 +118,7 @@ class _Decoded:
     shift: Fraction
 
     def __call__(self, region: Region) -> NDArray[Any]:
-        raw = self.read(region)
-        unsigned = plain(self.packing.get("_Unsigned")) == "true" and raw.dtype.kind == "i"
-        values = np.array(raw.view(raw.dtype.str.replace("i", "u")) if unsigned else raw, self.dtype)
-        for key in ("_FillValue", "missing_value"):
-            for marker in np.ravel(self.packing.get(key, ())):
-                values[raw == marker] = np.nan
-        values *= self.dtype.type(plain(self.packing.get("scale_factor", 1)))
-        values += self.dtype.type(plain(self.packing.get("add_offset", 0)))
+        values = decode(self.read(region), self.packing, self.dtype)
         if self.factor != 1 or self.shift:
             number = int if self.dtype.kind == "i" else float
             values *= number(self.factor)

@@ -1,0 +1,83 @@
+"""From stored numbers to the values that they stand for, by netCDF's CF conventions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hpckit.store.metadata import plain, read_fill_attribute
+
+#: The attributes that `decode` reads.
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+
+
+def unpack(array: Any, stored: NDArray[Any], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """The values that `stored`, a part of the Zarr array `array`, stands for. Missing ones are NaN.
+
+        temperature = open_store("era5.zarr")["t2m"]
+        first_day = unpack(temperature, temperature[:24])
+
+    `dtype` is a type of float. Where there is nothing to do, the result is `stored` itself.
+    """
+    attrs = array_attributes(array)
+    # A scale is applied at the precision of the stored floats, or in double precision to integers.
+    working = np.result_type(stored.dtype, 1.0) if _is_scaled(attrs) else np.dtype(dtype)
+    with np.errstate(over="ignore"):
+        if any(key in attrs for key in PACKING):
+            return decode(stored, attrs, working).astype(dtype, copy=False)
+        return np.asarray(stored, dtype)
+
+
+def decode(stored: NDArray[Any], attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A new array of `dtype`, which must be a type of float if `attrs` has any of PACKING."""
+    numbers = _with_true_sign(stored, attrs)
+    values = np.array(numbers, dtype)
+    if _is_scaled(attrs):
+        values *= dtype.type(plain(attrs.get("scale_factor", 1)))
+        values += dtype.type(plain(attrs.get("add_offset", 0)))
+    for marker in _missing_markers(attrs, stored.dtype):
+        values[stored == marker] = np.nan
+        if numbers is not stored:  # files give a byte's marker as -1 or as 255
+            values[numbers == marker] = np.nan
+    return values
+
+
+def array_attributes(array: Any) -> dict[str, Any]:
+    """The attributes of a Zarr array, with `_FillValue` as a netCDF file would have it."""
+    attrs = dict(array.attrs)
+    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attrs and array.fill_value is not None:
+        attrs["_FillValue"] = array.fill_value  # where xarray keeps it in format 2
+    elif "_FillValue" in attrs:
+        attrs["_FillValue"] = read_fill_attribute(attrs["_FillValue"], array.dtype)
+    return attrs
+
+
+def _is_scaled(attrs: Mapping[str, Any]) -> bool:
+    return "scale_factor" in attrs or "add_offset" in attrs
+
+
+def _with_true_sign(stored: NDArray[Any], attrs: Mapping[str, Any]) -> NDArray[Any]:
+    """netCDF 3 has no unsigned types and OPeNDAP no signed byte, so `_Unsigned` says how to read the bits."""
+    unsigned = plain(attrs.get("_Unsigned"))
+    if unsigned == "true" and stored.dtype.kind == "i":
+        return stored.view(stored.dtype.str.replace("i", "u"))
+    if unsigned == "false" and stored.dtype.kind == "u":
+        return stored.view(stored.dtype.str.replace("u", "i"))
+    return stored
+
+
+def _missing_markers(attrs: Mapping[str, Any], stored: np.dtype[Any]) -> list[Any]:
+    markers: list[Any] = []
+    for key in ("_FillValue", "missing_value"):
+        given = np.ravel(read_fill_attribute(attrs.get(key, ())))
+        if given.dtype.kind not in "iuf":
+            continue
+        if stored.kind == "f":
+            # 1e20 as a double, which is how JSON holds it, does not equal 1e20 as a single.
+            with np.errstate(over="ignore"):
+                given = given.astype(stored)
+        markers.extend(given)
+    return markers
