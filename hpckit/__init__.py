@@ -12,19 +12,21 @@ from hpckit.model import VERSION
 
 if TYPE_CHECKING:
     from hpckit.domain.domain import Domain
-    from hpckit.domain.grid import Grid
+    from hpckit.domain.grid import Block, Grid, rim
     from hpckit.domain.output import Output, Series
     from hpckit.domain.solver import Fields, Solver, Stencil, Subdomain
+    from hpckit.domain.team import worker_memory
     from hpckit.engine.prepare import Plan, plan
     from hpckit.engine.run import Run, open_run, runs
     from hpckit.engine.submit import submit
     from hpckit.interactive.cluster import Cluster
     from hpckit.interactive.elastic import ElasticCluster
     from hpckit.interactive.views import Store, topology
-    from hpckit.model.errors import GpuError, HpckitError, InputError, StoreError, UnreachableError
+    from hpckit.model.errors import GpuError, HpckitError, InputError, StoreError, UnreachableError, suggest
     from hpckit.model.params import Param
     from hpckit.model.profile import Profile
     from hpckit.model.resources import Resources
+    from hpckit.model.units import parse_size
     from hpckit.model.workflow import Step, Workflow, load
     from hpckit.node.context import Context
     from hpckit.store.arrays import write_store
@@ -76,23 +78,25 @@ __all__ = [
     "write_store",
 ]  # fmt: skip
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
-__all__ += ["atomic_write", "unpack", "usable_cpus"]
+__all__ += ["Block", "atomic_write", "parse_size", "rim", "suggest", "unpack", "usable_cpus", "worker_memory"]
 
 _HOMES = {
     "domain.domain": "Domain",
-    "domain.grid": "Grid",
+    "domain.grid": "Block Grid rim",
     "domain.output": "Output Series",
     "domain.solver": "Fields Solver Stencil Subdomain",
+    "domain.team": "worker_memory",
     "engine.prepare": "Plan plan",
     "engine.run": "Run open_run runs",
     "engine.submit": "submit",
     "interactive.cluster": "Cluster",
     "interactive.elastic": "ElasticCluster",
     "interactive.views": "Store topology",
-    "model.errors": "GpuError HpckitError InputError StoreError UnreachableError",
+    "model.errors": "GpuError HpckitError InputError StoreError UnreachableError suggest",
     "model.params": "Param",
     "model.profile": "Profile",
     "model.resources": "Resources",
+    "model.units": "parse_size",
     "model.workflow": "Step Workflow load",
     "node.context": "Context",
     "store.arrays": "write_store",

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import hpckit
-from hpckit.model.errors import missing_extra, suggest
+from hpckit.apps import missing_package
 
 DEVICES = ("auto", "cuda", "cpu")
 DEV = Path("/dev")
@@ -25,7 +25,7 @@ class Choice:
 def choose_device(wanted: str, ctx: hpckit.Context) -> Choice:
     """Each worker opens its own GPU now, so that a bad one is found before the long work."""
     if wanted not in DEVICES:
-        raise hpckit.InputError(f"device is {wanted!r}", suggest(str(wanted), DEVICES))
+        raise hpckit.InputError(f"device is {wanted!r}", hpckit.suggest(str(wanted), DEVICES))
     answers = list(ctx.client.run(_try_here, wanted).values()) if ctx.client else [_try_here(wanted, ctx)]
     choices = []
     for answer in answers:
@@ -84,7 +84,7 @@ def _choose_here(wanted: str, ctx: hpckit.Context) -> Choice:
     if not granted and wanted == "auto":
         return Choice(False, f"the GPU cannot be used ({said}), so the kernels run on the CPU")
     if (DEV / "nvidiactl").exists() and not find_spec("numba_cuda"):
-        raise missing_extra("numba-cuda", "cuda")
+        raise missing_package("numba-cuda", "cuda")
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     remedy = "If `nvidia-smi` fails there too, tell the site. `device: cpu` runs without the GPU."
     raise hpckit.GpuError(f"GPU {ctx.gpu or 0} cannot be opened: {said}", remedy, node)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numba import config, cuda
 
+import hpckit
 from hpckit.apps import cells
-from hpckit.model.errors import InputError
-from hpckit.model.units import human_size
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 _TRANSLATED: dict[Any, Any] = {}
@@ -48,8 +47,8 @@ def free_memory() -> float:
 
 def check_memory(what: str, needed: int) -> None:
     if needed > (free := free_memory()):
-        cause = f"{what} needs {human_size(needed)} on each GPU, and this one has {human_size(free)} free"
-        raise InputError(cause, "Ask for more GPUs, or use a coarser grid.")
+        cause = f"{what} needs {needed / 2**30:.2f} GiB on each GPU, and this one has {free / 2**30:.2f} GiB free"
+        raise hpckit.InputError(cause, "Ask for more GPUs, or use a coarser grid.")
 
 
 def _raise_flag(flag: Any) -> None:

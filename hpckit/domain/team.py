@@ -83,6 +83,11 @@ def find_workers(ctx: Context) -> list[Worker]:
     ]
 
 
+def worker_memory(ctx: Context) -> int:
+    """The bytes that every worker of `ctx.client` may still take; with no client, that this process may."""
+    return min(worker.memory for worker in find_workers(ctx))
+
+
 class Team(Generic[M]):
     """`makers` gives each worker's address, and the function that makes its member there."""
 

@@ -25,9 +25,6 @@ from hpckit.apps.render.folder import Folder, Spans, publish
 from hpckit.apps.render.style import Style
 from hpckit.apps.render.transfer import Summary, choose_ranges, summarise
 from hpckit.apps.render.volume import Volume, open_backdrop, open_volume
-from hpckit.domain.team import find_workers
-from hpckit.model.units import MIB, parse_size, plural
-from hpckit.model.where import Where
 
 if TYPE_CHECKING:
     from collections.abc import Generator
@@ -43,6 +40,7 @@ _SAMPLE = 2**19
 #: Frames of an orbit around an array that has only one snapshot.
 _TURNTABLE = 48
 _MOST_FRAMES = 100_000
+_LEAST_MEMORY = 16 * 2**20
 
 
 def render_movie(
@@ -133,18 +131,31 @@ def _shoot(ctx: hpckit.Context, scene: Scene, folder: Folder, spans: Spans, out:
         encode_frames(finished(drawn), out, fps)
     pieces = math.prod(map(len, bricks.split(scene.volume.shape, scene.room, scene.volume.chunks)))
     kept = scene.frames - len(missing)
-    told = [plural(scene.frames, "frame"), f"{kept:,} kept from before" * bool(kept)]
-    told += [f"rendered on {plural(len(drawers), 'worker')}{f' in {pieces} bricks' * (pieces > 1)}"] * bool(missing)
+    told = [_plural(scene.frames, "frame"), f"{kept:,} kept from before" * bool(kept)]
+    told += [f"rendered on {_plural(len(drawers), 'worker')}{f' in {pieces} bricks' * (pieces > 1)}"] * bool(missing)
     print(", ".join(filter(None, told)))
     places = {"movie": os.path.abspath(out), "folder": str(folder.path), "device": "cuda" if scene.cuda else "cpu"}
     return {"frames": scene.frames, "rendered": len(missing), "workers": len(drawers), "bricks": pieces, **places}
 
 
+def _plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _budget(ctx: hpckit.Context, memory: int | str | None) -> int:
+    """The bytes that each process may take for the volume."""
+    free = hpckit.worker_memory(ctx)  # asked in any case, since it refuses a step that runs as ranks
+    if memory is None:
+        return max(free // 2, _LEAST_MEMORY)
+    try:
+        return hpckit.parse_size(memory)
+    except ValueError as error:
+        raise hpckit.InputError(f"got {memory!r}", f"Give {error}.", "memory") from None
+
+
 def _share_out(ctx: hpckit.Context, volume: Volume, memory: int | str | None, cuda: bool) -> tuple[int, int]:
     """How many frames a process draws at once, and how many cells each of them may hold."""
-    free = min(worker.memory for worker in find_workers(ctx))
-    budget = max(free // 2, 16 * MIB) if memory is None else Where("memory").parse(parse_size, memory)
-    cells = budget // BYTES_PER_CELL
+    cells = _budget(ctx, memory) // BYTES_PER_CELL
     if ctx.client:
         together = max(ctx.client.nthreads().values())
     else:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import hpckit
+from hpckit.apps import need
 from hpckit.apps.render.bricks import Floats
 from hpckit.apps.render.camera import Doubles
 from hpckit.apps.render.ray import ENTRIES
-from hpckit.model.errors import require, suggest
 
 #: For values around zero, on a dark ground: cold below, warm above, and brighter further out.
 _SIGNED_COLOURS = {
@@ -84,12 +84,14 @@ def colour_map(given: Any, signed: bool) -> Doubles:
     places = np.linspace(0, 1, ENTRIES)
     if (name := ("signed" if signed else "viridis") if given == "auto" else given) == "signed":
         return _blend(places, list(_SIGNED_COLOURS), list(_SIGNED_COLOURS.values()))
-    matplotlib = require("matplotlib", "apps")
+    need("matplotlib")
+    import matplotlib.colors
+
     if isinstance(name, str) and name in matplotlib.colormaps:
         return np.asarray(matplotlib.colormaps[name](places)[:, :3])
     if isinstance(name, list | tuple) and len(name) > 1 and all(map(matplotlib.colors.is_color_like, name)):
         return _blend(places, np.linspace(0, 1, len(name)), [matplotlib.colors.to_rgb(colour) for colour in name])
-    remedy = suggest(name, ["auto", "signed", *matplotlib.colormaps]) if isinstance(name, str) else ""
+    remedy = hpckit.suggest(name, ["auto", "signed", *matplotlib.colormaps]) if isinstance(name, str) else ""
     raise hpckit.InputError(f"colors is {given!r}", remedy or "Give two or more colours, such as [navy, '#ffcc00'].")
 
 

@@ -14,9 +14,6 @@ import numpy as np
 import hpckit
 from hpckit.apps.arrays import dimension_names, points_up
 from hpckit.apps.render.bricks import Floats, Region
-from hpckit.model.errors import suggest
-from hpckit.model.params import is_url
-from hpckit.model.secrets import redact
 
 #: Where coordinates do not give its proportions, no edge of a volume is drawn shorter than this part of the longest.
 _THINNEST = 0.25
@@ -82,7 +79,8 @@ def open_volume(store: str, variable: str | None) -> Volume:
             raise hpckit.InputError("it is not clear which array to render", remedy, store)
         variable = "pressure" if "pressure" in widest else widest[0]
     if variable not in usable:
-        raise hpckit.InputError(f"there is no 3-D or 4-D array '{variable}'", suggest(str(variable), usable), store)
+        remedy = hpckit.suggest(str(variable), usable)
+        raise hpckit.InputError(f"there is no 3-D or 4-D array '{variable}'", remedy, store)
     return _describe(os.path.abspath(store), variable, arrays)
 
 
@@ -93,7 +91,8 @@ def open_backdrop(volume: Volume, name: str | None) -> Volume | None:
     if name in suitable:
         return _describe(volume.store, str(name), arrays)
     if name and name != "velocity":
-        raise hpckit.InputError(f"there is no backdrop '{name}' of shape {volume.stored}", suggest(name, suitable))
+        remedy = hpckit.suggest(name, suitable)
+        raise hpckit.InputError(f"there is no backdrop '{name}' of shape {volume.stored}", remedy)
     return None
 
 
@@ -103,9 +102,9 @@ def _stamp(folder: Path) -> tuple[int, ...]:
 
 
 def _open(store: str) -> Any:
-    if is_url(os.fspath(store)):
+    if "://" in os.fspath(store):  # the error leaves the URL out, since it may hold a credential
         remedy = "Copy it here with `hpckit stage`: each snapshot is read more than once."
-        raise hpckit.InputError("a store is rendered from a filesystem, not from a URL", remedy, redact(store))
+        raise hpckit.InputError("a store is rendered from a filesystem, not from a URL", remedy)
     if os.path.exists(store) and not any(Path(store, name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
         raise hpckit.InputError("this is not a Zarr store", "Make one from it with `hpckit stage`.", store)
     return hpckit.open_store(store)

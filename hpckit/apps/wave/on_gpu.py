@@ -11,9 +11,8 @@ from numba import cuda
 import hpckit
 from hpckit.apps import gpu
 from hpckit.apps.cells import load
-from hpckit.apps.wave.patch import Floats, Patch
+from hpckit.apps.wave.patch import Floats, Patch, Region, has_cells
 from hpckit.apps.wave.stencil import REACH, column_at, moved_on, next_pressure
-from hpckit.domain.grid import Face, Region, is_filled, rim
 
 #: A block of threads along x and y. It shares its rows through the level 1 cache. The simulator's threads are slow.
 _TILE = (8, 4) if gpu.SIMULATED else (32, 16)
@@ -45,7 +44,7 @@ class GpuStepper:
         self._levels = [cuda.to_device(self._host) for _ in range(2)]
         self._medium = [cuda.to_device(array) for array in (patch.courant, *patch.damping)]
         self._sources, self._receivers = (_to_device(points) for points in (patch.sources, patch.receivers))
-        self._core, self._edges = subdomain.core(), rim(subdomain.core(0), subdomain.core())
+        self._core, self._edges = subdomain.core(), hpckit.rim(subdomain.core(0), subdomain.core())
         self._faces = {face: self._face(face) for face in subdomain.block.neighbours}
 
     def advance(self, first: int, forces: Floats) -> Floats:
@@ -85,7 +84,7 @@ class GpuStepper:
         self._medium.clear()
 
     def _update(self, now: Any, new: Any, box: Region) -> None:
-        if is_filled(box):
+        if has_cells(box):
             planes, rows, columns = (part.stop - part.start for part in box)
             tile = (_LINE, 1) if rows == 1 else _TILE
             grid = gpu.blocks(columns, tile[0]), gpu.blocks(rows, tile[1]), gpu.blocks(planes, _WALK)
@@ -96,7 +95,7 @@ class GpuStepper:
         strides = self._patch.layout.plane, self._patch.layout.pitch
         _launch(_COPY, face.outgoing.size, level, face.device, start, face.shape, strides, packing)
 
-    def _face(self, face: Face) -> _Face:
+    def _face(self, face: tuple[int, int]) -> _Face:
         layout, (axis, side) = self._patch.layout, face
         stride, length = (layout.plane, layout.pitch)[axis], layout.shape[axis]
         leaving, filled = (0, -REACH) if side < 0 else (length - REACH, length)

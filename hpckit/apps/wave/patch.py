@@ -12,10 +12,16 @@ from hpckit.apps.wave.stencil import REACH
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
+#: A box of cells.
+Region = tuple[slice, ...]
 
 #: Cells to a cache line. Each row starts on one, after one of zeros that is its halo and the last row's.
 LINE = 16
 _PAGE = 1024
+
+
+def has_cells(box: Region) -> bool:
+    return all(part.start < part.stop for part in box)
 
 
 @dataclass(frozen=True)

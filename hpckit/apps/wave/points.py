@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpckit
-from hpckit.apps.wave.patch import Floats, Indices
-from hpckit.domain.grid import Region
+from hpckit.apps.wave.patch import Floats, Indices, Region
 
 Doubles = NDArray[np.float64]
 

@@ -14,7 +14,6 @@ from hpckit.apps.wave.patch import Floats, Layout, Patch, Stepper
 from hpckit.apps.wave.points import Doubles, Footprint
 from hpckit.apps.wave.scheme import Scheme
 from hpckit.apps.wave.stencil import REACH
-from hpckit.domain.grid import Block
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Shot:
     receivers: Footprint
     cuda: bool = False
 
-    def seismograms(self, blocks: Sequence[Block], parts: Sequence[Floats]) -> Doubles:
+    def seismograms(self, blocks: Sequence[hpckit.Block], parts: Sequence[Floats]) -> Doubles:
         """Cells are put together before they are weighed, so that no sum depends on the split."""
         cells = np.empty((len(parts[0]), len(self.receivers.cells)), np.float32)
         for block, part in zip(blocks, parts, strict=True):

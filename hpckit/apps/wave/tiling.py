@@ -14,9 +14,9 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from hpckit.apps.wave.patch import Indices
+import hpckit
+from hpckit.apps.wave.patch import Indices, Region, has_cells
 from hpckit.apps.wave.stencil import REACH
-from hpckit.domain.grid import Region, is_filled, rim
 
 #: Time steps to a tile.
 DEPTH = 8
@@ -48,16 +48,16 @@ def schedule(cores: Sequence[Region], threads: int) -> list[Round]:
     """A round for each step. `cores[n]` holds the cells that n steps can reach without an exchange."""
     whole, width = cores[0][:2], cores[0][2].stop
     inner = [core[:2] for core in cores[1:]]
-    edges = rim(whole, inner[0])
+    edges = hpckit.rim(whole, inner[0])
     rounds = [Round(_inside(inner, width, threads), _shared(0, edges, width, threads))]
     for step in range(1, len(inner)):
-        between = rim(inner[0], inner[step])
+        between = hpckit.rim(inner[0], inner[step])
         rounds.append(Round(_shared(step, between, width, threads), _shared(step, edges, width, threads)))
     return rounds
 
 
 def _inside(regions: Sequence[Region], width: int, threads: int) -> tuple[Phase, ...]:
-    if not is_filled(regions[0]):
+    if not has_cells(regions[0]):
         return ()
     planes, lag = regions[0][0], REACH * len(regions)
     count = planes.stop - planes.start
@@ -90,7 +90,7 @@ def _shared(step: int, boxes: Sequence[Region], width: int, threads: int) -> tup
 
 def _tiles(steps: Iterable[tuple[int, Region]], width: int) -> Iterator[tuple[int, ...]]:
     """Each step's region is moved on by its lag and cut on one grid, so that its tiles lie that far behind."""
-    boxes = [(step, REACH * step, region[0], region[1]) for step, region in steps if is_filled(region)]
+    boxes = [(step, REACH * step, region[0], region[1]) for step, region in steps if has_cells(region)]
     if not boxes:
         return
     z0, y0 = np.min([(lag + z.start, lag + y.start) for _, lag, z, y in boxes], axis=0).tolist()
