@@ -141,3 +141,27 @@ def test_plan_says_that_amd_gpus_need_the_cpu(monkeypatch, tmp_path, node, choic
     monkeypatch.setattr(LocalBackend, "site", lambda _: make_site(gpu=([(4, 64, 512, *node)], {"default": True})))
     text = str(hpckit.plan(REPOSITORY / "workflows/wave.yaml", {"device": choice}, local=True))
     assert re.findall(r"note: (\w+) gets AMD GPUs.*`device: cpu`", text) == ["simulate", "render"] * warned
+
+
+@pytest.mark.parametrize(
+    ("call", "warned"),
+    [("own:fast", True), ("own:portable", False), ("own:wave", True), ("own:circular", False), ("own:absent", False),
+     ("own:{{ function }}", True)],
+)  # fmt: skip
+def test_any_function_can_declare_that_it_needs_nvidia_and_is_not_imported(monkeypatch, tmp_path, call, warned):
+    monkeypatch.chdir(tmp_path)
+    site = make_site(gpu=([(4, 64, 512, "gpu:mi250x:8")], {"default": True}))
+    monkeypatch.setattr(LocalBackend, "site", lambda _: site)
+    (tmp_path / "own.py").write_text(
+        "from hpckit.apps.wave import simulate as wave\n"
+        "from own import circular\n"
+        "from not_installed import absent\n"
+        "HPCKIT_NVIDIA_ONLY = ['fast']\n"
+        "def fast(): pass\n"
+        "def portable(): pass\n"
+        "raise SystemExit('it was imported')\n"
+    )
+    (tmp_path / "flow.yaml").write_text(
+        f"params: {{function: fast}}\nsteps: {{a: {{call: '{call}', resources: {{gpus: 1}}}}}}"
+    )
+    assert ("a gets AMD GPUs" in str(hpckit.plan("flow.yaml", local=True))) == warned

@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
+#: `hpckit plan` reads this, and warns of AMD GPUs.
+HPCKIT_NVIDIA_ONLY = ["render_movie"]
+
 #: While a brick is read: its stored chunks, their values unpacked, and a copy in the order of the picture.
 BYTES_PER_CELL = 24
 #: A snapshot's range is judged from about this many of its cells.

@@ -17,6 +17,9 @@ from hpckit.apps.wave.scheme import MIN_GRID, Scheme, cube, peak_frequency, time
 from hpckit.apps.wave.solver import Shot, WaveSolver
 from hpckit.apps.wave.velocity import open_model
 
+#: `hpckit plan` reads this, and warns of AMD GPUs.
+HPCKIT_NVIDIA_ONLY = ["simulate"]
+
 #: Two time levels and the medium, two snapshots on their way to disk, and three arrays while a checkpoint is read.
 BYTES_PER_CELL = 32
 #: The driver holds the wavelets and the seismograms.
