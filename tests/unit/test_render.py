@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import av
 import numpy as np
@@ -127,6 +128,14 @@ def test_frames_spread_over_workers_and_only_missing_ones_are_drawn_again(render
     assert render(store, count=24, fps=5)["rendered"] == 0
     assert render(store, count=2)["rendered"] == len(list(tmp_path.glob("out.frames/*.png"))) == 2
     assert render(-WAVE, count=2)["rendered"] == 2
+
+
+def test_a_copy_of_the_frames_is_kept_by_a_later_release_too(render, tmp_path, monkeypatch):
+    store = stored(tmp_path, WAVE)
+    shutil.copytree(render(store)["folder"], tmp_path / "copy")
+    (tmp_path / "copy/00002.png").unlink()
+    monkeypatch.setattr(hpckit, "__version__", "99.0")
+    assert render(store, frames=str(tmp_path / "copy"))["rendered"] == 1
 
 
 def test_someone_elses_pictures_are_not_overwritten(render, tmp_path):

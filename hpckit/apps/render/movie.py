@@ -44,6 +44,8 @@ _SAMPLE = 2**19
 _TURNTABLE = 48
 _MOST_FRAMES = 100_000
 _LEAST_MEMORY = 16 * 2**20
+#: The last release that changed how a frame looks. Frames of earlier ones are drawn again.
+_LOOK = "0.1.0"
 
 
 def render_movie(
@@ -99,7 +101,7 @@ def render_movie(
     together, room = _share_out(ctx, volume, memory, choice.cuda)
     print(choice.why)
 
-    settings = (hpckit.__version__, volume, walls, style, count)
+    settings = (_LOOK, volume, walls, style, count)
     folder = Folder(
         Path(frames or Path(out).with_suffix(".frames")).absolute(), hashlib.sha256(repr(settings).encode()).hexdigest()
     )
