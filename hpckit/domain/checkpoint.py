@@ -51,7 +51,7 @@ def was_begun(output: StoreWriter) -> bool:
     return output.draft.exists() or bool(_set_aside(output.path))
 
 
-def latest(folder: Path, output: StoreWriter, identity: str) -> Checkpoint | None:
+def latest(folder: Path, output: StoreWriter, identities: Sequence[str]) -> Checkpoint | None:
     """The newest checkpoint, if it is of this run and the snapshots that it counts on are still there."""
     if not (paths := [path for path in _saved(folder, output.path) if path.suffix == ".zarr"]):
         return None
@@ -67,7 +67,7 @@ def latest(folder: Path, output: StoreWriter, identity: str) -> Checkpoint | Non
     aside = _aside(output, checkpoint)
     shards = next(place for place in (aside.path, aside.draft, output.draft, folder) if place.exists())
     whole = all((shards / r.key).is_file() and (shards / r.key).stat().st_size == r.size for r in checkpoint.records)
-    return checkpoint if whole and checkpoint.identity == identity else None
+    return checkpoint if whole and checkpoint.identity in identities else None
 
 
 def is_set_aside(output: StoreWriter, checkpoint: Checkpoint) -> bool:

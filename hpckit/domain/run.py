@@ -39,9 +39,7 @@ class Run:
         blocked = self._snapshot_specs("", len(self.stops), self.together, cut.block)
         blocked += [block_spec(name, form, grid, cut.block) for name, form in constants.items()]
         self.writer = output_writer(output, grid, steps, blocked)
-        settings = (self.writer.path, grid, steps, self.stops, output.dt, output.attrs, self.shown)
-        added = b"".join(data.tobytes() for _, data in output.arrays.values())
-        self.identity = hashlib.sha256(repr(settings).encode() + added).hexdigest()
+        self.identity = self._identity(_movable(self.writer.path, ctx.directory))
         self.step = 0
         #: The number of the last checkpoint, or 0.
         self.saved = 0
@@ -65,6 +63,13 @@ class Run:
                     self.ctx.pause()
         return self._publish()
 
+    def _identity(self, path: Path) -> str:
+        """Stands for the run's settings. `path` tells apart outputs of one name that share a folder of checkpoints."""
+        output = self.output
+        settings = (path, self.grid, self.steps, self.stops, output.dt, output.attrs, self.shown)
+        added = b"".join(data.tobytes() for _, data in output.arrays.values())
+        return hashlib.sha256(repr(settings).encode() + added).hexdigest()
+
     def _advance(self, last: int) -> None:
         parts = self.team.each(Resident.run, self.step, last)
         if series := self.output.series:
@@ -80,7 +85,9 @@ class Run:
         self.team.each(Resident.record, self.writer, list(self.shown), self.stops)
         # Asking for the folder of checkpoints makes it, which a first call by hand has no need of.
         if saving.was_begun(self.writer):
-            if found := saving.latest(self.ctx.checkpoint_dir, self.writer, self.identity):
+            # hpckit 0.1.0 always put the absolute path into the identity.
+            identities = (self.identity, self._identity(self.writer.path))
+            if found := saving.latest(self.ctx.checkpoint_dir, self.writer, identities):
                 self._resume(found)
                 return
             saving.tidy(self.ctx.checkpoint_dir, self.writer.path)
@@ -142,6 +149,12 @@ class Run:
 
     def _snapshot_specs(self, prefix: str, count: int, together: int, block: tuple[int, ...]) -> list[ArraySpec]:
         return [block_spec(prefix + name, form, self.grid, block, count, together) for name, form in self.shown.items()]
+
+
+def _movable(path: Path, directory: Path) -> Path:
+    """`path` from the task's `directory` if it lies there, so that a copy of the directory can go on."""
+    real, base = path.resolve(), directory.resolve()
+    return real.relative_to(base) if real.is_relative_to(base) else path
 
 
 def _next_stretch(steps: int, seconds: float) -> int:

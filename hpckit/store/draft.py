@@ -67,7 +67,10 @@ class Draft:
         ):
             cause = "this is where the store would be written first, and hpckit did not make it"
             raise InputError(cause, "Move it away, or choose another destination.", str(self.folder))
-        host, pid, since = self._header().get("owner") or (None, 0, 0)
+        header = self._header()
+        if "inode" in header and header["inode"] != self.folder.stat().st_ino:
+            return  # this is a copy, and the owner writes the original
+        host, pid, since = header.get("owner") or (None, 0, 0)
         if host == os.uname().nodename and pid != os.getpid() and _is_running(pid, since):
             raise InputError(f"process {pid} is writing this store", "Wait for it, or end it.", str(self.folder))
 
@@ -112,7 +115,7 @@ class Draft:
             raise StoreError(cause, "Run one writer at a time.", str(self.folder))
 
     def _write_header(self, owner: list[Any] | None) -> None:
-        header = {"format": FORMAT, "identity": self.identity, "owner": owner}
+        header = {"format": FORMAT, "identity": self.identity, "owner": owner, "inode": self.folder.stat().st_ino}
         durable.write_file(self.work, _HEADER, [json.dumps(header).encode()])
 
     def _header(self) -> dict[str, Any]:

@@ -88,6 +88,21 @@ def test_a_writer_that_was_taken_over_stops_and_spoils_nothing():
     np.testing.assert_array_equal(values(hpckit.stage(other, "a.zarr", **SHARDS)), ARRAY + 1)
 
 
+def test_a_copy_of_an_unfinished_store_goes_on_while_the_first_writer_lives():
+    saved(ARRAY)
+    with subprocess.Popen([sys.executable, "-c", FROZEN]) as writer:
+        os.waitpid(writer.pid, os.WUNTRACED)
+        try:
+            shutil.copytree("a.zarr.partial", "retry/a.zarr.partial", copy_function=shutil.copyfile)
+            before = shard_files("retry/a.zarr.partial")
+            store = hpckit.stage("a.npy", "retry/a.zarr", **SHARDS)
+        finally:
+            writer.send_signal(signal.SIGKILL)
+    assert len(before) >= 10 and before.items() <= shard_files(store).items()
+    assert not list(store.rglob("*.tmp"))
+    np.testing.assert_array_equal(values(store), ARRAY)
+
+
 def test_a_full_disk_is_put_in_words_and_loses_nothing(monkeypatch):
     syncs, real = itertools.count(), os.fsync
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -62,7 +63,7 @@ class Counted(hpckit.Solver):
 
 def attempt(client, folder, kind=hpckit.Context, steps=41, **options):
     out = hpckit.Output(folder / "out.zarr", 3, 0.25, {"time": "s"}, series=hpckit.Series("hot"))
-    with hpckit.Domain(GRID, Counted, kind(client=client, _checkpoints=folder / "saved")) as domain:
+    with hpckit.Domain(GRID, Counted, kind(client=client, _directory=folder, _checkpoints=folder / "saved")) as domain:
         domain.run(steps, out, **options)
 
 
@@ -117,6 +118,33 @@ def test_a_kill_while_snapshots_move_into_new_shards_loses_nothing(
     attempt(on(last), tmp_path)
     assert "going on from step 8" in capsys.readouterr().out
     check(tmp_path)
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_a_copy_of_the_task_s_folder_goes_on(on, tmp_path, small_shards, capsys, count):
+    with pytest.raises(Paused):
+        attempt(None, tmp_path / "first", Hurried)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    attempt(on(count), tmp_path / "second")
+    assert "going on from step 8" in capsys.readouterr().out
+    check(tmp_path / "second")
+
+
+def test_a_checkpoint_that_names_its_output_by_the_absolute_path_goes_on(tmp_path, small_shards, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(Paused):  # noqa: PT012
+        patch.setattr(run, "_movable", lambda path, directory: path)
+        attempt(None, tmp_path, Hurried)
+    attempt(None, tmp_path)
+    assert "going on from step 8" in capsys.readouterr().out
+    check(tmp_path)
+
+
+def test_an_output_does_not_take_the_checkpoint_of_another_with_its_name(tmp_path, capsys):
+    ctx = Hurried(_directory=tmp_path, _checkpoints=tmp_path / "saved")
+    for folder in ("a", "b", "a"):
+        with hpckit.Domain(GRID, hpckit.Stencil(start, diffuse), ctx) as domain, pytest.raises(Paused):
+            domain.run(41, tmp_path / folder / "out.zarr")
+    assert capsys.readouterr().out == "saved at step 8\n" * 3
 
 
 def test_a_crash_goes_back_to_the_last_regular_checkpoint(tmp_path, small_shards, monkeypatch, capsys):
