@@ -13,28 +13,33 @@ from hpckit.model import VERSION
 if TYPE_CHECKING:
     from hpckit.api.run import Run, open_run, runs
     from hpckit.api.submit import Plan, plan, submit
-    from hpckit.cluster.domain.domain import Domain
-    from hpckit.cluster.domain.grid import Grid
-    from hpckit.cluster.domain.output import Output, Series
-    from hpckit.cluster.domain.solver import Fields, Solver, Stencil, Subdomain
+    from hpckit.domain.domain import Domain
+    from hpckit.domain.grid import Block, Grid, rim
+    from hpckit.domain.output import Output, Series
+    from hpckit.domain.solver import Fields, Solver, Stencil, Subdomain
+    from hpckit.domain.team import worker_memory
     from hpckit.interactive.cluster import Cluster
     from hpckit.interactive.elastic import ElasticCluster
     from hpckit.interactive.views import Store, topology
-    from hpckit.model.errors import GpuError, HpckitError, InputError, StoreError, UnreachableError
+    from hpckit.model.errors import GpuError, HpckitError, InputError, StoreError, UnreachableError, suggest
     from hpckit.model.params import Param
     from hpckit.model.profile import Profile
     from hpckit.model.resources import Resources
+    from hpckit.model.units import parse_size
     from hpckit.model.workflow import Step, Workflow, load
     from hpckit.node.context import Context
     from hpckit.store.arrays import write_store
     from hpckit.store.export import export
     from hpckit.store.layout import ArraySpec
     from hpckit.store.manifest import FileRecord
+    from hpckit.store.packing import unpack
     from hpckit.store.regions import RegionWriter
     from hpckit.store.repair import repair
     from hpckit.store.staging import plan_stage, stage
     from hpckit.store.verify import open_store, verify
     from hpckit.store.writer import StoreWriter
+    from hpckit.system.cpus import usable_cpus
+    from hpckit.system.durable import atomic_write
 
 __version__ = VERSION
 __all__ = [
@@ -72,32 +77,38 @@ __all__ = [
     "write_store",
 ]  # fmt: skip
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
+__all__ += ["Block", "atomic_write", "parse_size", "rim", "suggest", "unpack", "usable_cpus", "worker_memory"]
 
 _HOMES = {
-    "cluster.domain.domain": "Domain",
-    "cluster.domain.grid": "Grid",
-    "cluster.domain.output": "Output Series",
-    "cluster.domain.solver": "Fields Solver Stencil Subdomain",
     "api.run": "Run open_run runs",
     "api.submit": "Plan plan submit",
+    "domain.domain": "Domain",
+    "domain.grid": "Block Grid rim",
+    "domain.output": "Output Series",
+    "domain.solver": "Fields Solver Stencil Subdomain",
+    "domain.team": "worker_memory",
     "interactive.cluster": "Cluster",
     "interactive.elastic": "ElasticCluster",
     "interactive.views": "Store topology",
-    "model.errors": "GpuError HpckitError InputError StoreError UnreachableError",
+    "model.errors": "GpuError HpckitError InputError StoreError UnreachableError suggest",
     "model.params": "Param",
     "model.profile": "Profile",
     "model.resources": "Resources",
+    "model.units": "parse_size",
     "model.workflow": "Step Workflow load",
     "node.context": "Context",
     "store.arrays": "write_store",
     "store.export": "export",
     "store.layout": "ArraySpec",
     "store.manifest": "FileRecord",
+    "store.packing": "unpack",
     "store.regions": "RegionWriter",
     "store.repair": "repair",
     "store.staging": "plan_stage stage",
     "store.verify": "open_store verify",
     "store.writer": "StoreWriter",
+    "system.cpus": "usable_cpus",
+    "system.durable": "atomic_write",
 }
 
 

@@ -23,6 +23,7 @@ from hpckit.model.profile import Profile
 from hpckit.model.site import Gres, Hardware, Node, Partition, Site
 from hpckit.records import files
 from hpckit.records.queue import NEVER_SATISFIED, Job, JobState
+from hpckit.system.cpus import usable_cpus
 from hpckit.system.durable import is_disk_full
 
 #: Seconds between asking a job to stop and killing it.
@@ -43,10 +44,6 @@ class _Local:
     child: subprocess.Popen[bytes] | None = None
     gpus: tuple[str, ...] = ()
     stopped: float | None = None
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def local_gpus() -> list[str]:

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import av
 import numpy as np
@@ -120,13 +121,21 @@ def test_frames_spread_over_workers_and_only_missing_ones_are_drawn_again(render
     with pytest.raises(Paused):
         render(store, count=24, ctx=Hurried())
     kept = {file: file.stat().st_mtime_ns for file in tmp_path.glob("out.frames/*.png")}
-    assert 0 < len(kept) < 24 and not list(tmp_path.glob("out.mp4*"))
+    assert 0 < len(kept) < 24 and not list(tmp_path.glob("*out.mp4*"))
     resumed = render(store, count=24, ctx=hpckit.Context(client=on(8)))
     assert resumed["rendered"] == 24 - len(kept) and kept == {file: file.stat().st_mtime_ns for file in kept}
     np.testing.assert_array_equal(pictures(resumed), pictures(render(store, count=24, frames=str(tmp_path / "anew"))))
     assert render(store, count=24, fps=5)["rendered"] == 0
     assert render(store, count=2)["rendered"] == len(list(tmp_path.glob("out.frames/*.png"))) == 2
     assert render(-WAVE, count=2)["rendered"] == 2
+
+
+def test_a_copy_of_the_frames_is_kept_by_a_later_release_too(render, tmp_path, monkeypatch):
+    store = stored(tmp_path, WAVE)
+    shutil.copytree(render(store)["folder"], tmp_path / "copy")
+    (tmp_path / "copy/00002.png").unlink()
+    monkeypatch.setattr(hpckit, "__version__", "99.0")
+    assert render(store, frames=str(tmp_path / "copy"))["rendered"] == 1
 
 
 def test_someone_elses_pictures_are_not_overwritten(render, tmp_path):
@@ -172,6 +181,13 @@ def test_coordinates_give_the_proportions_the_direction_and_the_captions(tmp_pat
     volume = open_volume(stored(tmp_path, data), None)
     assert (volume.spacing, volume.title, volume.captions) == ((2, 1, 1), "t (K)", ("t = 0.500 s", "t = 0.525 s"))
     np.testing.assert_array_equal(volume.read(0, np.s_[0:2, 0:1, 0:2]), [[[16, np.nan]], [[8, 9]]])
+
+
+def test_unsigned_bytes_in_a_signed_type_are_shown_as_unsigned(tmp_path):
+    counts = np.array([[[1, 127], [128, 255]]] * 2, "u1").view("i1")
+    zarr.create_array(tmp_path / "in.zarr", data=counts, attributes={"_Unsigned": "true", "_FillValue": -1})
+    volume = open_volume(str(tmp_path / "in.zarr"), None)
+    np.testing.assert_array_equal(volume.read(0, np.s_[0:1, 0:2, 0:2]), [[[1, 127], [128, np.nan]]])
 
 
 @pytest.mark.parametrize(

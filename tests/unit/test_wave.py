@@ -11,7 +11,7 @@ from hpckit.apps.wave.on_cpu import CpuStepper
 from hpckit.apps.wave.patch import Layout, Patch
 from hpckit.apps.wave.stencil import REACH
 from hpckit.apps.wave.velocity import open_model
-from hpckit.cluster.domain.grid import Block
+from hpckit.domain.grid import Block
 from hpckit.node.context import Paused
 from tests.domains import Hurried
 from tests.harness import REPOSITORY, only
@@ -269,6 +269,13 @@ def test_a_model_is_resampled_by_its_coordinates(tmp_path):
     )
     np.testing.assert_allclose(cube[0, 5], np.linspace(1000, 2000, 11), rtol=1e-6)
     np.testing.assert_array_equal(model.sample([at[0][3:6], *at[1:]]), cube[3:6])
+
+
+def test_a_model_of_unsigned_bytes_in_a_signed_type_keeps_its_velocities(tmp_path):
+    packed = np.array([[0, 100], [200, 250]], "u1").view("i1")
+    attrs = {"_Unsigned": "true", "scale_factor": 10.0, "add_offset": 1500.0}
+    model = open_model(model_from(tmp_path, xr.Dataset({"vp": (("z", "x"), packed, attrs)})))
+    assert (model.slowest, model.fastest) == (1500, 4000)
 
 
 def test_a_section_is_extruded(tmp_path):

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
-from hpckit.cluster.link import LostNeighbour
+from hpckit.domain.link import LostNeighbour
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.node.context import Context
 from hpckit.node.memory import free_memory
@@ -81,6 +81,11 @@ def find_workers(ctx: Context) -> list[Worker]:
         Worker(address, place, min(own, shared // nodes.count(place[-1])))
         for address, (_, place, shared, own) in sorted(found.items(), key=lambda item: (*item[1][:2], item[0]))
     ]
+
+
+def worker_memory(ctx: Context) -> int:
+    """The bytes that every worker of `ctx.client` may still take; with no client, that this process may."""
+    return min(worker.memory for worker in find_workers(ctx))
 
 
 class Team(Generic[M]):
