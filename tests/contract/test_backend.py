@@ -2,28 +2,48 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
 from hpckit.backends import open_backend
 from hpckit.backends.base import Directive, JobRequest, Submission, token_of
 from hpckit.model.profile import Profile
+from tests.engine.simulated import SimulatedBackend
 from tests.harness import until
 
 # Only where that test asks for it, so that running the suite at a real centre submits nothing.
 KINDS = ["local", "slurm", "pyslurm"] if os.environ.get("HPCKIT_TEST_SLURM") and shutil.which("sbatch") else ["local"]
+KINDS.append("simulated")
 BLOCK = "until [ -e {folder}/go ]; do sleep 0.05; done"
+
+
+class Script(subprocess.Popen):
+    """A job of the simulated back end, which here runs its real script."""
+
+    def __init__(self, own):
+        request, index = own.submission.request, str(own.job.index)
+        command = ["bash", "-c", "\n".join(request.body), "script", own.submission.token]
+        env = {**os.environ, **own.submission.env, "SLURM_ARRAY_TASK_ID": index}
+        with request.log.with_name(request.log.name.format(index=index)).open("w") as log:
+            super().__init__(command, env=env, stdout=log, stderr=log)
+
+    def kill(self):
+        super().kill()
+        self.wait()
 
 
 class Bench:
     def __init__(self, kind, folder):
-        self.kind, self.client = ("slurm", kind) if kind == "pyslurm" else (kind, "commands")
+        self.kind = "local" if kind == "local" else "slurm"
+        self.client = kind if kind == "pyslurm" else "commands"
+        self.simulated = SimulatedBackend(Profile(), Script) if kind == "simulated" else None
         self.folder = folder
         self.backend = self.open()
         self.tokens = {}
 
     def open(self):
-        return open_backend(self.kind, Profile(client=self.client), self.folder / "jobs")
+        return self.simulated or open_backend(self.kind, Profile(client=self.client), self.folder / "jobs")
 
     def submit(self, *lines, jobs=1, waits=(), env=None):
         token = os.urandom(5).hex()

@@ -1,0 +1,153 @@
+"""A project, a simulated cluster and the real engine, in one process.
+
+Only a task's own work is stood in for. It writes what it is and what it read, in two steps, so a file says who made it.
+"""
+
+import json
+import mmap
+import shlex
+from pathlib import Path
+
+import hpckit
+from hpckit.api.submit import start
+from hpckit.backends.allocation import Allocation
+from hpckit.engine import observe, prepare
+from hpckit.engine.advance import advance
+from hpckit.engine.state import assess
+from hpckit.records.attempt import Start, Workspace
+from hpckit.records.layout import RunDir
+from hpckit.records.reading import read_records
+from hpckit.runtime import job, slot
+from hpckit.runtime.supervisor import Exit
+from hpckit.runtime.task import Task
+from tests.engine import actors
+from tests.engine.simulated import SimulatedBackend
+
+STEPS = ("first", "second", "gather")
+FOREVER = 10**6
+
+
+class NoSignals:
+    stopped = None
+
+    def await_stop(self, seconds):
+        if seconds >= 0.5:
+            actors.time.sleep(seconds)
+        return False
+
+
+class World:
+    def __init__(self, folder, monkeypatch, packed=False, saves=False, keep=1):
+        self.folder, self.packed, self.saves, self.keep = folder, packed, saves, keep
+        self.versions, self.width = dict.fromkeys(STEPS, 0), 2
+        self.run = RunDir(folder / "runs" / "flow.x")
+        self.profile = hpckit.Profile(run_root=str(folder / "runs"), file_latency=5, poll_interval=1, submit_grace=20)
+        self.clock, self.actors = actors.Clock(), []
+        self.backend = SimulatedBackend(self.profile, self._launch, actors.before_write)
+        #: How many of the next tasks fail, and by attempt what each task has written.
+        self.failures, self.written = 0, {}
+        actors.install(monkeypatch, self.clock)
+        monkeypatch.setattr(prepare, "default_backend", lambda: "slurm")
+        for module in (prepare, observe):
+            monkeypatch.setattr(module, "open_backend", lambda *_: self.backend)
+        monkeypatch.setattr(slot, "run_attempt", self._work)
+
+    def workflow(self):
+        def step(name, reads="", **keys):
+            command = f"work {self.versions[name]} {reads} {{{{ outputs.x }}}}"
+            return hpckit.Step(run=command, outputs={"x": "x"}, retries=2, keep=self.keep, **keys)
+
+        sweep = {"i": list(range(self.width))}
+        steps = {
+            "first": step("first", "{{ i }}", sweep=sweep, pack=False, checkpoint=self.saves),
+            "second": step("second", "{{ steps.first.x }}", each="first", pack=self.packed),
+            "gather": step("gather", "{{ steps.second.x }}"),
+        }
+        return hpckit.Workflow("flow", steps, directory=self.folder)
+
+    def spawn(self, name, main):
+        self.actors.append(actors.Actor(name, main))
+        return self.actors[-1]
+
+    def submit(self, **options):
+        workflow = self.workflow()
+
+        def main():
+            start(hpckit.plan(workflow, label="x", site=self.profile, **options))
+
+        return self.spawn("user", main)
+
+    def command(self, method):
+        """One of a Run's methods, by its name."""
+
+        def main():
+            getattr(hpckit.Run(self.run), method)()
+
+        return self.spawn("user", main)
+
+    def alive(self):
+        """The actors that could go on, those whose jobs were given up included."""
+        self.backend.schedule()
+        return [actor for actor in self.actors if actor.poll() is None]
+
+    def drain(self):
+        """Until the queue is empty and every actor has ended."""
+        for _ in range(300):
+            if not self.alive() and not any(own.job.alive for own in self.backend.all):
+                return
+            for actor in self.alive():
+                actor.run(FOREVER)
+            self.clock.now += 1
+        raise AssertionError("the run's jobs never end")
+
+    def look(self):
+        records = read_records(self.run)
+        return assess(records, observe.observe(records, self.backend), self.clock.now, patient=True)
+
+    def close(self):
+        for actor in self.actors:
+            actor.kill()
+            actor.run(FOREVER)
+
+    def _launch(self, own):
+        role, _, *words = shlex.split(own.submission.request.body[0])[5:]
+        if role == "advance":
+            return self.spawn("helper", lambda: job.advance_from_job(self.run, patience=0))
+        own.submission.request.log.with_name(f"job-{own.job.index}.log").write_text("")
+        return self.spawn("job", lambda: self._job(own.job, words[0], int(words[1])))
+
+    def _job(self, own, step, number):
+        """What `run_job` does, without forking."""
+        task = Task.open(self.run, step, number)
+        if not own.name.endswith(task.batch.token) or not job.holds_receipt(task, Allocation("slurm", own.id, own.index, ())):
+            return 1
+        begun = Start(0, own.index, Workspace("", ""))
+        worker = slot.Slot(task, self.backend, begun, None, mmap.mmap(-1, 1), signals=NoSignals())
+        succeeded = worker.work(task.batch.positions(own.index))
+        if job.leave(task, own.index):
+            job.advance_from_job(self.run, patience=0)
+        return 0 if succeeded else 1
+
+    def _work(self, task, signals, deadline):
+        name, version = f"{task.batch.token}.{task.position}", int(task.step.action.split()[1])
+        reads = [task.lookup(f"steps.{parent}.x") for parent in task.step.parents]
+        paths = [path for own in reads for path in (own if isinstance(own, list) else [own])]
+        try:
+            made = {"by": name, "version": version, "read": [json.loads(Path(p).read_text())["by"] for p in paths]}
+            output = Path(task.lookup("outputs.x"))
+            actors.before_write()
+            output.write_text("torn")
+            if task.step.checkpoint:
+                Path(task.lookup("task.checkpoint"), "saved").write_text(name)
+            actors.before_write()
+            if self.failures:
+                self.failures -= 1
+                return Exit(1)
+            output.write_text(json.dumps(made))
+        except OSError:
+            return Exit(1)
+        self.written[name] = made
+        return Exit(0)
+
+    def advance(self):
+        return self.spawn("user", lambda: advance(self.run, self.backend) and None)
