@@ -1,0 +1,1 @@
+echo "task $1 gives $2"
