@@ -252,34 +252,17 @@ class _Tick:
 def watched_digest(locations: tuple[str, ...], absent: list[str]) -> str:
     """A URL is judged by what its server says of it. What does not exist is added to `absent`."""
     from hpckit.planning.sweep import digest
-    from hpckit.records.stamps import stamp
+    from hpckit.records.stamps import remote_listing, stamp
 
     stamps: list[object] = []
     for location in locations:
         try:
-            stamps.append(_remote_stamp(location) if is_url(location) else stamp(location))
+            stamps.append(remote_listing(location) if is_url(location) else stamp(location))
         except FileNotFoundError:
             absent.append(location)
+        except InputError as error:
+            raise InputError(error.cause, "Watch something else, with --watch.") from None
     return digest(stamps)
-
-
-def _remote_stamp(url: str) -> list[str]:
-    import fsspec
-
-    try:
-        filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
-        is_many = not url.startswith("http") and ("*" in path or filesystem.isdir(path))
-        found = (
-            (filesystem.glob if "*" in path else filesystem.find)(path, detail=True)
-            if is_many
-            else {path: filesystem.info(path)}
-        )
-    except (ValueError, ImportError) as error:
-        raise InputError(f"cannot look at {url}: {error}", "Watch something else, with --watch.") from None
-    if not found:
-        raise FileNotFoundError(url)
-    telling = ("name", "size", "etag", "mtime", "lastmodified", "last-modified", "content-md5", "digest")
-    return sorted(str([info[key] for key in sorted(info) if key.lower() in telling]) for info in found.values())
 
 
 def _run_of(launch: Launch) -> Run:

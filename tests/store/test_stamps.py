@@ -1,0 +1,79 @@
+"""Whether an outside file or a URL has changed."""
+
+import hashlib
+import os
+import socket
+import time
+
+import pytest
+
+from hpckit.operations.schedules.tick import watched_digest
+from hpckit.planning.sweep import digest
+from hpckit.records import stamps
+from hpckit.records.stamps import remote_stamp, remote_stamps, stamp
+
+
+def test_a_folder_without_links_keeps_the_digest_that_schedules_have_stored(tmp_path):
+    (tmp_path / "data/sub").mkdir(parents=True)
+    (tmp_path / "data/sub/a").write_text("one")
+    assert stamp(str(tmp_path / "data")) == hashlib.sha256(b"data/sub/a\x003\x00one").hexdigest()[:16]
+
+
+def test_files_under_a_linked_subfolder_count_and_loops_end(tmp_path):
+    for name in ("data", "far"):
+        (tmp_path / name).mkdir()
+    for link, target in {"data/far": "far", "far/back": "data", "far/self": "far", "data/up": "."}.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    (tmp_path / "far/a").write_text("one")
+    before = stamp(str(tmp_path / "data"))
+    (tmp_path / "far/a").write_text("two")
+    assert stamp(str(tmp_path / "data")) != before
+    assert stamps.files_below(tmp_path / "data") == [tmp_path / "data/far/a"]
+
+
+def test_a_url_s_stamp_follows_the_file_and_not_the_credentials(web, tmp_path):
+    (tmp_path / "a.nc").write_text("one")
+    before = remote_stamp(f"{web.url}/a.nc")
+    assert before and remote_stamp(f"{web.url}/a.nc?token=hunter2".replace("://", "://me:hunter2@")) == before
+    (tmp_path / "a.nc").write_text("longer")
+    assert remote_stamp(f"{web.url}/a.nc") not in (before, None)
+
+
+def test_a_pattern_covers_new_files(web, tmp_path):
+    (tmp_path / "a.nc").write_text("one")
+    before = remote_stamp(f"{web.url}/*.nc")
+    (tmp_path / "b.txt").write_text("")
+    assert before and remote_stamp(f"{web.url}/*.nc") == before
+    (tmp_path / "b.nc").write_text("two")
+    assert remote_stamp(f"{web.url}/*.nc") not in (before, None)
+
+
+def test_an_absent_file_is_told_from_a_server_that_fails(web):
+    with pytest.raises(FileNotFoundError) as raised:
+        remote_stamp(f"{web.url}/absent?token=hunter2")
+    assert "hunter2" not in str(raised.value) and raised.value.__context__ is None
+    with pytest.raises(FileNotFoundError):
+        remote_stamp(f"{web.url}/*.nc")
+    for url in (f"{web.url}/absent", f"{web.url}/*.nc"):
+        web.answers = [503] * 9
+        assert remote_stamp(url) is None
+
+
+def test_a_silent_host_is_given_up_once_for_all_its_urls(web, tmp_path, monkeypatch):
+    (tmp_path / "a.nc").write_text("one")
+    expected = {f"{web.url}/a.nc": remote_stamp(f"{web.url}/a.nc"), f"{web.url}/absent": None}
+    monkeypatch.setattr(stamps, "REMOTE_TIMEOUT", 1.5)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        expected |= {f"http://127.0.0.1:{silent.getsockname()[1]}/{i}": None for i in range(100)}
+        start = time.monotonic()
+        assert remote_stamps(expected) == expected
+        assert time.monotonic() - start < 6
+
+
+def test_a_schedule_s_digest_of_a_url_is_as_it_was_stored(web, tmp_path):
+    (tmp_path / "a.nc").write_text("one")
+    os.utime("a.nc", (0, 0))
+    absent = []
+    listing = [str(["Thu, 01 Jan 1970 00:00:00 GMT", f"{web.url}/a.nc", 3])]
+    assert watched_digest((f"{web.url}/a.nc", f"{web.url}/b.nc"), absent) == digest([listing])
+    assert absent == [f"{web.url}/b.nc"]
