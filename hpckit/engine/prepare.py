@@ -16,6 +16,7 @@ from typing import Any
 from hpckit.backends import default_backend, open_backend
 from hpckit.backends.base import Backend, Estimate, RefusedError
 from hpckit.backends.slurm.script import render
+from hpckit.code import Code, gather_code, module_source
 from hpckit.engine.drafts import Draft, Drafter, try_out, wants_guard
 from hpckit.engine.observe import check_owner, observe
 from hpckit.engine.preview import describe_plan, plan_json, plan_notes
@@ -34,7 +35,6 @@ from hpckit.planning.scope import Scope
 from hpckit.planning.steps import Outside, blame, plan_steps
 from hpckit.planning.sweep import digest, slug
 from hpckit.records import files
-from hpckit.records.code import Code, gather_code, module_source
 from hpckit.records.layout import RunDir, place_run, run_root
 from hpckit.records.ledger import attempts_by_key, read_entries
 from hpckit.records.plan import Head, RunPlan, StepPlan

@@ -134,6 +134,7 @@ def plan_notes(plan: Plan) -> list[str]:
         note = device_note(job.pack.fit, Scope(state.run, state.plan, state.plan.steps[job.step], job.pack.indices[0]))
         if note and note not in notes:
             notes.append(note)
+    notes += [f"{name}: {sentence}" for name, step in state.plan.steps.items() for sentence in step.unseen]
     for name, value in state.plan.params.items():
         if name in plan.paths and value and not is_url(value) and not os.path.exists(value):
             notes.append(f"the param {name} is {value}, which does not exist yet")

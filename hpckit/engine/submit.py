@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from hpckit.code import keep_code
 from hpckit.engine.prepare import Plan, plan
 from hpckit.engine.run import Run, SiteChoice
 from hpckit.model.workflow import Workflow
 from hpckit.records import files
-from hpckit.records.code import keep_code
 
 #: Seconds for which a plan's snapshot of the site still shows which nodes are free.
 FRESH = 10

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hpckit.code import Code, CodeRequest, use_copies
 from hpckit.model.errors import InputError
 from hpckit.model.params import locate
 from hpckit.model.resources import Resources, parse_needs
@@ -22,9 +23,9 @@ from hpckit.model.where import Where, parse_count, parse_whole
 from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, Step, Workflow, parse_checkpoint
 from hpckit.planning import graph, transfers
 from hpckit.planning.calls import check_call, split_call
+from hpckit.planning.code import code_request
 from hpckit.planning.scope import Scope
 from hpckit.planning.sweep import MAX_TASKS, check_room, digest, expand_sweep, task_keys
-from hpckit.records.code import Code
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan, StepPlan, TaskPlan, Variant
 
@@ -36,7 +37,7 @@ class Outside:
     table: Callable[[Path], list[dict[str, Any]]]
     stamp: Callable[[str], str]
     source: Callable[[Path, str], ast.Module | None]
-    code: Callable[[Path, Sequence[str], Sequence[str]], Code]
+    code: Callable[[CodeRequest], Code]
     #: The keys that a step's tasks have in the run so far.
     keys: Callable[[str], Collection[str]] = lambda step: ()
 
@@ -100,7 +101,8 @@ class _StepPlanner:
         parts, fingerprints = self.fingerprints(draft, code, scopes)
         rows = zip(draft.tasks, fingerprints, chosen, strict=True)
         tasks = tuple(TaskPlan(task.key, task.params, fingerprint, variant) for task, fingerprint, variant in rows)
-        action = use_copies(draft.action, code.scripts) if draft.kind == "run" else draft.action
+        action = use_copies(draft.action, code)
+        draft = replace(draft, import_roots=code.import_roots, unseen=code.unseen)
         return replace(draft, action=action, tasks=tasks, variants=variants, code=code.digest, parts=parts), code
 
     def draft(self) -> StepPlan:
@@ -192,10 +194,14 @@ class _StepPlanner:
                     continue
                 remedy = f"Put {module.replace('.', '/')}.py beside the workflow, or install its package."
                 raise (where / "call").error(f"there is no module '{module}'", remedy) from None
+            except InputError:
+                if draft.python or draft.container or modules_load:
+                    continue  # its syntax may be that of the step's own Python
+                raise
             if source:
                 check_call(source, target, draft.args, where)
         with blame(where / "code"):
-            return self.outside.code(directory, modules, paths)
+            return self.outside.code(code_request(scopes, modules, paths))
 
     def variants(self, scopes: Sequence[Scope]) -> tuple[tuple[Variant, ...], list[int]]:
         step, where = self.step, self.where
@@ -271,18 +277,6 @@ class _StepPlanner:
                         raise missing_file(Path(location), str(at)) from None
                     raise at.error(f"cannot read {location}: {error.strerror}", "Check its permissions.") from None
         return stamps
-
-
-def use_copies(command: str, scripts: Collection[str]) -> str:
-    """Make the words that name one of the step's scripts name the run's copy of it."""
-    if re.search(r"\b(cd|pushd)\s", command):
-        return command  # a relative path may mean another file
-
-    def copied(word: re.Match[str]) -> str:
-        is_script = re.search("[./]", word[0]) and os.path.normpath(word[0]) in scripts
-        return f"{{{{ task.code }}}}/{word[0]}" if is_script else word[0]
-
-    return re.sub(r"""(?<![^\s'"(;|&])(?<!> )[\w./+-]+(?![^\s'");|&])""", copied, command)
 
 
 def _known_now(scope: Scope, name: str) -> Any:

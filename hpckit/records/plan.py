@@ -65,6 +65,10 @@ class StepPlan:
     paired: tuple[str, ...] = ()
     #: Names the run's copy of this step's code.
     code: str | None = None
+    #: The folders of that copy that go first on the import path. "" is the copy itself.
+    import_roots: tuple[str, ...] = ("",)
+    #: Sentences on what may change the result and is not tracked.
+    unseen: tuple[str, ...] = ()
     #: A digest of each thing that its fingerprints cover, to tell what changed.
     parts: Mapping[str, str] = field(default_factory=dict)
 

@@ -17,6 +17,7 @@ from hpckit.model.template import fill
 from hpckit.model.units import MIB, human_size
 from hpckit.node.context import Context
 from hpckit.planning.transfers import is_transfer
+from hpckit.runtime.software import import_folders
 from hpckit.runtime.task import Task
 from hpckit.runtime.transfers import transfer
 
@@ -25,8 +26,7 @@ MAX_VALUE = 1 * MIB
 
 def open_imports(task: Task) -> None:
     """The run's copy of the code comes first. The workflow's folder comes last, for what only a run can discover."""
-    if task.step.code:
-        sys.path.insert(0, str(task.run.code(task.step.code)))
+    sys.path[:0] = import_folders(task)
     sys.path.append(task.plan.directory)
 
 

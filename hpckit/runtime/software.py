@@ -36,9 +36,16 @@ def has_own_python(task: Task) -> bool:
 
 
 def set_environment(task: Task) -> None:
-    if task.step.code:
-        _extend_python_path(str(task.run.code(task.step.code)))
     os.environ.update({name: task.text(template) for name, template in task.step.env.items()})
+    for folder in reversed(import_folders(task)):
+        _extend_python_path(folder)
+
+
+def import_folders(task: Task) -> list[str]:
+    """The folders of the run's copy of the code that go first on the import path."""
+    if not task.step.code:
+        return []
+    return [str(task.run.code(task.step.code) / root) for root in task.step.import_roots]
 
 
 def exec_python(task: Task, role: str) -> NoReturn:

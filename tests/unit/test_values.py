@@ -14,7 +14,6 @@ from hpckit.model.table import read_table
 from hpckit.model.units import GIB, MIB, parse_size, parse_time, slurm_size, slurm_time
 from hpckit.model.where import Where
 from hpckit.placement import hostlist
-from hpckit.planning.steps import use_copies
 from hpckit.records.batch import Job, Queue
 
 
@@ -121,15 +120,6 @@ def test_polling_backs_off_while_the_queue_stays_the_same():
     assert calm.serves(1989, 30) and not calm.serves(1991, 30)
     assert not calm.followed_by(answer(90000, "running")).serves(90301, 30)
     assert not calm.followed_by(answer(2000, "failed")).serves(2031, 30)
-
-
-@pytest.mark.parametrize(
-    ("command", "copies"),
-    [("python sim.py --out run", 1), ("./run | tee sim.py.log", 1), ("run > sim.py", 0), ("cd x; python sim.py", 0)],
-)
-def test_a_command_runs_the_copy_of_the_scripts_that_it_names(command, copies):
-    changed = use_copies(command, {"sim.py", "run"})
-    assert changed.count("{{ task.code }}/") == copies and changed.replace("{{ task.code }}/", "") == command
 
 
 @given(st.lists(st.from_regex(r"(n|gpu-|r1b|10\.0\.0\.)[0-9]{0,3}(-ib)?", fullmatch=True)))

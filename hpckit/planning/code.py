@@ -1,0 +1,88 @@
+"""Describes a step to `hpckit.code`, which knows nothing of tasks and their placeholders."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+from hpckit.code import CodeRequest
+from hpckit.model.params import locate
+from hpckit.model.template import Placeholder, split
+from hpckit.planning import transfers
+from hpckit.planning.scope import Scope
+from hpckit.records.plan import RunPlan, StepPlan
+
+#: So many of a step's tasks are searched for files that they read by name.
+SAMPLED_TASKS = 10
+_OUTPUT_ARG = re.compile(r"(out|log|save|dest|result).*")
+
+
+def code_request(scopes: Sequence[Scope], modules: Sequence[str], paths: Sequence[str]) -> CodeRequest:
+    """`scopes` has one for each task, `modules` are those that the step calls, and `paths` are under `code`."""
+    plan, step = scopes[0].plan, scopes[0].step
+    directory = Path(plan.directory)
+    if transfers.is_transfer(step):
+        return CodeRequest(directory, modules=modules, paths=paths)
+    sampled = scopes[:SAMPLED_TASKS]
+    values = cache(partial(_texts, scopes))
+    python = next(iter(values(step.python or "")), None)
+    if python and os.sep in python:
+        python = locate(python, directory)
+    python_path = None
+    if "PYTHONPATH" in step.env:
+        python_path = os.pathsep.join(values(step.env["PYTHONPATH"]))
+    return CodeRequest(
+        directory,
+        command=step.action if step.kind == "run" else "",
+        modules=modules,
+        args=list(_read_args(step.args)),
+        paths=paths,
+        inputs=[path for scope in sampled for name in step.inputs for path in transfers.locations(scope.input(name))],
+        python_path=python_path,
+        python=python or None,
+        earlier_commands=_earlier_commands(plan, step),
+        values=values,
+        samples=cache(partial(_texts, sampled)),
+    )
+
+
+def _texts(scopes: Sequence[Scope], template: str) -> list[str]:
+    """The different texts of a template in these tasks. None are given if it depends on the run."""
+    try:
+        names = [part.name for part in split(template) if isinstance(part, Placeholder)]
+    except ValueError:
+        return []
+    plan, step = scopes[0].plan, scopes[0].step
+    varying = {*step.tasks[0].params, *(f"inputs.{name}" for name in step.inputs), "task.index"}
+    if not all(name in varying or name in plan.params or name == "task.code" for name in names):
+        return []
+    if varying.isdisjoint(names):
+        scopes = scopes[:1]
+    return list(dict.fromkeys(scope.text(template) for scope in scopes))
+
+
+def _read_args(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if not _OUTPUT_ARG.fullmatch(str(key)):
+                yield from _read_args(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _read_args(item)
+
+
+def _earlier_commands(plan: RunPlan, step: StepPlan) -> list[str]:
+    """Those of the steps that this one waits for, directly or not."""
+    earlier: dict[str, StepPlan] = {}
+    pending = list(step.parents)
+    while pending:
+        name = pending.pop()
+        if name not in earlier:
+            earlier[name] = plan.steps[name]
+            pending += earlier[name].parents
+    return [other.action for other in earlier.values() if other.kind == "run"]
