@@ -14,6 +14,7 @@ from typing import Any
 
 from hpckit.backends import default_backend, open_backend
 from hpckit.backends.base import Backend, Estimate
+from hpckit.code import Code, gather_code, module_source
 from hpckit.engine import trials
 from hpckit.engine.changes import Changes, compare
 from hpckit.engine.drafts import Draft, Drafter
@@ -32,7 +33,6 @@ from hpckit.model.table import read_table
 from hpckit.model.workflow import Step, Workflow
 from hpckit.planning.steps import Outside, plan_steps
 from hpckit.planning.upgrade import keep_fingerprints
-from hpckit.records.code import Code, gather_code, module_source
 from hpckit.records.finding import run_root
 from hpckit.records.plan import Head, RunPlan
 from hpckit.records.reading import Records, read_records

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from hpckit.backends.base import Backend
+from hpckit.code import keep_code
 from hpckit.engine import reuse
 from hpckit.engine.changes import add_restarts, restart_of
 from hpckit.engine.drafts import Drafter, try_out
@@ -17,7 +18,6 @@ from hpckit.model.errors import HpckitError
 from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.where import Where
 from hpckit.records import files, revisions
-from hpckit.records.code import keep_code
 from hpckit.records.layout import Mark, RunDir
 from hpckit.records.plan import Head
 

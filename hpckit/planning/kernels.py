@@ -9,11 +9,11 @@ import ast
 import re
 from pathlib import Path
 
+from hpckit.code import module_source
 from hpckit.model.errors import InputError
 from hpckit.model.template import as_text, fill
 from hpckit.planning.scope import Scope
 from hpckit.planning.sizing import Fit
-from hpckit.records.code import module_source
 
 _DECLARATION = "HPCKIT_NVIDIA_ONLY"
 #: Names of AMD's GPUs. A feature `amd` is no sign of one: it mostly stands for the CPU.

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hpckit.code import Code, CodeRequest, use_copies
 from hpckit.model.errors import InputError
 from hpckit.model.params import locate
 from hpckit.model.resources import Resources, parse_needs
@@ -22,10 +23,10 @@ from hpckit.model.where import Where, parse_count, parse_flag, parse_whole
 from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, Step, Workflow, parse_checkpoint
 from hpckit.planning import graph, transfers
 from hpckit.planning.calls import check_call, split_call
+from hpckit.planning.code import code_request
 from hpckit.planning.recipes import RecipeWriter
 from hpckit.planning.scope import Scope
 from hpckit.planning.sweep import MAX_TASKS, check_room, expand_sweep, inherit_keys, task_keys
-from hpckit.records.code import Code
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import EXPORT, RunPlan, StepPlan, TaskPlan, Variant
 
@@ -37,7 +38,7 @@ class Outside:
     table: Callable[[Path], list[dict[str, Any]]]
     stamp: Callable[[str], str]
     source: Callable[[Path, str], ast.Module | None]
-    code: Callable[[Path, Sequence[str], Sequence[str]], Code]
+    code: Callable[[CodeRequest], Code]
     #: The keys that a step's tasks have in the run so far.
     keys: Callable[[str], Collection[str]] = lambda step: ()
     #: Its tasks in the run's last plan.
@@ -105,9 +106,20 @@ class _StepPlanner:
         shared = recipe.digest
         rows = zip(draft.tasks, scopes, chosen, strict=True)
         tasks = tuple(TaskPlan(t.key, t.params, writer.of_task(shared, scope), variant) for t, scope, variant in rows)
-        draft = replace(draft, recipe=recipe, secrets=self.secrets(draft, writer.used))
-        action = use_copies(draft.action, code.scripts) if draft.kind == "run" else draft.action
-        return replace(draft, action=action, tasks=tasks, variants=variants, code=code.digest), code
+        planned = replace(
+            draft,
+            action=use_copies(draft.action, code),
+            tasks=tasks,
+            variants=variants,
+            code=code.digest,
+            code_folders={name: str(live) for name, live in code.folders.items()},
+            guarded_roots=tuple(sorted(code.guarded)),
+            import_roots=code.import_roots,
+            unseen=code.unseen,
+            recipe=recipe,
+            secrets=self.secrets(draft, writer.used),
+        )
+        return planned, code
 
     def draft(self) -> StepPlan:
         step, edges, steps = self.step, self.edges, self.plan.steps
@@ -209,10 +221,14 @@ class _StepPlanner:
                     continue
                 remedy = f"Put {module.replace('.', '/')}.py beside the workflow, or install its package."
                 raise (where / "call").error(f"there is no module '{module}'", remedy) from None
+            except InputError:
+                if draft.python or draft.container or modules_load:
+                    continue  # its syntax may be that of the step's own Python
+                raise
             if source:
                 check_call(source, target, draft.args, where)
         with blame(where / "code"):
-            return self.outside.code(directory, modules, paths)
+            return self.outside.code(code_request(scopes, modules, paths))
 
     def variants(self, scopes: Sequence[Scope]) -> tuple[tuple[Variant, ...], list[int]]:
         step, where = self.step, self.where
@@ -244,18 +260,6 @@ class _StepPlanner:
         params = [value for name, value in self.plan.params.items() if name in used]
         swept = [task.params[name] for name in used if name in draft.tasks[0].params for task in draft.tasks]
         return markers_in([draft.action, draft.args, draft.inputs, software, params, swept])
-
-
-def use_copies(command: str, scripts: Collection[str]) -> str:
-    """Make the words that name one of the step's scripts name the run's copy of it."""
-    if re.search(r"\b(cd|pushd)\s", command):
-        return command  # a relative path may mean another file
-
-    def copied(word: re.Match[str]) -> str:
-        is_script = re.search("[./]", word[0]) and os.path.normpath(word[0]) in scripts
-        return f"{{{{ task.code }}}}/{word[0]}" if is_script else word[0]
-
-    return re.sub(r"""(?<![^\s'"(;|&])(?<!> )[\w./+-]+(?![^\s'");|&])""", copied, command)
 
 
 def _known_now(scope: Scope, name: str) -> Any:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from hpckit.code import Code
 from hpckit.model.workflow import Workflow
 from hpckit.planning.recipes import RecipeWriter
 from hpckit.planning.scope import Scope
 from hpckit.records import format1
-from hpckit.records.code import Code
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 
@@ -31,7 +31,8 @@ def keep_fingerprints(
     for (name, step), code in zip(plan.steps.items(), codes, strict=True):
         writer = RecipeWriter(workflow.steps[name], Scope(run, plan, step, 0), workflow.where, stamp)
         old_tasks = {}
-        if format1.unchanged_step(last, plan, step, writer.used) and format1.unchanged_code(
+        as_written = replace(step, action=workflow.steps[name].run or step.action)
+        if format1.unchanged_step(last, plan, as_written, writer.used) and format1.unchanged_code(
             run, last, name, code.files, code.listed, code.versions
         ):
             old_tasks = {task.key: (index, task) for index, task in enumerate(last.plan.steps[name].tasks)}

@@ -11,8 +11,6 @@ still find their batches. The differences:
 
 from __future__ import annotations
 
-import glob
-import hashlib
 import os
 import sys
 from collections.abc import Iterable, Mapping, Set
@@ -20,12 +18,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpckit.model.params import is_url
 from hpckit.model.secrets import conceal, markers_in
 from hpckit.model.template import names_in
-from hpckit.model.units import MIB
 from hpckit.model.where import Where
-from hpckit.records import files
+from hpckit.records import files, stamps
 from hpckit.records.attempt import End, Extent, Outcome, Reason, Start, Workspace
 from hpckit.records.batch import Batch, Continuation
 from hpckit.records.entry import Attempt, Entry, attempts_by_key
@@ -300,13 +296,15 @@ def unchanged_code(
     if copy is None:
         return not list(listed)
     folder = run.code(copy)
-    old = {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
+    old = {
+        str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file() and not file.is_symlink()
+    }
     is_same = all(old[name].read_bytes() == content for name, content in code.items() if name in old)
     return bool(old) and is_same and old.keys() >= set(listed)
 
 
-def unchanged_task(last: LastPlan, step: str, index: int, stamps: list[str], used_index: int | None) -> bool:
-    """Whether a task's fingerprint comes out the same with these stamps, and its present index if it uses that."""
+def unchanged_task(last: LastPlan, step: str, index: int, inputs: list[str], used_index: int | None) -> bool:
+    """Whether a task's fingerprint is the same with these stamps of its inputs, and its index if it uses that."""
     old = last.plan.steps[step]
     task = old.tasks[index]
     common = digest({name: value for name, value in last.parts[step].items() if name != "an input"})
@@ -315,24 +313,12 @@ def unchanged_task(last: LastPlan, step: str, index: int, stamps: list[str], use
     per_task = [parent.tasks[index].recipe for parent in relatives if old.family]
     candidates = (per_task[:count] for count in range(len(per_task) + 1))
     counted = False if used_index is None else used_index
-    return any(task.recipe == digest([common, task.params, stamps, own, counted]) for own in candidates)
+    return any(task.recipe == digest([common, task.params, inputs, own, counted]) for own in candidates)
 
 
 def stamp(location: str) -> str:
-    """An input's digest as format 1 made it: a URL was its text, and linked folders were not entered."""
-    if is_url(location) and not location.startswith("file://"):
-        return location
-    location = location.removeprefix("file://")
-    paths = [location] if os.path.exists(location) else sorted(glob.glob(location, recursive=True))
-    checksum = hashlib.sha256()
-    for path in map(Path, paths):
-        members = [path] if path.is_file() else []
-        for folder, subfolders, names in os.walk(path):
-            subfolders[:] = [name for name in subfolders if name not in ("__pycache__", ".git", ".hpckit", ".venv")]
-            members += (Path(folder, name) for name in names if Path(folder, name).is_file())
-        by_content = sum(member.stat().st_size for member in members) <= 64 * MIB
-        for member in sorted(members):
-            status = member.stat()
-            checksum.update(os.fsencode(member.relative_to(path.parent)) + b"\0%d\0" % status.st_size)
-            checksum.update(member.read_bytes() if by_content else b"%d" % status.st_mtime)
-    return checksum.hexdigest()[:16]
+    """An input's digest as format 1 made it."""
+    try:
+        return stamps.stamp(location, coarse=True, follow_links=False)
+    except FileNotFoundError:
+        return "absent"

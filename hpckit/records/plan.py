@@ -70,6 +70,12 @@ class StepPlan:
     paired: tuple[str, ...] = ()
     #: Names the run's copy of this step's code.
     code: str | None = None
+    #: The live folder behind each folder of that copy, and those folders that go first on the import path.
+    #: "" is the copy itself. In a guarded one, no link may hide an installed module.
+    code_folders: Mapping[str, str] = field(default_factory=dict)
+    import_roots: tuple[str, ...] = ("",)
+    guarded_roots: tuple[str, ...] = ()
+    #: Sentences on what may change the result and is not tracked.
     unseen: tuple[str, ...] = ()
     #: What the recipes of its tasks have in common.
     recipe: Recipe = field(default_factory=Recipe)

@@ -52,6 +52,10 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     # Jobs that pull from one list start far apart, so that they seldom reach for the same task.
     first = allocation.index * len(own) // batch.jobs if batch.share is None else 0
     own = own[first:] + own[:first]
+    if task.step.code and task.step.parents:
+        from hpckit.code.links import link_new_siblings
+
+        link_new_siblings(run.code(task.step.code), task.step.code_folders, task.step.guarded_roots)
     dismissed = _dismiss_timer(task, backend)
     with telemetry.finishing(task.start_sampler(allocation.index, allocation.nodes[0])):
         succeeded = _gpus_work(slot, own) and _run_slots(slot, own)

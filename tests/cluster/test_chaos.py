@@ -1,10 +1,11 @@
-"""A sweep with dependants, under random kills of submitters, tasks, nodes and the controller.
+"""A sweep with dependants, under edits, purges, and random kills of submitters, tasks, nodes and the controller.
 
 HPCKIT_CHAOS_SEED chooses another sequence of faults.
 """
 
 import os
 import random
+import shlex
 import time
 from collections import Counter
 
@@ -19,13 +20,13 @@ FLOW = """
       square:
         <<: *sturdy
         sweep: {i: {range: "{{ n }}"}}
-        run: echo torn > {{ outputs.x }}; sleep 1; echo $(( {{ i }} * {{ i }} )) > {{ outputs.x }}
+        run: echo torn > {{ outputs.x }}; sleep 1; echo $(( {{ i }} * {{ i }} + OFFSET )) $RANDOM$RANDOM > {{ outputs.x }}
         outputs: {x: x}
       double:
         <<: *sturdy
         each: square
         pack: false
-        run: sleep 0.5; echo $(( 2 * $(cat {{ steps.square.x }}) )) > {{ outputs.x }}
+        run: sleep 0.5; read number mark < {{ steps.square.x }}; echo $(( FACTOR * number )) $mark > {{ outputs.x }}
         outputs: {x: x}
       total:
         <<: *sturdy
@@ -40,9 +41,13 @@ SUCCESSES = """
     import json, pathlib
 
     found = []
-    for batch in pathlib.Path(".hpckit").glob("*/batches/*/*/batch.json"):
-        keys = json.loads(batch.read_text())["keys"]
-        found += [f"{batch.parent.parent.name} {keys[int(p.name.split('.')[0])]}" for p in batch.parent.glob("*/*.succeeded.json")]
+    for path in pathlib.Path(".hpckit").glob("*/batches/*/*/batch.json"):
+        batch = json.loads(path.read_text())
+        for end in path.parent.glob("*/*.end.json"):
+            position = int(end.name.split(".")[0])
+            is_gone = any(end.with_name(f"{position}.{mark}").exists() for mark in ("lost", "removed"))
+            if json.loads(end.read_text())["outcome"] == "succeeded" and not is_gone:
+                found.append(f"{batch['step']} {batch['keys'][position]} {batch['provenances'][position]}")
     print(json.dumps(found))
     """
 
@@ -51,7 +56,15 @@ SUCCESSES = """
 def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     draw = random.Random(int(os.environ.get("HPCKIT_CHAOS_SEED", 1)))
     submit = f"hpckit submit flow.yaml -p n={tasks}"
-    mini.write("flow.yaml", FLOW)
+    values = {"OFFSET": 0, "FACTOR": 2}
+
+    def write_flow():
+        mini.write("flow.yaml", FLOW.replace("OFFSET", str(values["OFFSET"])).replace("FACTOR", str(values["FACTOR"])))
+
+    def submit_until_taken():
+        until(lambda: mini.sh(submit, check=None).returncode == 0, "a submit that Slurm answers")
+
+    write_flow()
     # Undone last to first. Slurm 22.05 knows a node's GPUs again only once that node has registered.
     mini.undo += [(f"gpu0{number}", "pkill -HUP -x 'slurmd(-wlm)?'") for number in range(1, 5)]
     mini.undo.append(("controller", f"pgrep slurmctld || {RESTART}"))
@@ -77,8 +90,20 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
         root("controller", f"pkill -9 slurmctld; while pgrep slurmctld; do sleep 0.1; done; {RESTART}")
         until(lambda: "UP" in root("login", "scontrol ping", check=None), "the controller")
 
+    def edit():
+        """Each has two versions, so every other edit undoes one."""
+        values[draw.choice(list(values))] ^= 1
+        write_flow()
+        submit_until_taken()
+
+    def purge():
+        outputs = mini.sh("ls .hpckit/*/steps/{square,double}/*/x", check=None).stdout.splitlines()
+        for output in draw.sample(outputs, min(len(outputs), 2)):
+            mini.sh(f"rm -f '{output}'")
+        submit_until_taken()
+
     def finished():
-        return int(mini.sh("find .hpckit -name '*.succeeded.json' | wc -l").stdout)
+        return int(mini.sh("grep -rlF --include='*.end.json' succeeded .hpckit | wc -l", check=None).stdout)
 
     def await_progress():
         """With nobody advancing the run from outside."""
@@ -98,7 +123,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
 
     kill_submitters()
     mini.hpckit("submit", "flow.yaml", "-p", f"n={tasks}")
-    faults = [kill_submitters, kill_tasks, kill_runners, fail_node, kill_controller]
+    faults = [kill_submitters, kill_tasks, kill_runners, fail_node, kill_controller, edit, purge]
     for fault in (fault for _ in range(rounds) for fault in draw.sample(faults, len(faults))):
         await_progress()
         fault()
@@ -106,7 +131,10 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
         await_progress()
 
     status = mini.json("wait", "--timeout", "3m")
-    assert mini.lines(only(status, "total")["outputs"]["all"]) == [str(2 * i * i) for i in range(tasks)]
+    squares = mini.sh(shlex.join(["cat", *(task["outputs"]["x"] for task in status["steps"]["square"]["tasks"])]))
+    marks = [line.split()[1] for line in squares.stdout.splitlines()]
+    expected = [f"{values['FACTOR'] * (i * i + values['OFFSET'])} {marks[i]}" for i in range(tasks)]
+    assert mini.lines(only(status, "total")["outputs"]["all"]) == expected
     successes = Counter(mini.python(SUCCESSES))
-    assert len(successes) == 2 * tasks + 1 and set(successes.values()) == {1}
-    assert any(task["attempts"] > 1 for step in status["steps"].values() for task in step["tasks"])
+    assert len(successes) >= 2 * tasks + 1 and set(successes.values()) == {1}
+    assert mini.sh("grep -rlF --include='*.end.json' '\"failed\"' .hpckit").stdout

@@ -1,5 +1,7 @@
 """Failures are told apart, and recovered from with nobody logged in."""
 
+import json
+
 import pytest
 
 from tests.harness import only, states, until
@@ -341,3 +343,35 @@ def test_the_rest_of_a_killed_pack_runs_unattended(mini):
     )
     mini.hpckit("submit", "flow.yaml")
     assert states(mini.unattended(), "a") == ["failed", "succeeded", "succeeded"]
+
+
+def test_a_pack_whose_jobs_all_die_goes_on_unattended(mini):
+    step = "sweep: {i: {range: 8}}, resources: {gpus: 2}, run: 'test $(( {{ i }} % 2 )) = 1 || kill -9 $PPID'"
+    mini.write("flow.yaml", f"steps: {{a: {{{step}}}}}")
+    mini.hpckit("submit", "flow.yaml")
+    assert states(mini.unattended(), "a") == ["failed", "succeeded"] * 4
+
+
+@pytest.mark.parametrize("checkpoint", ["false", "true"])
+def test_an_attempt_that_slurm_gave_up_cannot_touch_its_retry(mini, checkpoint):
+    """Its node is cut off, so the attempt goes on. It writes through an open file and by path, and then ends well."""
+    body = f"""
+        exec 3>> {{{{ outputs.x }}}}; hostname | tee {{{{ task.checkpoint }}}}/by >&3; hostname >> ran
+        if mkdir once; then {GATE}; else until test -e late; do sleep 0.1; done; fi
+        hostname >&3; hostname | tee {{{{ task.checkpoint }}}}/by >> {{{{ outputs.x }}}}; touch late
+        """
+    saving = body if checkpoint == "true" else body.replace("{{ task.checkpoint }}/by", "/dev/null")
+    steps = {
+        "a": {"run": saving, "outputs": {"x": "x"}, "retries": 1, "checkpoint": checkpoint},
+        "b": {"run": "cat {{ steps.a.x }} >> seen"},
+    }
+    (node,) = submit_and_start(mini, json.dumps({"steps": steps}))["nodes"]
+    mini.root(node, "pkill -STOP -x 'slurmd(-wlm)?'", "pkill -CONT -x 'slurmd(-wlm)?'")
+    mini.root("controller", f"scontrol update node={node} state=down reason=test")
+    other = until(lambda: mini.lines("ran")[1:], "the retry")[0]
+    mini.sh("touch go")
+    until(lambda: mini.lines("seen"), "the child")
+    until(lambda: "was given up" in mini.read(".hpckit/flow.default/batches/a/1/job-0.log"), "the late attempt's end")
+    task = only(mini.json("wait"), "a")
+    assert mini.lines(task["outputs"]["x"]) == mini.lines("seen") == [node] * (checkpoint == "true") + [other] * 3
+    assert task["nodes"] == [other] and sum(name.startswith("flow.b.") for name in mini.jobs()) == 2

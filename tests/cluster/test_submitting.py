@@ -296,3 +296,10 @@ def test_a_helper_borrows_what_the_site_demands_or_plan_says_that_it_is_refused(
     assert mini.json("plan", "flow.yaml")["notes"] == []
     mini.hpckit("submit", "flow.yaml")
     assert only(mini.unattended(), "a")["attempts"] == 2
+
+
+def test_an_interrupt_during_sbatch_is_no_error_of_its_own(mini):
+    mini.wrap("sbatch", REAL_ONLY + 'real "$@"; rm "$here/bin/sbatch"; kill -INT $PPID; sleep 0.1')
+    mini.write("flow.yaml", CHAIN)
+    assert "error" not in mini.sh("env --default-signal hpckit submit flow.yaml", check=130).stderr
+    assert mini.finish()["state"] == "succeeded" and mini.lines("ran") == ["a", "b", "c"]

@@ -88,7 +88,9 @@ def test_a_missing_batch_is_named_and_gives_no_false_success(local):
     local.sh(f"rm ran {RUN}/batches/a/1/batch.json")
     assert local.json("status")["damaged"] == [f"{local.dir}/{RUN}/batches/a/1/batch.json: this record is missing"]
     status = local.finish(SWEEP.replace("WORD", "edited"))
-    assert local.read(status["steps"]["a"]["tasks"][0]["outputs"]["x"]) == "edited\n" and "other" not in local.lines("ran")
+    assert local.read(status["steps"]["a"]["tasks"][0]["outputs"]["x"]) == "edited\n" and "other" not in local.lines(
+        "ran"
+    )
 
 
 def test_a_run_whose_records_are_all_empty_spoils_no_other_and_can_be_cancelled_and_cleaned(project):
@@ -130,7 +132,9 @@ def test_on_a_full_disk_a_run_can_be_looked_at_waited_for_cancelled_and_cleaned(
     mini.write("flow.yaml", "steps: {a: {run: 'echo >> ran; sleep 600', retries: 2}, b: {after: a, run: 'true'}}")
 
     def there(command):
-        return mini.root("gpu01", f"cd '{mini.dir}' && runuser -u researcher -- env HPCKIT_SITE=site.yaml bash -c '{command}'")
+        return mini.root(
+            "gpu01", f"cd '{mini.dir}' && runuser -u researcher -- env HPCKIT_SITE=site.yaml bash -c '{command}'"
+        )
 
     there("hpckit submit flow.yaml")
     until(lambda: mini.lines("ran"), "the task")
@@ -144,8 +148,13 @@ def test_on_a_full_disk_a_run_can_be_looked_at_waited_for_cancelled_and_cleaned(
 
 def test_a_record_reaches_the_disk_before_it_gets_its_name(tmp_path, monkeypatch):
     calls = []
+
+    def note(name):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *args: calls.append(name) or real(*args))
+
     for name in ("fsync", "link", "replace"):
-        monkeypatch.setattr(os, name, lambda *args, name=name, real=getattr(os, name): calls.append(name) or real(*args))
+        note(name)
     files.claim(tmp_path / "a.json", Progress(1))
     files.publish(tmp_path / "a.json", Progress(2))
     assert calls == ["fsync", "link", "fsync", "replace"]

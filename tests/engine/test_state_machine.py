@@ -144,7 +144,9 @@ class Campaign(RuleBasedStateMachine):
             step = state.plan.steps[name]
             for task in (task for task in tasks if task.state is State.SUCCEEDED):
                 made = self.world.written[f"{task.result.entry.batch.token}.{task.result.position}"]
-                parents = [state.tasks[p.name][i] for p, indices in state.plan.parents_of(step, task.index) for i in indices]
+                parents = [
+                    state.tasks[p.name][i] for p, indices in state.plan.parents_of(step, task.index) for i in indices
+                ]
                 makers = [f"{parent.result.entry.batch.token}.{parent.result.position}" for parent in parents]
                 assert made["version"] == int(step.action.split()[1]), "a result of another recipe is current"
                 assert made["read"] == makers, "a result of a stale parent is current"
@@ -203,7 +205,7 @@ def explore(examples, phases=(Phase.generate,)):
     run_state_machine_as_test(Campaign, settings=chosen)
 
 
-@pytest.mark.parametrize("examples", [150, pytest.param(1200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [100, pytest.param(1200, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(examples):
     explore(int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
 

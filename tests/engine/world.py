@@ -119,7 +119,9 @@ class World:
     def _job(self, own, step, number):
         """What `run_job` does, without forking."""
         task = Task.open(self.run, step, number)
-        if not own.name.endswith(task.batch.token) or not job.holds_receipt(task, Allocation("slurm", own.id, own.index, ())):
+        if not own.name.endswith(task.batch.token) or not job.holds_receipt(
+            task, Allocation("slurm", own.id, own.index, ())
+        ):
             return 1
         begun = Start(0, own.index, Workspace("", ""))
         worker = slot.Slot(task, self.backend, begun, None, mmap.mmap(-1, 1), signals=NoSignals())

@@ -36,7 +36,11 @@ def make(name, commands):
         mini.sh("mkdir old && tar -x -C old", stdin=archive_of_the_release())
         mini.sh(f"export PYTHONPATH=$PWD/old; {commands}")
         until(lambda: "RUNNING" not in mini.queue("%T"), "the running jobs")
-        packed = subprocess.check_output(mini.command(f"tar -c -C {shlex.quote(mini.dir)}/.hpckit --exclude=usage --exclude=__pycache__ --exclude=.gitignore ."))
+        packed = subprocess.check_output(
+            mini.command(
+                f"tar -c -C {shlex.quote(mini.dir)}/.hpckit --exclude=usage --exclude=__pycache__ --exclude=.gitignore ."
+            )
+        )
     finally:
         mini.close()
     shutil.rmtree(target := HERE / "runs" / name, ignore_errors=True)
@@ -51,4 +55,7 @@ if __name__ == "__main__":
     make("finished", "hpckit submit flow.yaml --wait")
     make("failed", "touch crash; ! hpckit submit flow.yaml --wait")
     hold = "scontrol hold $(squeue -h -o '%F %j' | awk '/flow.scale/ {print $1}')"
-    make("queued", f"hpckit submit flow.yaml; {hold}; until ls .hpckit/*/batches/read/1/0/0.succeeded.json; do sleep 0.1; done")
+    make(
+        "queued",
+        f"hpckit submit flow.yaml; {hold}; until ls .hpckit/*/batches/read/1/0/0.succeeded.json; do sleep 0.1; done",
+    )

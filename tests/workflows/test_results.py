@@ -271,7 +271,9 @@ def test_files_that_a_call_leaves_open_are_written_out_as_python_would(local, ke
 
 def test_a_large_value_reaches_children_and_is_made_again_when_it_is_purged(local):
     local.write("lib.py", "def many():\n    return list(range(5000))\ndef count(items):\n    return len(items)")
-    status = local.finish("steps: {a: {call: 'lib:many'}, b: {call: 'lib:count', args: {items: '{{ steps.a.value }}'}}}")
+    status = local.finish(
+        "steps: {a: {call: 'lib:many'}, b: {call: 'lib:count', args: {items: '{{ steps.a.value }}'}}}"
+    )
     assert (only(status, "a")["value"][-1], only(status, "b")["value"]) == (4999, 5000)
     local.sh(f"rm {CURRENT}/a/.hpckit-value.json")
     assert local.json("plan", "flow.yaml")["steps"]["a"]["reasons"] == {"its value is gone": 1}

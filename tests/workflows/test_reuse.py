@@ -60,7 +60,9 @@ def test_reuse_is_asked_for_and_plan_points_it_out(local):
 
 def test_the_names_of_steps_and_of_the_workflow_do_not_matter(local):
     local.finish(STUDY)
-    local.write("flow.yaml", "    name: other" + STUDY.replace(" simulate:", " md:").replace("steps.simulate", "steps.md"))
+    local.write(
+        "flow.yaml", "    name: other" + STUDY.replace(" simulate:", " md:").replace("steps.simulate", "steps.md")
+    )
     assert hits(local) == {"md": [0, 1], "mean": [0], "plot": [0]}
 
 
@@ -99,7 +101,9 @@ def test_a_consumer_that_edits_a_shared_result_does_not_spoil_the_other_run_unse
     ],
 )
 def test_what_acts_elsewhere_or_leans_on_its_run_is_never_taken(local, step):
-    local.finish(f"reuse: true\nsteps:\n  first: {{run: 'echo > {{{{ outputs.x }}}}', outputs: {{x: x}}}}\n  a: {{{step}}}")
+    local.finish(
+        f"reuse: true\nsteps:\n  first: {{run: 'echo > {{{{ outputs.x }}}}', outputs: {{x: x}}}}\n  a: {{{step}}}"
+    )
     assert hits(local, "--label", "other") == {"first": [0]}
 
 

@@ -78,7 +78,9 @@ def test_a_wait_that_lacks_the_credential_says_so_and_burns_no_retry(mini):
 
 
 def test_credentials_are_known_by_their_names_in_any_spelling(local):
-    local.write("lib.py", "def main(**given):\n    print(given, file=open('seen', 'a'))\n    print(given)\n    return given")
+    local.write(
+        "lib.py", "def main(**given):\n    print(given, file=open('seen', 'a'))\n    print(given)\n    return given"
+    )
     local.write("rows.csv", "n,api_key\n1,fromtable\n")
     local.finish(
         """
