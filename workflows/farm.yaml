@@ -3,6 +3,7 @@
 #
 #   blender -b scene.blend -o {{ task.dir }}/frame -f {{ frame }} -- --cycles-device OPTIX
 name: farm
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   frames: 24

@@ -1,5 +1,6 @@
 # A 3-D lattice-Boltzmann flow on hpckit's domain decomposition, checked against an exact solution of Navier-Stokes.
 name: flow
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   cells: 32  # along each edge

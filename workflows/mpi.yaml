@@ -1,6 +1,7 @@
 # An MPI program with one rank for each GPU, in network order. It needs mpi4py.
 # Where Slurm's default is not the MPI plugin that your library needs, set `mpi` in the site profile.
 name: mpi
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   gpus: 8

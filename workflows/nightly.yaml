@@ -4,6 +4,7 @@
 #
 # With --if-changed, a night on which no file has arrived or changed costs nothing.
 name: nightly
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   incoming: {type: path, default: incoming}  # holds .npy or .nc models

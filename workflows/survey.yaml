@@ -4,6 +4,7 @@
 #   hpckit submit survey.yaml -p section=vp_marmousi_bi --wait   the Marmousi model of the Institut Français du Pétrole,
 #                                                                as it is in github.com/devitocodes/data
 name: survey
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   section: {type: path, default: null}  # raw little-endian float32, one vertical trace after another

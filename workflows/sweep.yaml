@@ -1,5 +1,6 @@
 # A sweep, a step for each of its tasks, and a step that gathers them. It needs no GPU and no extra.
 name: sweep
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   samples: 200000

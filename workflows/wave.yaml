@@ -3,6 +3,7 @@
 #   hpckit submit wave.yaml --wait                           the built-in salt dome
 #   hpckit submit wave.yaml -p model=vp.nc -p gpus=8 --wait  your own 2-D or 3-D model: .npy, netCDF or Zarr
 name: wave
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   model: {type: path, default: null}

@@ -123,7 +123,11 @@ class Run:
         """Stop every job of the run. Submitting the workflow again resumes it."""
         state = self._own_state()
         if not state.finished:
-            revisions.record_cancel(self._dir, state.head)
+            try:
+                revisions.record_cancel(self._dir, state.head)
+            except OSError:
+                # The jobs must stop even so. A job that was cancelled is not retried.
+                self._backend.cancel([(job_id, None) for job_id in {job.id for job in state.live_jobs()}])
         deadline, pause = time.monotonic() + CANCEL_PATIENCE, 0.1
         while True:
             try:
@@ -219,6 +223,8 @@ class Run:
         check_owner(state.records)
         if state.queue.unreachable:
             raise state.queue.unreachable
+        if state.unseen_ends and state.as_recorded:
+            return assess(state.as_recorded, state.queue, time.time())
         return state
 
 

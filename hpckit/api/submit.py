@@ -56,7 +56,7 @@ def plan(
     site: SiteChoice = None,
     local: bool = False,
     retry: bool = False,
-    reuse: bool = False,
+    reuse: bool | None = None,
     resume: Collection[str] | str = (),
     due: datetime | None = None,
     absent: list[str] | None = None,
@@ -70,7 +70,8 @@ def plan(
         site: a site profile, or its name or file.
         local: use this machine, not Slurm.
         retry: run failed tasks again too.
-        reuse: take identical results from this user's other runs, as `reuse: true` in the file does.
+        reuse: take identical results from this user's other runs, as `reuse: true` in the file does. With False no
+            step does, and with None the file decides.
         resume: steps that go on from their checkpoints although their recipes changed.
         due: the time that the run stands for; by default the minute in which it was first submitted.
         absent: given a list, inputs that do not exist are no error, and are added to it.
@@ -81,6 +82,8 @@ def plan(
     workflow = workflow if isinstance(workflow, Workflow) else load(workflow)
     if reuse:
         workflow = replace(workflow, reuse=True)
+    elif reuse is not None:
+        workflow = replace(workflow, steps={name: replace(step, reuse=False) for name, step in workflow.steps.items()})
     steps = (resume,) if isinstance(resume, str) else resume
     options = Options(label=label, local=local, retry=retry, resume=steps, due=due, absent=absent)
     return Plan(**vars(prepare(workflow, params or {}, profile_of(site), options)))
@@ -112,7 +115,7 @@ def submit(
     site: SiteChoice = None,
     local: bool = False,
     retry: bool = False,
-    reuse: bool = False,
+    reuse: bool | None = None,
     resume: Collection[str] | str = (),
     wait: bool = False,
 ) -> Run:

@@ -61,7 +61,9 @@ def workflow_options(command: F) -> F:
                 "--due", metavar="TIME", callback=_due, help="The run.due of a run by hand, as 2026-03-01T02:00."
             ),
             click.option("--retry", is_flag=True, help="Run failed tasks again too."),
-            click.option("--reuse", is_flag=True, help="Take identical results from your other runs."),
+            click.option(
+                "--reuse/--no-reuse", default=None, help="Take identical results from your other runs, or take none."
+            ),
             click.option(
                 "--resume",
                 multiple=True,

@@ -24,7 +24,8 @@ from hpckit.model.errors import InputError
 from hpckit.model.profile import Profile
 from hpckit.node import network
 from hpckit.node.binding import Share, apply_binding
-from hpckit.node.signals import Signals, fork, reap, send, supervise
+from hpckit.node.children import Children, shell_code
+from hpckit.node.signals import Signals, fork, supervise
 from hpckit.records.batch import Shape
 from hpckit.records.contact import CLOSED
 
@@ -84,27 +85,25 @@ def serve(crew: Crew) -> int:
 
 
 def _keep_alive(crew: Crew, starters: list[partial[int]], scratch: str) -> int:
-    signals, code, relayed = Signals(), 0, False
-    running = {fork(start): (start, 0) for start in starters}
-    while running:
-        for pid, own in (ended := reap(running)).items():
-            start, false_starts = running.pop(pid)
+    signals, code = Signals(), 0
+    started = {fork(start): (start, 0) for start in starters}
+    workers = Children(started, signals)
+    while workers.running:
+        for pid, own in workers.wait().items():
+            start, false_starts = started.pop(pid)
             false_starts = 0 if _arrival(scratch, pid).exists() else false_starts + 1
             _arrival(scratch, pid).unlink(missing_ok=True)
             # An elastic cluster's worker that ends well was retired. A fixed cluster pays for its GPU in any case.
             if signals.stopped or code or (crew.keys / CLOSED).exists() or (crew.drain_at and not own):
                 continue
             if false_starts >= MAX_FALSE_STARTS:
-                code = 128 - own if own < 0 else own or 1
+                code = shell_code(own) or 1
+                workers.stop()
                 continue
             print(f"hpckit: a worker on {os.uname().nodename} ended with exit code {own}; starting it again")
-            running[fork(start)] = start, false_starts
-        if (signals.stopped or code) and not relayed:
-            relayed = True
-            for pid in running:
-                send(pid, signal.SIGTERM)
-        if not ended:
-            signals.sleep(None)
+            replacement = fork(start)
+            started[replacement] = start, false_starts
+            workers.running.add(replacement)
     return code
 
 

@@ -175,7 +175,7 @@ def _under_new_plan(records: Records, planned: RunPlan, source: str, backend: Ba
     if queue.unreachable:
         raise queue.unreachable
     # Jobs that have ended are judged under the old head, which says whether they were cancelled.
-    old = assess(records, queue, time.time(), patient=True)
+    old = assess(records, queue, time.time())
     if moves and not old.finished:
         place = "on this machine" if records.plan.backend == "local" else "on Slurm"
         cause = f"the run {records.run.name} is still under way {place}"

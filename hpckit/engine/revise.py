@@ -36,7 +36,7 @@ def store(proposal: Proposal) -> None:
     state.records.head = replace(state.head, plan=revisions.write_plan(run, state.plan))
     for lost in proposal.changes.lost.values():
         for attempt in lost:
-            files.mark(attempt.entry.dir.mark(attempt.position, Mark.LOST), attempt.entry.dir.record)
+            files.mark(attempt.entry.dir.mark(attempt.position, Mark.LOST))
     for name, hits in proposal.changes.hits.items():
         reuse.take(state, state.plan.steps[name], hits)
     _commit(state)

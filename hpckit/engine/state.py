@@ -29,7 +29,7 @@ class State(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     BLOCKED = "blocked"
-    #: A submission whose fate is not known yet, or a run whose plan cannot be read.
+    #: A submission or an end that does not show yet, or a run whose plan cannot be read.
     UNKNOWN = "unknown"
 
 
@@ -125,9 +125,11 @@ class RunState:
     #: As they will be once the settlements are recorded.
     records: Records
     queue: Queue
-    settlements: Sequence[Settlement] = ()
+    settlements: list[Settlement] = field(default_factory=list)
     #: The records without the settlements.
     as_recorded: Records | None = None
+    #: The attempts, by their results' ids, whose jobs have completed and whose ends may yet show.
+    unseen_ends: set[str] = field(default_factory=set)
     tasks: dict[str, list[TaskState]] = field(default_factory=dict)
 
     @property
@@ -179,30 +181,33 @@ def assess(records: Records, queue: Queue, now: float, patient: bool = False) ->
     """The state of a run. `records` is not changed.
 
     A job that completed has written its records, so if they are not seen a network filesystem may be slow to show
-    them. A caller that will not try to claim them can be `patient`, and then takes such a task to be still running.
+    them. A caller that will not try to claim them can be `patient`: while the queue still lists the job, such a task's
+    state is then unknown.
     """
-    settled = replace(records, steps={name: replace(s, entries=dict(s.entries)) for name, s in records.steps.items()})
-    settlements = []
+    steps = {name: replace(step, entries=dict(step.entries)) for name, step in records.steps.items()}
+    state = RunState(replace(records, steps=steps), queue, as_recorded=records)
     for entry in records.entries():  # parents first, since a child's verdict depends on theirs
-        settlement = _settle(settled, queue, entry, now, patient)
-        if settlement.receipt or settlement.ends:
-            settlements.append(settlement)
-            after = replace(entry, receipt=entry.receipt or settlement.receipt, ends={**entry.ends, **settlement.ends})
-            settled.steps[entry.batch.step].entries[entry.batch.number] = after
-    state = RunState(settled, queue, settlements, records)
+        _settle(state, entry, now, patient and records.plan.backend != "local")
     for step in records.plan.steps.values():
         state.tasks[step.name] = derive_step(state, step)
     return state
 
 
-def _settle(records: Records, queue: Queue, entry: Entry, now: float, patient: bool) -> Settlement:
+def _settle(state: RunState, entry: Entry, now: float, patient: bool) -> None:
+    queue, batch = state.queue, entry.batch
     listed = {job.index for job in queue.jobs_of(entry) if job.state is JobState.COMPLETED}
     ends = {}
     for position, index in orphans(queue, entry).items():
-        end = verdict(records, queue, Attempt(entry, position), queue.ended[entry.batch.token, index], now)
-        if not (patient and end.reason is Reason.DAMAGED and index in listed):
+        end = verdict(state.records, queue, Attempt(entry, position), queue.ended[batch.token, index], now)
+        if patient and end.reason is Reason.DAMAGED and index in listed:
+            state.unseen_ends.add(batch.result_id(position))
+        else:
             ends[position] = replace(end, given_up=True)
-    return Settlement(entry, missing_receipt(records, queue, entry), ends)
+    receipt = missing_receipt(state.records, queue, entry)
+    if receipt or ends:
+        state.settlements.append(Settlement(entry, receipt, ends))
+        settled = replace(entry, receipt=entry.receipt or receipt, ends={**entry.ends, **ends})
+        state.records.steps[batch.step].entries[batch.number] = settled
 
 
 def derive_step(state: RunState, step: StepPlan) -> list[TaskState]:
@@ -225,7 +230,7 @@ def derive_step(state: RunState, step: StepPlan) -> list[TaskState]:
             task.state = State.SUCCEEDED
         else:
             task.counted = _counted(task)
-            _judge(task, step, state.records.cancelled, blocked=not parent_states.isdisjoint(_DEAD_ENDS))
+            _judge(task, step, state, blocked=not parent_states.isdisjoint(_DEAD_ENDS))
         tasks.append(task)
     return tasks
 
@@ -271,9 +276,11 @@ def _counted(task: TaskState) -> list[Attempt]:
     return counted[::-1]
 
 
-def _judge(task: TaskState, step: StepPlan, cancelled: bool, blocked: bool) -> None:
+def _judge(task: TaskState, step: StepPlan, state: RunState, blocked: bool) -> None:
     live = task.live
-    if live and live.started:
+    if live and state.unseen_ends and live.result_id in state.unseen_ends:
+        task.state = State.UNKNOWN
+    elif live and live.started:
         task.state = State.RUNNING
     elif live:
         task.state = State.PENDING if live.entry.receipt else State.UNKNOWN
@@ -281,7 +288,7 @@ def _judge(task: TaskState, step: StepPlan, cancelled: bool, blocked: bool) -> N
         task.state = State.CANCELLED
     elif task.counted and _is_spent(task, step):
         task.state = State.FAILED
-    elif cancelled:
+    elif state.records.cancelled:
         task.state = State.CANCELLED
     elif blocked:
         task.state = State.BLOCKED

@@ -1,4 +1,4 @@
-"""Forks processes and waits for them, without missing a signal."""
+"""Forks processes and signals them, and sleeps without missing a signal."""
 
 from __future__ import annotations
 
@@ -113,54 +113,6 @@ def send(pid: int, number: int) -> None:
     """Signal a process, or with a negative id its group, if it is still there."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
-
-
-def run_relaying(main: Callable[[], int], numbers: Collection[int]) -> int:
-    """Run `main` in a child, pass these signals on to it and to all that it starts, and give its exit code."""
-    import psutil
-
-    pid = fork(main)
-
-    def relay(number: int, _: object) -> None:
-        with contextlib.suppress(psutil.Error):
-            for target in (pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))):
-                send(target, number)
-
-    for number in numbers:
-        signal.signal(number, relay)
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return 128 - code if code < 0 else code
-
-
-def supervise(
-    pids: Collection[int], leader: int | None = None, patience: float = 5, spared: Collection[int] = ()
-) -> int:
-    """Wait for children that work together, and give the exit code, as a shell would, of the first that failed.
-
-    When one fails, the others are asked to stop. When the `leader` ends, they have a while to do so unasked. A
-    request to stop is passed on to all but the `spared`.
-    """
-    signals, running, code = Signals(), set(pids), 0
-    #: The signals still to send, each with its time.
-    due: list[tuple[float, int]] | None = None
-    relayed = False
-    while True:
-        for pid, own in reap(running).items():
-            running.remove(pid)
-            if due is None and (own or pid == leader):
-                code, first = 128 - own if own < 0 else own, time.monotonic() + patience * (pid == leader)
-                due = [(first, signal.SIGTERM), (first + patience, signal.SIGKILL)]
-        if not running:
-            return code
-        if signals.stopped and not relayed:
-            relayed = True
-            for pid in running.difference(spared):
-                send(pid, signal.SIGTERM)
-        if due and time.monotonic() >= due[0][0]:
-            _, number = due.pop(0)
-            for pid in running:
-                send(pid, number)
-        signals.sleep(due[0][0] - time.monotonic() if due else None)
 
 
 def _flush() -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hpckit.backends.base import Directive, JobRequest
 from hpckit.model.errors import InputError
+from hpckit.model.ranks import rank_variables, rendezvous_variables
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.units import MIB, plural
@@ -17,6 +18,7 @@ from hpckit.planning.fit import fit
 from hpckit.planning.packing import Pack
 from hpckit.planning.place import Placement
 from hpckit.planning.sizing import Fit
+from hpckit.records.batch import Shape
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 
@@ -86,24 +88,37 @@ def command_request(name: str, command: Sequence[str], sized: Fit, placement: Pl
         # Slurm 22.05 and 23.02 do not pass --cpus-per-task on to srun.
         launcher = f"srun --ntasks={shape.processes} --cpus-per-task={shape.cpus} --kill-on-bad-exit=1"
         launcher += f" --mpi={shlex.quote(site.profile.mpi)}" if site.profile.mpi else ""
-        body += ["", *_RANKS, "", f'{launcher} bash -c "$rank" rank {shlex.join(command)}']
+        body += ["", *_rank_lines(shape), "", f'{launcher} bash -c "$rank" rank {shlex.join(command)}']
     told = placement.notes if not (placement.exclude or placement.constraint) else ()
     return JobRequest(name, tuple(body), directives(sized, placement, site), notes=_noted(*sized.notes, *told))
 
 
-_RANKS = (
-    'MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)',
-    "export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))",
-    "# Each rank sees all of its node's GPUs, which keeps NVLink usable, and has its own one first.",
-    "rank='export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS",
-    'IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-}"',
-    "if ((${#gpus[@]})); then",
-    "    first=$((LOCAL_RANK % ${#gpus[@]}))",
-    '    gpus=("${gpus[@]:first}" "${gpus[@]:0:first}")',
-    '    CUDA_VISIBLE_DEVICES=$(IFS=,; echo "${gpus[*]}")',
-    "fi",
-    'exec "$@"\'',
-)
+def _rank_lines(shape: Shape) -> list[str]:
+    """Bash that says where the ranks meet, and puts into `$rank` what each runs before the user's command."""
+    meeting = rendezvous_variables("$first_node", "$port")
+    own = rank_variables(
+        "$SLURM_PROCID", "$SLURM_LOCALID", shape.processes, shape.processes_per_node, own_gpu_first=True
+    )
+    if shape.processes % shape.nodes:
+        del own["LOCAL_WORLD_SIZE"]  # Slurm chooses which nodes get fewer
+    return [
+        'first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)',
+        "port=$((20000 + SLURM_JOB_ID % 10000))",
+        _export(meeting),
+        "# Each rank sees all of its node's GPUs, which keeps NVLink usable, and has its own one first.",
+        f"rank='{_export(own)}",
+        'IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-}"',
+        "if ((${#gpus[@]})); then",
+        "    first=$((LOCAL_RANK % ${#gpus[@]}))",
+        '    gpus=("${gpus[@]:first}" "${gpus[@]:0:first}")',
+        '    CUDA_VISIBLE_DEVICES=$(IFS=,; echo "${gpus[*]}")',
+        "fi",
+        'exec "$@"\'',
+    ]
+
+
+def _export(variables: Mapping[str, str]) -> str:
+    return "export " + " ".join(f"{name}={value}" for name, value in variables.items())
 
 
 def _runtime(plan: RunPlan) -> str:

@@ -47,17 +47,17 @@ def claim(path: Path, record: object) -> bool:
     return _in_folder(path, lambda: durable.create(path, dumps(record)))
 
 
-def mark(path: Path, existing: Path) -> None:
-    """Make a file whose name is all that it says. A full disk cannot prevent that.
+def mark(path: Path, spare: Path | None = None) -> None:
+    """Make a file whose name is all that it says.
 
-    An empty file needs no block. If the quota of files is spent too, it is a second name for an `existing` one.
+    An empty file needs no free block. If the quota of files is spent too, the file `spare` is given this name.
     """
     try:
         _in_folder(path, path.touch)
     except OSError as error:
-        if not durable.is_disk_full(error):
+        if not durable.is_disk_full(error) or spare is None or not spare.exists():
             raise
-        os.link(existing, path)
+        spare.rename(path)
 
 
 def read(path: Path, kind: type[T]) -> T | None:

@@ -132,6 +132,11 @@ class RunDir:
         return self.path / f"cancel.{number}"
 
     @property
+    def spare(self) -> Path:
+        """An empty file that can become a cancel when no new file can be made."""
+        return self.path / "spare"
+
+    @property
     def queue(self) -> Path:
         return self.path / "queue.json"
 

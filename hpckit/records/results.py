@@ -112,7 +112,8 @@ def remove(run: RunDir, attempt: Attempt) -> None:
     """The mark comes first, so that a result which is half deleted is never taken for a whole one."""
     if attempt.workspace is None:
         return
-    files.mark(attempt.entry.dir.mark(attempt.position, Mark.REMOVED), attempt.entry.dir.record)
+    folder, position = attempt.entry.dir, attempt.position
+    files.mark(folder.mark(position, Mark.REMOVED), spare=folder.mark(position, Mark.LOG))
     delete_workspace(run, format1.locate(run, attempt, attempt.workspace))
 
 

@@ -52,6 +52,7 @@ def claim_revision(run: RunDir, head: Head) -> bool:
     if not files.claim(run.revision(head.revision), head):
         return False
     files.publish(run.head, head)
+    files.mark(run.spare)
     return True
 
 
@@ -61,7 +62,7 @@ def last_cancel(run: RunDir) -> int:
 
 
 def record_cancel(run: RunDir, head: Head) -> None:
-    files.mark(run.cancel(max(last_cancel(run), head.last_cancel) + 1), run.head)
+    files.mark(run.cancel(max(last_cancel(run), head.last_cancel) + 1), spare=run.spare)
 
 
 def read_plan(run: RunDir, digest: str) -> RunPlan:

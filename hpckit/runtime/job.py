@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import mmap
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -19,7 +18,8 @@ from hpckit.engine.observe import backend_of
 from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.node import telemetry
 from hpckit.node.binding import Share, apply_binding, assume_gpus
-from hpckit.node.signals import Signals, fork, reap, send
+from hpckit.node.children import Children
+from hpckit.node.signals import Signals, fork
 from hpckit.placement.choose import rank_order, route_of, spans
 from hpckit.records import files, ledger
 from hpckit.records.attempt import Start, Workspace
@@ -158,15 +158,8 @@ def _run_slots(slot: Slot, positions: Sequence[int]) -> bool:
 
     if shape.slots == 1:
         return work(0) == 0
-    running, fine, relayed = {fork(partial(work, index)) for index in range(shape.slots)}, True, False
-    while running:
-        if slot.signals.stopped and not relayed:
-            relayed = True
-            for pid in running:
-                send(pid, signal.SIGTERM)
-        for pid, code in (ended := reap(running)).items():
-            running.remove(pid)
-            fine &= code == 0
-        if not ended:
-            slot.signals.sleep(None)
-    return fine
+    slots = Children((fork(partial(work, index)) for index in range(shape.slots)), slot.signals)
+    codes: list[int] = []
+    while slots.running:
+        codes += slots.wait().values()
+    return not any(codes)

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hpckit.backends.allocation import srun
+from hpckit.model.ranks import rendezvous_variables
 from hpckit.node import health, network
-from hpckit.node.signals import fork, send, supervise
+from hpckit.node.children import supervise
+from hpckit.node.signals import fork, send
 from hpckit.placement.devices import Binding
 from hpckit.records import files
 from hpckit.records.attempt import End, Outcome, Reason
@@ -25,7 +27,7 @@ def run_ranks(task: Task, play: Play) -> int:
     shape = task.batch.shape
     address = take_address(task)
     port = str(_free_port(address))
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=port, JAX_COORDINATOR_ADDRESS=f"{address}:{port}")
+    os.environ.update(rendezvous_variables(address, port))
     dealt = zip(_nodes(task), deal_ranks(shape.processes, shape.nodes), strict=True)
     hosts = [node for node, ranks in dealt for _ in ranks]
     started = _start(task, "rank", hosts, shape.cpus, task.plan.profile.mpi, play)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 from hpckit.cluster import processes, tls, workers
+from hpckit.node.children import shell_code
 from hpckit.node.signals import fork, send
 from hpckit.runtime import call, software
 from hpckit.runtime.task import Task, deal_ranks, own_index
@@ -34,7 +35,7 @@ def drive(task: Task) -> int:
                 return 0
             with software.bash_command(task) as (command, script):
                 code = subprocess.run(command, pass_fds=[script], check=False).returncode
-            return 128 - code if code < 0 else code
+            return shell_code(code)
     finally:
         send(scheduler, signal.SIGKILL)
         os.waitpid(scheduler, 0)

@@ -20,10 +20,12 @@ from collections.abc import Callable
 from functools import partial
 
 from hpckit.model.errors import GpuError, HpckitError
+from hpckit.model.ranks import rank_variables
 from hpckit.model.secrets import redact
 from hpckit.node.binding import Share, apply_binding, assume_gpus, set_threads
+from hpckit.node.children import run_relaying
 from hpckit.node.context import Paused
-from hpckit.node.signals import run_program, run_relaying
+from hpckit.node.signals import run_program
 from hpckit.records.attempt import Outcome, Reason
 from hpckit.runtime import call, launch, scratch, software
 from hpckit.runtime.secrets import load_secrets
@@ -103,9 +105,8 @@ def _rank(task: Task) -> int:
         if not launch.check_gpus(task):
             return 1
     launch.take_address(task, apply_binding(Share(local_rank, len(ranks), shape.cpus), together=True, rotate=rotate))
-    told = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": shape.processes, "LOCAL_WORLD_SIZE": len(ranks)}
-    told |= {"HPCKIT_RANK": rank, "HPCKIT_LOCAL_RANK": local_rank, "JAX_LOCAL_DEVICE_IDS": 0 if rotate else local_rank}
-    os.environ.update({name: str(value) for name, value in told.items()})
+    os.environ.update(rank_variables(rank, local_rank, shape.processes, len(ranks), own_gpu_first=rotate))
+    os.environ.update(HPCKIT_RANK=str(rank), HPCKIT_LOCAL_RANK=str(local_rank))
     if task.step.checkpoint and task.step.kind == "run":
         # Slurm signals only a rank's first process, and bash would keep the warning from the program that it runs.
         return run_relaying(partial(play, "command", task), (task.step.checkpoint.number, signal.SIGTERM))

@@ -17,7 +17,8 @@ from pathlib import Path
 from hpckit.backends.allocation import current_allocation, srun
 from hpckit.model.errors import HpckitError
 from hpckit.model.units import human_size, plural
-from hpckit.node.signals import fork, supervise
+from hpckit.node.children import supervise, wait_for
+from hpckit.node.signals import fork
 from hpckit.planning.transfers import locations
 from hpckit.records.layout import Mark
 from hpckit.runtime import launch
@@ -33,7 +34,7 @@ def around(task: Task, play: launch.Play, act: Callable[[Task], int]) -> int:
     def on_every_node(role: str) -> int:
         if task.batch.shape.launch == "single":
             return play(role, task)
-        return _wait(fork(lambda: launch.run_on_nodes(task, role, play)))
+        return wait_for(fork(lambda: launch.run_on_nodes(task, role, play)))
 
     if code := on_every_node("fetch"):
         return code
@@ -41,7 +42,7 @@ def around(task: Task, play: launch.Play, act: Callable[[Task], int]) -> int:
         return act(task)
     code = supervise([fork(partial(act, task))])
     try:
-        return code if code or task.mark(Mark.FAULT).exists() else _wait(fork(partial(on_every_node, "deliver")))
+        return code if code or task.mark(Mark.FAULT).exists() else wait_for(fork(partial(on_every_node, "deliver")))
     finally:
         shutil.rmtree(task.scratch_directory, ignore_errors=True)
 
@@ -162,11 +163,6 @@ def _lock(file: Path, how: int) -> int:
         os.close(descriptor)
         raise
     return descriptor
-
-
-def _wait(pid: int) -> int:
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return 128 - code if code < 0 else code
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from hpckit.backends.local import KILL_WAIT
 from hpckit.model.workflow import Checkpointing
-from hpckit.node.signals import Signals, fork, reap, send
+from hpckit.node.children import Children
+from hpckit.node.signals import Signals, fork, send
 from hpckit.records.layout import Mark
 from hpckit.runtime.roles import play_attempt
 from hpckit.runtime.secrets import open_log
@@ -48,7 +49,9 @@ def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Ex
         warn_at = deadline - min((saving or Checkpointing()).lead, (deadline - now) / 3)
         stop_at = now + task_time if task_time else None
     ended, is_stopping = Exit(), False
-    while not (codes := reap([pid])):
+    # This process tells the task's whole group itself, and warns it first.
+    child = Children([pid], signals, spared=[pid])
+    while child.running:
         now = time.time()
         if not ended.warned and (signals.stopped or (warn_at and now >= warn_at)):
             ended.warned = True
@@ -62,8 +65,7 @@ def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Ex
         if kill_at and now >= kill_at:
             send(-pid, signal.SIGKILL)
         coming = [moment for moment in (warn_at, stop_at, kill_at) if moment and moment > now]
-        signals.sleep(min(coming) - now if coming else None)
-    ended.code = codes[pid]
+        ended.code = child.wait(min(coming) - now if coming else None).get(pid, 0)
     return ended
 
 

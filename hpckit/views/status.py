@@ -164,6 +164,8 @@ def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
         if end and end.outcome in (Outcome.PAUSED, Outcome.RELEASED) and task.state is State.FAILED:
             return f"stopped too often without finishing: {end.message}"
         return end.message if end and end.outcome.value == task.state.value else "the run was cancelled"
+    if task.state is State.UNKNOWN and last and last.entry.receipt:
+        return f"its job has completed, but its record does not show: {last.entry.dir.mark(last.position, Mark.END)}"
     if task.state is State.UNKNOWN:
         return "it is not yet known whether its submission reached the queue"
     if task.due:

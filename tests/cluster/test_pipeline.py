@@ -19,7 +19,7 @@ COMPARE = """
 
 
 def check_wave(mini, *params):
-    many, one = (mini.json("submit", WAVE, "--wait", "-p", f"gpus={gpus}", *params) for gpus in (8, 1))
+    many, one = (mini.json("submit", WAVE, "--wait", "--no-reuse", "-p", f"gpus={gpus}", *params) for gpus in (8, 1))
     assert only(many, "simulate")["nodes"] == ["gpu01", "gpu03", "gpu02", "gpu04"]
     assert only(many, "simulate")["value"]["workers"] == 8
     assert only(many, "render")["value"]["workers"] > 1
@@ -48,7 +48,7 @@ def test_so_does_a_model_of_the_mantle(mini, shared):
 def test_three_interruptions_change_no_bit_of_the_field(mini):
     params = ("-p", "gpus=3", "-p", "grid=96", "-p", "timesteps=4000")
     whole = mini.json("submit", WAVE, "--wait", "--label", "whole", *params)
-    mini.hpckit("submit", WAVE, "--label", "cut", *params)
+    mini.hpckit("submit", WAVE, "--no-reuse", "--label", "cut", *params)
     for number in (1, 2, 3):
         attempt = f".hpckit/wave.cut/batches/simulate/{number}/0/0"
         mini.sh(

@@ -14,7 +14,7 @@ from hpckit.engine.state import State
 from hpckit.records import files
 from hpckit.records.attempt import Progress
 from tests.engine.world import World
-from tests.harness import states, until
+from tests.harness import only, states, until
 
 HARMS = {"empty": "", "torn": '{"format":2,"outco', "of zeros": "\0" * 50, "foreign": "[]", "missing": None}
 SWEEP = """
@@ -60,15 +60,20 @@ def test_no_damaged_record_lets_an_old_result_pass_for_a_new_one_or_keeps_the_ru
         assert json.loads(Path(world.run.link("second", "i=1"), "x").read_text())["version"] == 1, record
 
 
-def test_looking_writes_nothing(world, monkeypatch):
+def test_looking_records_nothing(world):
     world.submit().run(10**6)
     world.backend.schedule()
     world.backend.cancel([(own.job.id, None) for own in world.backend.running()])
-    before = {path: path.stat().st_mtime_ns for path in world.folder.rglob("*")}
-    run = hpckit.Run(world.run)
+    world.backend.schedule()
+
+    def records():
+        """Without the queue's answer, which watchers share if they can."""
+        return {path: path.stat().st_mtime_ns for path in world.folder.rglob("*.json") if path != world.run.queue}
+
+    before, run = records(), hpckit.Run(world.run)
     assert run.status()["state"] == "cancelled" and run.logs("first") == ""
     assert "to run (it was cancelled)" in str(hpckit.plan(world.workflow(), label="x", site=world.profile))
-    assert {path: path.stat().st_mtime_ns for path in world.folder.rglob("*")} == before
+    assert records() == before
 
 
 @pytest.mark.parametrize("content", ["", None], ids=["empty", "missing"])
@@ -79,8 +84,20 @@ def test_a_damaged_end_is_named_and_only_its_task_runs_again(local, content):
     assert (states(status, "a"), states(status, "other")) == (["succeeded", "failed"], ["succeeded"])
     assert str(record) in local.hpckit("status").stdout
     local.sh("rm ran")
-    local.finish(None, *(["--retry"] if content is None else []))
+    local.finish()
     assert local.lines("ran") == ["a1"]
+
+
+def test_an_end_that_is_slow_to_show_is_no_failure_until_it_has_been_claimed(world):
+    world.submit()
+    world.drain()
+    record = world.run.batch("gather", 1).mark(0, "end.json")
+    record.unlink()
+    task = only(hpckit.Run(world.run).status(), "gather")
+    assert task["state"] == "unknown" and str(record) in task["message"]
+    world.advance()
+    world.drain()
+    assert only(hpckit.Run(world.run).status(), "gather")["reason"] == "damaged"
 
 
 def test_a_missing_batch_is_named_and_gives_no_false_success(local):

@@ -54,6 +54,8 @@ def test_reuse_is_asked_for_and_plan_points_it_out(local):
     plan = local.json("plan", "flow.yaml", "-p", "colour=blue")
     assert plan["steps"]["simulate"]["reasons"] == {"new": 2} and "--reuse would take 2" in plan["notes"][0]
     assert hits(local, "-p", "colour=blue", "--reuse") == {"simulate": [0, 1], "mean": [0]}
+    local.write("flow.yaml", STUDY)
+    assert hits(local, "-p", "colour=blue", "--no-reuse") == {}
     local.write("flow.yaml", STUDY.replace("  mean:", "  mean:\n        reuse: false"))
     assert hits(local, "--label", "other") == {"simulate": [0, 1]}
 
