@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from hpckit.engine.advance import needs_advance
+from hpckit.engine.decide import needs_advance
 from hpckit.engine.secrets import MissingSecretError
 from hpckit.engine.state import RunState
 from hpckit.model.errors import UnreachableError
@@ -31,10 +31,11 @@ def follow(
     next_advance: float | None = None
     state = None
     while True:
+        now, cpu = time.monotonic(), time.process_time()
         state = look(state)
-        now, unreachable = time.monotonic(), state.queue.unreachable
+        unreachable = state.queue.unreachable
         is_local, interval = state.plan.backend == "local", state.plan.profile.poll_interval
-        is_due = next_advance is None or state.finished or (now >= next_advance and needs_advance(state))
+        is_due = next_advance is None or state.finished or (now >= next_advance and needs_advance(state, time.time()))
         if is_due and not unreachable:
             next_advance = now if is_local else now + interval
             try:
@@ -51,9 +52,13 @@ def follow(
             answered = now
         elif is_local or now - answered > UNREACHABLE_PATIENCE:
             raise unreachable
-        if timeout is not None and now - began >= timeout:
+        if timeout is not None and time.monotonic() - began >= timeout:
             raise TimeoutError(f"the run {state.run.name} is still {state.state} after {timeout:g} s")
-        pause = max(interval, (now - answered) / 4) if unreachable else _pause(is_local, began, now)
+        pause = (
+            max(interval, (now - answered) / 4)
+            if unreachable
+            else _pause(is_local, now - began, time.process_time() - cpu)
+        )
         time.sleep(pause if timeout is None else max(min(pause, began + timeout - time.monotonic()), 0))
 
 
@@ -69,10 +74,13 @@ def _advance_if_possible(advance: Callable[[], RunState], state: RunState) -> Ru
         return state
 
 
-def _pause(is_local: bool, began: float, looked: float) -> float:
-    """The records show a task's end before the queue does, and are cheap to read while a run is young."""
+def _pause(is_local: bool, age: float, cost: float) -> float:
+    """The records show a task's end before the queue does, and are cheap to read while a run is young.
+
+    `cost` is the CPU time of the last look, which a login node shares with strangers.
+    """
     shortest, longest = (0.05, 0.5) if is_local else (0.2, 10)
-    return min(max(shortest, (looked - began) / 50, 3 * (time.monotonic() - looked)), longest)
+    return min(max(shortest, age / 50, 10 * cost), longest)
 
 
 @contextmanager

@@ -24,8 +24,8 @@ from hpckit.model.errors import InputError
 from hpckit.model.profile import Profile
 from hpckit.node import network
 from hpckit.node.binding import Share, apply_binding
-from hpckit.node.children import Children, shell_code
-from hpckit.node.signals import Signals, fork, supervise
+from hpckit.node.children import Children, shell_code, supervise
+from hpckit.node.signals import Signals, fork
 from hpckit.records.batch import Shape
 from hpckit.records.contact import CLOSED
 

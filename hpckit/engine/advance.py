@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 
 from hpckit.backends.base import Backend
-from hpckit.engine.decide import decide, is_urgent
+from hpckit.engine.decide import decide
 from hpckit.engine.execute import execute
 from hpckit.engine.observe import check_owner, observe
 from hpckit.engine.state import RunState, assess
@@ -60,9 +60,3 @@ def advance(
             return state
         time.sleep(0.5)  # another caller is submitting, or was killed while it did
     raise HpckitError("the run's records change faster than they can be acted on", "Try again later.", run.name)
-
-
-def needs_advance(state: RunState) -> bool:
-    if any(entry.receipt is None and not entry.finished for entry in state.records.entries()):
-        return True
-    return any(map(is_urgent, decide(state.as_recorded or state.records, state.queue, time.time())))

@@ -46,9 +46,11 @@ def decide(records: Records, queue: Queue, now: float) -> list[Action]:
     ]
 
 
-def is_urgent(action: Action) -> bool:
-    """Whether the run is held up, or wastes its allocation, until someone does this."""
-    return isinstance(action, RecordReceipt | GiveUp | Place | Submit)
+def needs_advance(state: RunState, now: float) -> bool:
+    """Whether the run is held up until someone advances it."""
+    if state.settlements or state.unseen_ends or any(task.due for task in state.all_tasks()):
+        return True
+    return any(entry.receipt is None or _pool_is_due(state, entry, now) for entry in _open_entries(state))
 
 
 def _settle(state: RunState) -> Iterator[Action]:

@@ -219,11 +219,13 @@ def derive_step(state: RunState, step: StepPlan) -> list[TaskState]:
     common_states = {task.state for tasks in whole.values() for task in tasks}
     tasks = []
     for index, planned in enumerate(step.tasks):
-        paired = {name: state.tasks[name][index] for name in step.paired}
-        consumed = common | {name: _result_ids([parent]) for name, parent in paired.items()}
+        consumed, parent_states = dict(common), set(common_states)
+        for name in step.paired:
+            parent = state.tasks[name][index]
+            consumed[name] = _result_ids([parent])
+            parent_states.add(parent.state)
         wanted = provenance(planned.recipe, consumed) if all(consumed.values()) else None
         task = TaskState(index, planned, histories.get(planned.key, ()), wanted, restarts.get(planned.key))
-        parent_states = common_states.union(parent.state for parent in paired.values())
         if parent_states <= {State.SUCCEEDED}:
             task.result = _current_result(task, step)
         if task.result:
@@ -246,8 +248,9 @@ def _result_ids(parents: Sequence[TaskState]) -> str:
 def _current_result(task: TaskState, step: StepPlan) -> Attempt | None:
     for attempt in task.history:
         if attempt.provenance == task.provenance and attempt.has_result:
-            is_overtaken = any(_was_tried(later) and later.number > attempt.number for later in task.history)
-            if not (is_overtaken and acts_elsewhere(attempt, step)):
+            if attempt == task.history[-1] or not acts_elsewhere(attempt, step):
+                return attempt
+            if not any(later.number > attempt.number and _was_tried(later) for later in task.history):
                 return attempt
     return None
 

@@ -17,7 +17,7 @@ from typing import Any
 from hpckit.api.run import Run, SiteChoice, profile_of
 from hpckit.api.submit import Plan, plan, start
 from hpckit.backends import default_backend, open_backend
-from hpckit.engine.advance import needs_advance
+from hpckit.engine.decide import needs_advance
 from hpckit.engine.state import RunState, TaskState
 from hpckit.interactive.links import Links, links_to
 from hpckit.model.errors import HpckitError, InputError, suggest
@@ -124,7 +124,7 @@ class Standing:
     def check(self) -> RunState:
         """Raises if it has ended."""
         state = self.run.observe(shared=True)
-        if not state.queue.unreachable and not state.finished and needs_advance(state):
+        if not state.queue.unreachable and not state.finished and needs_advance(state, time.time()):
             state = self.run.advance()
         if state.finished:
             cause = f"the cluster '{self.name}' has ended: {self.why(state)}"

@@ -80,19 +80,18 @@ def run_program(main: Callable[[], int]) -> int:
     Threads are waited for and exit handlers run. Python's whole exit takes several times as long as an empty task, so
     it is kept for code that has left a file open: the buffers of Python, C and Fortran are then written out.
     """
-    inherited = _open_descriptors()
+    inherited = set(filter(_is_file_for_writing, _descriptors()))
     code = main()
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    if any(map(_is_file_for_writing, _open_descriptors() - inherited)):
+    if any(map(_is_file_for_writing, _descriptors() - inherited)):
         ctypes.pythonapi.Py_Exit(code)
     _libc.fflush(None)
     return code
 
 
-def _open_descriptors() -> set[int]:
-    """That of the listing itself is among its names, and is closed by now."""
-    return {int(name) for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")}
+def _descriptors() -> set[int]:
+    return set(map(int, os.listdir("/dev/fd")))
 
 
 def _is_file_for_writing(descriptor: int) -> bool:
@@ -100,7 +99,7 @@ def _is_file_for_writing(descriptor: int) -> bool:
         is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
         return stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_read_only
     except OSError:
-        return False
+        return False  # it was that of the listing itself
 
 
 def reap(pids: Collection[int]) -> dict[int, int]:

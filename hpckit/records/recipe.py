@@ -52,4 +52,6 @@ def combine(identities: Iterable[str]) -> str:
 
 def provenance(recipe: str, consumed: Mapping[str, str]) -> str:
     """`consumed` has, for each parent step, the combined ids of those of its results that the task waits for."""
+    if not consumed:
+        return recipe
     return combine([recipe, *(consumed[parent] for parent in sorted(consumed))])
