@@ -54,11 +54,10 @@ def follow(
             raise unreachable
         if timeout is not None and time.monotonic() - began >= timeout:
             raise TimeoutError(f"the run {state.run.name} is still {state.state} after {timeout:g} s")
-        pause = (
-            max(interval, (now - answered) / 4)
-            if unreachable
-            else _pause(is_local, now - began, time.process_time() - cpu)
-        )
+        if unreachable:
+            pause = max(interval, (now - answered) / 4)
+        else:
+            pause = _pause(is_local, now - began, time.process_time() - cpu)
         time.sleep(pause if timeout is None else max(min(pause, began + timeout - time.monotonic()), 0))
 
 

@@ -205,8 +205,8 @@ class Run:
 
         return remove_run(self._own_state(), dry_run)
 
-    def remove_replaced(self, dry_run: bool = False) -> int:
-        """Delete the results that were replaced and the checkpoints of older recipes. Gives the bytes freed."""
+    def remove_replaced(self, dry_run: bool = False) -> dict[Path, int]:
+        """Delete replaced results and the checkpoints of older recipes. Gives each folder, with the bytes freed."""
         from hpckit.engine.cleaning import remove_replaced
 
         return remove_replaced(self._own_state(), dry_run)

@@ -72,7 +72,7 @@ def plan(
         retry: run failed tasks again too.
         reuse: take identical results from this user's other runs, as `reuse: true` in the file does. With False no
             step does, and with None the file decides.
-        resume: steps that go on from their checkpoints although their recipes changed.
+        resume: steps that go on from their checkpoints although their recipes changed. `STEP@N` chooses one.
         due: the time that the run stands for; by default the minute in which it was first submitted.
         absent: given a list, inputs that do not exist are no error, and are added to it.
 

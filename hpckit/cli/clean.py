@@ -46,15 +46,15 @@ def clean(
     removed = []
     for run in chosen:
         try:
-            size = run.remove_replaced(dry_run) if replaced else run.remove(dry_run)
+            folders = run.remove_replaced(dry_run) if replaced else {run.dir: run.remove(dry_run)}
         except InputError as error:
             if names:
                 raise
             say(f"kept: {error.cause}")
             continue
-        removed.append({"run": run.name, "dir": str(run.dir), "bytes": size})
-        what = f"what was replaced in {run.name}" if replaced else run.name
-        say(f"{'would remove' if dry_run else 'removed'} {what} ({human_size(size)})")
+        removed.append({"run": run.name, "dir": str(run.dir), "bytes": sum(folders.values())})
+        for folder, size in folders.items():
+            say(f"{'would remove' if dry_run else 'removed'} {folder.relative_to(run.dir.parent)} ({human_size(size)})")
     if as_json:
         print_json(removed)
 

@@ -68,7 +68,7 @@ def workflow_options(command: F) -> F:
                 "--resume",
                 multiple=True,
                 metavar="STEP",
-                help="Go on from STEP's checkpoint although its recipe changed.",
+                help="Go on from STEP's checkpoint although its recipe changed. STEP@N chooses among several.",
             ),
         ],
     )

@@ -86,9 +86,12 @@ def wait_and_report(run: Run, as_json: bool, timeout: float | None = None) -> in
 def _remark(tasks: Sequence[dict[str, Any]]) -> str:
     sources = sorted({task["reused_from"] for task in tasks if "reused_from" in task})
     parts = [f"reused from {', '.join(sources)}"] if sources else []
+    checkpoints = sorted({task["resumed_from"] for task in tasks if "resumed_from" in task})
+    if checkpoints:
+        parts.append(f"resumed from {', '.join(checkpoints)}")
     if len(tasks) > 1:
         messages = (task["message"] for task in tasks if task.get("message") and task["state"] != "failed")
-        return next(messages, "".join(parts))
+        return next(messages, ", ".join(parts))
     task = tasks[0]
     if "started" in task and "ended" in task:
         parts.append(human_time(task["ended"] - task["started"]))

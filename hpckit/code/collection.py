@@ -47,7 +47,9 @@ class Collection:
         for path in map(Path, self.request.paths):
             if not path.exists():
                 raise missing_file(path)
-            below = listed_files(path)
+            below = [
+                file for file in listed_files(path) if str(file) not in (*self.request.private, self.request.workflow)
+            ]
             if path in self.directory.parents:
                 self.add_tree(path)
             elif not path.is_relative_to(self.directory):
@@ -69,7 +71,7 @@ class Collection:
         """Count a file as code. Gives its content if it is copied."""
         if file in self.names:
             return self.contents.get(file)
-        if file in self.written:
+        if file in self.written or str(file) in self.request.private:
             return None
         try:
             if file.stat().st_size > MAX_FOUND_FILE:
@@ -129,7 +131,7 @@ class Collection:
         return file in self.listed and file.is_relative_to(self.directory)
 
     def is_tracked(self, file: Path) -> bool:
-        if file in self.names or file in self.written:
+        if file in self.names or file in self.written or str(file) in self.request.private:
             return True
         inputs = self.request.inputs
         return any(file.is_relative_to(path) or fnmatch(str(file), path.replace("**/", "*")) for path in inputs)

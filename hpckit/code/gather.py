@@ -55,6 +55,8 @@ def gather_code(request: CodeRequest) -> Code:
         rewritten=rewritten,
         edits=tuple(edits),
         folders=folders,
+        private=request.private,
+        owner_only=frozenset(found.names[file] for file in found.contents if not file.stat().st_mode & 0o044),
         guarded=frozenset(root for root in roots if folders[root] not in imports.script_folders),
     )
 

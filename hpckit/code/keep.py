@@ -49,7 +49,8 @@ def _fill(copy: Path, contents: dict[str, bytes], code: Code) -> None:
             continue
         if file.is_dir() and not file.is_symlink():
             shutil.rmtree(file)
-        durable.write(file, content, mode=0o777 if executable else 0o666)
+        mode = 0o777 if executable else 0o666
+        durable.write(file, content, mode=mode & 0o700 if name in code.owner_only else mode)
     link_siblings(copy, code)
 
 

@@ -35,13 +35,20 @@ def link_siblings(copy: Path, code: Code) -> None:
         entries = list_entries(live)
         if entries is None:
             entries = _named_entries(live, code)
-        _link(copy, name, live, entries, name in code.guarded)
+        _link(copy, name, live, _public(live, entries, code.private), name in code.guarded)
 
 
-def link_new_siblings(copy: Path, folders: Mapping[str, str], guarded: Collection[str]) -> None:
+def link_new_siblings(
+    copy: Path, folders: Mapping[str, str], guarded: Collection[str], private: Collection[str]
+) -> None:
     """For a job: the steps before it may have made files beside its code since that was submitted."""
     for name, live in folders.items():
-        _link(copy, name, Path(live), list_entries(Path(live)) or [], name in guarded)
+        entries = list_entries(Path(live)) or []
+        _link(copy, name, Path(live), _public(Path(live), entries, private), name in guarded)
+
+
+def _public(live: Path, entries: list[str], private: Collection[str]) -> list[str]:
+    return [entry for entry in entries if os.path.join(live, entry) not in private]
 
 
 def _link(copy: Path, name: str, live: Path, entries: list[str], guarded: bool) -> None:

@@ -27,7 +27,7 @@ class CodeRequest:
     directory: Path
     #: The command of a `run` step, with its placeholders.
     command: str = ""
-    #: The modules of a `call` step, and the templates of the texts among its args.
+    #: The modules of a `call` step, and the templates of the texts among its args and any step's env.
     modules: Sequence[str] = ()
     args: Sequence[str] = ()
     #: The absolute paths under `code`.
@@ -39,6 +39,9 @@ class CodeRequest:
     python: str | None = None
     #: The commands of the steps before this one. A file that they write is a result, and not code.
     earlier_commands: Sequence[str] = ()
+    #: Files that hold secrets, and the workflow's own file, whose steps count one by one. Neither is code.
+    private: frozenset[str] = frozenset()
+    workflow: str = ""
     values: Values = _as_written
     #: Like `values`, but for a few tasks only, so that it is cheap in a sweep of any size.
     samples: Values = _as_written
@@ -79,6 +82,9 @@ class Code:
     folders: Mapping[str, Path] = field(default_factory=dict)
     #: The import roots in which a link must not hide an installed module.
     guarded: frozenset[str] = frozenset()
+    #: The live files that get no link, and the copied files that only their owner may read.
+    private: frozenset[str] = frozenset()
+    owner_only: frozenset[str] = frozenset()
 
     @cached_property
     def digest(self) -> str | None:

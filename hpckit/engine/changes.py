@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from hpckit.engine import retention, reuse
+from hpckit.engine import resuming, reuse, sharing
 from hpckit.engine.inspection import Finding, Harm, inspect
 from hpckit.engine.state import RunState, State, TaskState, derive_step
-from hpckit.model.errors import InputError
 from hpckit.planning.scope import Scope
-from hpckit.records import files, results
+from hpckit.records import files
 from hpckit.records.entry import Attempt
-from hpckit.records.finding import list_runs
+from hpckit.records.layout import RunDir
 from hpckit.records.ledger import StepLedger
 from hpckit.records.plan import Restart, StepPlan
 from hpckit.records.recipe import Part, Recipe
-from hpckit.records.revisions import find_plan
 
 
 @dataclass
@@ -30,18 +27,24 @@ class Changes:
     #: Results that failed their check, and outputs that were edited but still stand.
     lost: dict[str, list[Attempt]] = field(default_factory=dict)
     edited: dict[str, list[Finding]] = field(default_factory=dict)
+    #: The attempts whose checkpoints `--resume` goes on from.
+    resumed: dict[str, list[Attempt]] = field(default_factory=dict)
     hits: dict[str, list[reuse.Hit]] = field(default_factory=dict)
+    #: A run that has a result which would be taken, had it not gone on from another recipe's checkpoint.
+    passed_over: dict[str, RunDir] = field(default_factory=dict)
     #: What `reuse` would take, for a step that does not have it.
     offered: dict[str, list[reuse.Hit]] = field(default_factory=dict)
 
 
-def compare(state: RunState, retry: bool, resume: Collection[str]) -> Changes:
+def compare(state: RunState, retry: bool, resume: Mapping[str, int | None]) -> Changes:
     """Change `state`, which has the new plan and head, into the run as it will be once they are stored."""
     changes, finder = Changes(), reuse.Finder(state)
     for name, step in state.plan.steps.items():
         state.tasks[name] = derive_step(state, step)
         why = _check_results(state, step, changes)
-        why |= _restart(state, step, retry, name in resume)
+        if name in resume:
+            why |= _resume(state, step, resume[name], changes)
+        why |= _restart(state, step, retry or name in resume)
         if step.reuse:
             _take_hits(state, step, finder.hits(step), changes)
         elif not any(other.reuse for other in state.plan.steps.values()):
@@ -49,6 +52,7 @@ def compare(state: RunState, retry: bool, resume: Collection[str]) -> Changes:
         explainer = _Explainer(state, step)
         due = (task for task in state.tasks[name] if task.due)
         changes.reasons[name] = dict(Counter(why.get(task.index) or explainer.why(task) for task in due))
+    changes.passed_over = finder.passed_over
     return changes
 
 
@@ -78,25 +82,34 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
     return why
 
 
-def _restart(state: RunState, step: StepPlan, retry: bool, resume: bool) -> dict[int, str]:
-    """Give another chance to the tasks that are to have one. Gives the reason for each."""
-    if resume:
-        _require_checkpoint(state, step)
+def _resume(state: RunState, step: StepPlan, number: int | None, changes: Changes) -> dict[int, str]:
+    """Let each task go on from a checkpoint that was set aside. Gives the reason for those that do."""
+    resuming.require_checkpoint(state, step, number)
     why, restarts = {}, {}
     for task in state.tasks[step.name]:
-        source = _resume_source(state, task) if resume else None
+        source = resuming.choose_checkpoint(state, step, task, number)
         if source:
             restarts[task.task.key] = Restart(task.history[-1].number, source.name, task.task.recipe)
             why[task.index] = "it resumes from a checkpoint"
-        elif task.counted and (task.state is State.CANCELLED or (task.state is State.FAILED and (retry or resume))):
+            changes.resumed.setdefault(step.name, []).append(source)
+    add_restarts(state, step, restarts)
+    return why
+
+
+def _restart(state: RunState, step: StepPlan, retry: bool) -> dict[int, str]:
+    """Give another chance to the tasks that are to have one. Gives the reason for each."""
+    why, restarts = {}, {}
+    for task in state.tasks[step.name]:
+        if task.awaits_resume and not resuming.can_resume(state, task):
+            restarts[task.task.key] = Restart(task.history[-1].number if task.history else 0)
+            why[task.index] = "the checkpoint that it was to resume from is gone"
+        elif task.counted and (task.state is State.CANCELLED or (task.state is State.FAILED and retry)):
             restarts[task.task.key] = restart_of(task)
             why[task.index] = "it was cancelled" if task.state is State.CANCELLED else "it failed"
         elif task.state is State.FAILED and task.lost_its_record:
             restarts[task.task.key] = restart_of(task)
             why[task.index] = "its record is damaged"
-    if restarts:
-        add_restarts(state, step.name, restarts)
-        state.tasks[step.name] = derive_step(state, step)
+    add_restarts(state, step, restarts)
     return why
 
 
@@ -105,41 +118,17 @@ def restart_of(task: TaskState) -> Restart:
     return replace(task.restart or Restart(0), after=task.history[-1].number)
 
 
-def add_restarts(state: RunState, step: str, restarts: dict[str, Restart]) -> None:
-    before = state.head.restarts
-    state.records.head = replace(state.head, restarts={**before, step: {**before.get(step, {}), **restarts}})
-
-
-def _resume_source(state: RunState, task: TaskState) -> Attempt | None:
-    """The attempt with the checkpoint that was last set aside, unless the task has gone on from one already."""
-    if task.result or task.awaits_resume or any(attempt.resumed for attempt in task.own):
-        return None
-    for attempt in reversed(retention.set_aside_checkpoints(task)):
-        if attempt.workspace and results.has_checkpoint(state.run, attempt.workspace):
-            return attempt
-    return None
-
-
-def _require_checkpoint(state: RunState, step: StepPlan) -> None:
-    """A user who asks to resume must not pay for a start from the beginning."""
-    tasks = state.tasks[step.name]
-    workspaces = (attempt.workspace for task in tasks for attempt in task.history if attempt.has_checkpoint)
-    if all(task.result for task in tasks) or any(own and results.has_checkpoint(state.run, own) for own in workspaces):
-        return
-    remedy = "Submit without --resume. A checkpoint outlives a success only with `checkpoint: {keep: true}`."
-    for other in reversed(list_runs(state.run.path.parent, f"{state.plan.name}.")):
-        has_one = any(names for _, _, names in os.walk(other.checkpoints(step.name)))
-        plan = find_plan(other) if has_one and other != state.run else None
-        if plan:
-            remedy = f"Other params make another run. To go on in {other.name}, which has one, add --label {plan.label}"
-            break
-    raise InputError(f"the step {step.name} has no checkpoint in the run {state.run.name}", remedy, "--resume")
+def add_restarts(state: RunState, step: StepPlan, restarts: dict[str, Restart]) -> None:
+    if restarts:
+        own = {**state.head.restarts.get(step.name, {}), **restarts}
+        state.records.head = replace(state.head, restarts={**state.head.restarts, step.name: own})
+        state.tasks[step.name] = derive_step(state, step)
 
 
 def _take_hits(state: RunState, step: StepPlan, hits: list[reuse.Hit], changes: Changes) -> None:
     if hits:
         changes.hits[step.name] = hits
-        entry = reuse.reused_entry(state, step, hits, state.run.new_token())
+        entry = sharing.reused_entry(state, step, hits, state.run.new_token())
         state.records.steps.setdefault(step.name, StepLedger()).entries[entry.batch.number] = entry
         state.tasks[step.name] = derive_step(state, step)
 

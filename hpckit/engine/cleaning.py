@@ -33,19 +33,19 @@ def remove_run(state: RunState, dry_run: bool) -> int:
     return size
 
 
-def remove_replaced(state: RunState, dry_run: bool) -> int:
-    """Gives the bytes that this frees."""
+def remove_replaced(state: RunState, dry_run: bool) -> dict[Path, int]:
+    """Gives each folder that goes, with the bytes that this frees."""
     attempts = [attempt for task in state.all_tasks() for attempt in retention.cleanable(task)]
     # A deletion may have been cut short, and an attempt that was given up may have written since.
     attempts += [attempt for task in state.all_tasks() for attempt in retention.removed(task)]
-    size = 0
+    freed: dict[Path, int] = {}
     for attempt in attempts:
         if attempt.workspace and attempt.entry.batch.revision <= state.head.revision:
-            folders = (attempt.workspace.folder, attempt.workspace.checkpoint)
-            size += sum(results.freed_bytes(state.run.absolute(folder)) for folder in folders)
+            folders = map(state.run.absolute, (attempt.workspace.folder, attempt.workspace.checkpoint))
+            freed |= {Path(folder): results.freed_bytes(folder) for folder in folders if os.path.isdir(folder)}
             if not dry_run:
                 results.remove(state.run, attempt)
-    return size
+    return freed
 
 
 def _check_holds_no_input(run: RunDir) -> None:

@@ -71,7 +71,7 @@ def _with_same_params(
         prefix += label.rpartition("-")[0]  # the words of a label hold no folder
     for run in reversed(list_runs(root, prefix)):
         head = find_head(run)
-        if head is None or head.user != os.getuid() or not _is_same_project(root, head.source, workflow):
+        if head is None or head.user != os.getuid() or not is_same_project(root, head.source, source_of(workflow)):
             continue
         plan = find_plan(run)
         if plan and _is_named_by_params(plan) and portable(conceal(plan.params, {}), plan.directory) == wanted:
@@ -79,15 +79,13 @@ def _with_same_params(
     return None
 
 
-def _is_same_project(root: Path, old_source: str, workflow: Workflow) -> bool:
-    source = source_of(workflow)
-    if old_source == source or not os.path.exists(old_source):
-        return True
-    # A copy of the project has brought its runs along.
+def is_same_project(root: Path, old: str, new: str) -> bool:
+    """Whether a run in `root` that was made from the file or folder `old` belongs to the project of `new`."""
+    if old == new or not os.path.exists(old):
+        return True  # it was renamed, if it is gone
+    # A copy of a project brings its runs along.
     return (
-        root.name == ".hpckit"
-        and not Path(old_source).is_relative_to(root.parent)
-        and root.parent in Path(source).parents
+        root.name == ".hpckit" and Path(new).is_relative_to(root.parent) and not Path(old).is_relative_to(root.parent)
     )
 
 

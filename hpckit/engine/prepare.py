@@ -20,10 +20,11 @@ from hpckit.engine.changes import Changes, compare
 from hpckit.engine.drafts import Draft, Drafter
 from hpckit.engine.naming import name_run, source_of
 from hpckit.engine.observe import backend_of, check_owner, observe
+from hpckit.engine.resuming import parse_resume
 from hpckit.engine.stamping import Stamper
 from hpckit.engine.state import RunState, assess
 from hpckit.model import VERSION
-from hpckit.model.errors import InputError, suggest
+from hpckit.model.errors import InputError
 from hpckit.model.params import resolve_params, secret_sources
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Resources
@@ -82,9 +83,7 @@ class Options:
 
 
 def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, options: Options) -> Proposal:
-    for name in options.resume:
-        if name not in workflow.steps:
-            raise InputError(f"there is no step '{name}'", suggest(name, workflow.steps), "--resume")
+    resume = parse_resume(options.resume, workflow.steps)
     secrets: dict[str, str] = {}
     values = conceal(resolve_params(workflow.params, params, workflow.directory, workflow.where / "params"), secrets)
     workflow = replace(workflow, steps={name: _concealed(step, secrets) for name, step in workflow.steps.items()})
@@ -120,7 +119,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     )
 
     state = _under_new_plan(records, planned, source_of(workflow), backend)
-    changes = compare(state, options.retry, options.resume)
+    changes = compare(state, options.retry, resume)
     drafts = tuple(Drafter(state, site, backend.estimate, where=workflow.where).drafts())
     return Proposal(
         state=state,
@@ -140,11 +139,15 @@ def _plan(
     workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper, secrets: dict[str, str]
 ) -> tuple[RunPlan, list[Code]]:
     earlier = records.plan
+    private = {source.file for source in base.secrets.values() if source.file}
+    if secrets:
+        private.add(workflow.where.file)
     outside = Outside(
         table=lambda path: conceal_rows(read_table(path), secrets),
         stamp=stamper,
         source=module_source,
         code=gather_code,
+        private=frozenset(private),
         keys=lambda step: {key for entry in records.ledger(step).entries.values() for key in entry.batch.keys},
         earlier=lambda step: earlier.steps[step].tasks if step in earlier.steps else (),
     )

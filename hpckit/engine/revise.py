@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hpckit.backends.base import Backend
 from hpckit.code import keep_code
-from hpckit.engine import reuse
+from hpckit.engine import sharing
 from hpckit.engine.changes import add_restarts, restart_of
 from hpckit.engine.drafts import Drafter, try_out
 from hpckit.engine.execute import give_up
@@ -38,7 +38,7 @@ def store(proposal: Proposal) -> None:
         for attempt in lost:
             files.mark(attempt.entry.dir.mark(attempt.position, Mark.LOST))
     for name, hits in proposal.changes.hits.items():
-        reuse.take(state, state.plan.steps[name], hits)
+        sharing.take(state, state.plan.steps[name], hits)
     _commit(state)
 
 
@@ -53,7 +53,7 @@ def retry(
         again = [task for task in state.tasks_of(name) if task.state in (State.FAILED, State.CANCELLED)]
         if again:
             count += len(again)
-            add_restarts(state, name, {task.task.key: restart_of(task) for task in again if task.history})
+            add_restarts(state, planned[name], {task.task.key: restart_of(task) for task in again if task.history})
             variants = tuple(replace(own, needs=replace(own.needs, **changes)) for own in planned[name].variants)
             planned[name] = replace(planned[name], variants=variants)
     if not count:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from hpckit.engine.snapshot import Queue
-from hpckit.engine.verdict import missing_receipt, orphans, verdict
+from hpckit.engine.verdict import FailedDependencies, failed_dependencies, missing_receipt, orphans, verdict
 from hpckit.model.errors import InputError, suggest
 from hpckit.records.attempt import End, Outcome, Reason
 from hpckit.records.batch import Continuation, Receipt
@@ -196,9 +196,10 @@ def assess(records: Records, queue: Queue, now: float, patient: bool = False) ->
 def _settle(state: RunState, entry: Entry, now: float, patient: bool) -> None:
     queue, batch = state.queue, entry.batch
     listed = {job.index for job in queue.jobs_of(entry) if job.state is JobState.COMPLETED}
-    ends = {}
-    for position, index in orphans(queue, entry).items():
-        end = verdict(state.records, queue, Attempt(entry, position), queue.ended[batch.token, index], now)
+    ends, orphaned = {}, orphans(queue, entry)
+    failed = failed_dependencies(state.records, queue, entry) if orphaned else FailedDependencies()
+    for position, index in orphaned.items():
+        end = verdict(state.records, Attempt(entry, position), queue.ended[batch.token, index], failed, now)
         if patient and end.reason is Reason.DAMAGED and index in listed:
             state.unseen_ends.add(batch.result_id(position))
         else:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+from dataclasses import dataclass
+
 from hpckit.engine.snapshot import EndedJob, Queue
 from hpckit.model.units import human_size, human_time
 from hpckit.records.attempt import End, Outcome, Reason
@@ -13,6 +16,14 @@ from hpckit.records.reading import Records
 
 #: Seconds that a submission may still turn up after its sbatch is known to have ended.
 SHORT_GRACE = 5
+
+
+@dataclass(frozen=True)
+class FailedDependencies:
+    """Which of a batch's jobs Slurm would not start, because of how their parents ended."""
+
+    for_all: bool = False
+    positions: Set[int] = frozenset()
 
 
 def out_of_memory(shape: Shape, now: float) -> End:
@@ -61,15 +72,16 @@ def orphans(queue: Queue, entry: Entry) -> dict[int, int]:
     return found
 
 
-def verdict(records: Records, queue: Queue, attempt: Attempt, ended: EndedJob, now: float) -> End:
+def verdict(records: Records, attempt: Attempt, ended: EndedJob, failed: FailedDependencies, now: float) -> End:
     """How an orphaned attempt ended."""
     job, batch = ended.job, attempt.entry.batch
     if records.cancelled:
         return End(Outcome.CANCELLED, now, message="the run was cancelled")
     if job.state is JobState.NODE_FAILURE:
         return _node_failure(attempt, ended, now)
-    if not attempt.started and _never_had_its_turn(records, queue, attempt, ended):
-        return End(Outcome.RELEASED, now)
+    released = None if attempt.started else _release(attempt, ended, failed, now)
+    if released:
+        return released
     if job.state is JobState.CANCELLED:
         return End(Outcome.CANCELLED, now, message=f"job {job.id} was cancelled")
     if job.state is JobState.PREEMPTED:
@@ -103,31 +115,36 @@ def _node_failure(attempt: Attempt, ended: EndedJob, now: float) -> End:
     return End(Outcome.FAILED if attempt.started else Outcome.RELEASED, now, Reason.NODE_FAILURE, message, node)
 
 
-def _never_had_its_turn(records: Records, queue: Queue, attempt: Attempt, ended: EndedJob) -> bool:
+def _release(attempt: Attempt, ended: EndedJob, failed: FailedDependencies, now: float) -> End | None:
+    """The end of an attempt that never had its turn. It has a reason if a job was spent in vain, which may repeat."""
     entry, job = attempt.entry, ended.job
-    if job.state in (JobState.PREEMPTED, JobState.LOST) or job.reason == NEVER_SATISFIED:
-        return True
+    if job.state is JobState.LOST:
+        return End(Outcome.RELEASED, now, Reason.UNKNOWN, f"Slurm lost job {job.id}")
+    if job.state is JobState.PREEMPTED or job.reason == NEVER_SATISFIED:
+        return End(Outcome.RELEASED, now)
     never_ran = job.state in (JobState.CANCELLED, JobState.FORGOTTEN) and ended.last_line is None
-    if never_ran and _dependency_failed(records, queue, attempt):
-        return True  # Slurm cancels such a job, and does not remember why
+    if never_ran and (failed.for_all or attempt.position in failed.positions):
+        return End(Outcome.RELEASED, now)  # Slurm cancels such a job, and does not remember why
     if not entry.batch.packed or job.state is JobState.CANCELLED:
-        return False
-    # A packed job that ran other tasks passes the rest on.
-    share = entry.batch.positions(job.index)
-    return job.index in entry.left or any(position in share for position in entry.started)
+        return None
+    if entry.started and (entry.batch.share is None or not entry.started.isdisjoint(entry.batch.positions(job.index))):
+        return End(Outcome.RELEASED, now)  # a packed job that ran other tasks passes the rest on
+    if job.index in entry.left:
+        return End(Outcome.RELEASED, now, Reason.STARTUP, f"job {job.id} left without taking a task")
+    return None
 
 
-def _dependency_failed(records: Records, queue: Queue, attempt: Attempt) -> bool:
-    for wait in attempt.entry.batch.waits:
+def failed_dependencies(records: Records, queue: Queue, entry: Entry) -> FailedDependencies:
+    positions: set[int] = set()
+    for wait in entry.batch.waits:
         parent = records.ledger(wait.step).entries.get(wait.number)
         if parent is None:
-            return True
+            return FailedDependencies(for_all=True)
+        failed = {attempt.position for attempt in parent.attempts() if attempt.end and not attempt.succeeded}
         # A job can also be killed after it has recorded its success.
-        failed = {job.index for job in queue.jobs_of(parent) if not job.alive and job.state is not JobState.COMPLETED}
-        if wait.kind is Dependency.OK and (failed or parent.has_failures):
-            return True
+        failed |= {job.index for job in queue.jobs_of(parent) if not job.alive and job.state is not JobState.COMPLETED}
+        if wait.kind is Dependency.OK and failed:
+            return FailedDependencies(for_all=True)
         if wait.kind is Dependency.CORRESPONDING:
-            outcome = Attempt(parent, attempt.position).outcome
-            if attempt.position in failed or outcome not in (None, Outcome.SUCCEEDED):
-                return True
-    return False
+            positions |= failed
+    return FailedDependencies(positions=positions)

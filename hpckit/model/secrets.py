@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,7 @@ _PREFIX = "HPCKIT_SECRET_"
 _MARKER = re.compile(rf"{_PREFIX}N?[0-9A-F]{{12}}")
 #: A shorter secret would be found in ordinary text, and be given away by its replacement.
 _SHORTEST_REDACTED = 4
+_HASH_ROUNDS = 100_000
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,46 @@ def conceal(value: Any, vault: dict[str, str], name: str = "") -> Any:
             return _keep(value, name, vault)
         return _URL.sub(lambda match: _conceal_url(match, vault), value)
     if is_credential and type(value) in (int, float):
-        return _keep(json.dumps(value), name, vault, kind="N")
+        return _keep_scalar(value, name, vault)
     if is_credential and isinstance(value, list | tuple):
-        return type(value)(conceal(item, vault, name) for item in value)
+        return type(value)(_conceal_item(item, vault, name) for item in value)
     return _walk(value, lambda item, key: conceal(item, vault, key))
 
 
 def conceal_rows(rows: list[dict[str, Any]], vault: dict[str, str]) -> list[dict[str, Any]]:
-    """As `conceal`, for a table."""
-    names = {column: column if _is_credential(column) else "" for column in rows[0]}
-    return [{column: conceal(cell, vault, names[column]) for column, cell in row.items()} for row in rows]
+    """As `conceal`, for a table. A credential is known by the rest of its row, where that is unlike any other."""
+    secret = [column for column in rows[0] if _is_credential(column)]
+    plain = [conceal([row[column] for column in row if column not in secret], vault) for row in rows]
+    counts = Counter(map(repr, plain)) if secret else Counter[str]()
+    concealed = []
+    for row, cells in zip(rows, plain, strict=True):
+        own = dict(zip((column for column in row if column not in secret), cells, strict=True))
+        for column in secret:
+            if counts[repr(cells)] == 1 and type(row[column]) in (str, int, float) and row[column] != "":
+                own[column] = _keep_scalar(row[column], f"{column} {cells!r}", vault)
+            else:
+                own[column] = _conceal_item(row[column], vault, column)
+        concealed.append({column: own[column] for column in row})
+    return concealed
+
+
+def _conceal_item(item: Any, vault: dict[str, str], name: str) -> Any:
+    """Nothing but its value tells a swept credential from the others, so its marker comes from a slow hash of that."""
+    if type(item) not in (str, int, float) or item == "" or "{{" in str(item) or _MARKER.fullmatch(str(item)):
+        return conceal(item, vault)
+    slow = hashlib.pbkdf2_hmac("sha256", os.fsencode(str(item)), os.fsencode(name), _HASH_ROUNDS)
+    return _keep_scalar(item, f"{name} {slow.hex()}", vault)
+
+
+def _keep_scalar(secret: str | float, identity: str, vault: dict[str, str]) -> str:
+    if isinstance(secret, str):
+        return _keep(secret, identity, vault)
+    return _keep(json.dumps(secret), identity, vault, kind="N")
+
+
+def without_markers(name: str) -> str:
+    """For the name of a folder, which must not turn into the secret where a path is revealed."""
+    return _MARKER.sub(lambda marker: f"secret-{marker[0][-12:].lower()}", name)
 
 
 def markers_in(value: object) -> tuple[str, ...]:

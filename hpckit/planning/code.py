@@ -38,7 +38,7 @@ def code_request(scopes: Sequence[Scope], modules: Sequence[str], paths: Sequenc
         directory,
         command=step.action if step.kind == "run" else "",
         modules=modules,
-        args=list(_read_args(step.args)),
+        args=list(_read_args([step.args, step.env])),
         paths=paths,
         inputs=[path for scope in sampled for name in step.inputs for path in transfers.locations(scope.input(name))],
         python_path=python_path,

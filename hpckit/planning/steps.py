@@ -41,6 +41,8 @@ class Outside:
     code: Callable[[CodeRequest], Code]
     #: The keys that a step's tasks have in the run so far.
     keys: Callable[[str], Collection[str]] = lambda step: ()
+    #: The files that hold secrets, which no copy of the code may have.
+    private: frozenset[str] = frozenset()
     #: Its tasks in the run's last plan.
     earlier: Callable[[str], Sequence[TaskPlan]] = lambda step: ()
 
@@ -114,6 +116,7 @@ class _StepPlanner:
             code=code.digest,
             code_folders={name: str(live) for name, live in code.folders.items()},
             guarded_roots=tuple(sorted(code.guarded)),
+            private_files=tuple(sorted(code.private)),
             import_roots=code.import_roots,
             unseen=code.unseen,
             recipe=recipe,
@@ -135,8 +138,7 @@ class _StepPlanner:
             family, tasks = self.name, tuple(map(TaskPlan, task_keys(rows, self.outside.keys(self.name)), rows))
             earlier = self.outside.earlier(self.name)
             if earlier and isinstance(self.early("sweep"), str):
-                used = {name for other in self.workflow.steps.values() for name in graph.names_used(other)}
-                tasks = tuple(inherit_keys(tasks, earlier, used))
+                tasks = tuple(inherit_keys(tasks, earlier, graph.names_used(step)))
         kind = next(kind for kind in ("run", "call", "stage") if getattr(step, kind) is not None)
         return StepPlan(
             name=self.name,
@@ -227,8 +229,9 @@ class _StepPlanner:
                 raise
             if source:
                 check_call(source, target, draft.args, where)
+        request = code_request(scopes, modules, paths)
         with blame(where / "code"):
-            return self.outside.code(code_request(scopes, modules, paths))
+            return self.outside.code(replace(request, private=self.outside.private, workflow=self.workflow.where.file))
 
     def variants(self, scopes: Sequence[Scope]) -> tuple[tuple[Variant, ...], list[int]]:
         step, where = self.step, self.where

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from hpckit.model.secrets import without_markers
 from hpckit.model.template import as_text
 from hpckit.model.where import Where, parse_whole
 from hpckit.model.workflow import check_variable
@@ -59,34 +60,45 @@ def task_keys(rows: Sequence[Mapping[str, Any]], known: Collection[str] = ()) ->
 
 
 def inherit_keys(tasks: Sequence[TaskPlan], earlier: Sequence[TaskPlan], used: Collection[str]) -> list[TaskPlan]:
-    """A table's row keeps its key when columns come or go that no step uses. `earlier` are the last plan's tasks."""
+    """A table's row keeps its key through edits of the columns that its step has not `used`.
+
+    `earlier` are the step's tasks in the last plan.
+    """
     old_columns, new_columns = earlier[0].params.keys(), tasks[0].params.keys()
     shared = sorted(old_columns & new_columns)
     if not shared or not (new_columns - old_columns).isdisjoint(used):
         return list(tasks)
-    keys: dict[str, list[str]] = {}
-    for task in reversed(earlier):
-        keys.setdefault(repr([task.params[name] for name in shared]), []).append(task.key)
-    taken = {task.key for task in earlier}
-    inherited = []
-    for task in tasks:
-        matches = keys.get(repr([task.params[name] for name in shared]))
-        if matches:
-            key = matches.pop()
-        elif task.key in taken:
-            key = f"{task.key}+{digest(task.params)[:8]}"
-        else:
-            key = task.key
-        inherited.append(TaskPlan(key, task.params))
-    return inherited if len({task.key for task in inherited}) == len(tasks) else list(tasks)
+    keys: dict[int, str] = {}
+    old_rows = _rows_by(shared, earlier)
+    for cells, indices in _rows_by(shared, tasks).items():
+        keys |= {new: earlier[old].key for new, old in zip(indices, old_rows.get(cells, ()), strict=False)}
+    # An edited row is still the same one if the columns that are used tell it from all others.
+    telling = [name for name in shared if name in used]
+    old_rows = _rows_by(telling, earlier)
+    for cells, indices in _rows_by(telling, tasks).items():
+        if telling and len(indices) == len(old_rows.get(cells, ())) == 1:
+            keys[indices[0]] = earlier[old_rows[cells][0]].key
+    inherited = set(keys.values())
+    for index, task in enumerate(tasks):
+        if index not in keys:
+            keys[index] = f"{task.key}+{digest([task.params, index])[:8]}" if task.key in inherited else task.key
+    return [TaskPlan(keys[index], task.params) for index, task in enumerate(tasks)]
+
+
+def _rows_by(columns: Sequence[str], tasks: Sequence[TaskPlan]) -> dict[str, list[int]]:
+    """The indices of the tasks that have the same values in these columns."""
+    rows: dict[str, list[int]] = {}
+    for index, task in enumerate(tasks):
+        rows.setdefault(repr([task.params[name] for name in columns]), []).append(index)
+    return rows
 
 
 def slug(values: Mapping[str, Any]) -> str:
     """`depth=2,mode=fast` where that is short and safe in a path; else what is safe of it, and a digest."""
     plain = ",".join(f"{name}={as_text(value)}" for name, value in values.items())
     if re.fullmatch(r"[\w.,=-]{1,64}", plain, re.ASCII):
-        return plain
-    return f"{re.sub(r'[^A-Za-z0-9_.,=-]+', '_', plain)[:40]}-{digest(values)[:8]}"
+        return without_markers(plain)
+    return without_markers(f"{re.sub(r'[^A-Za-z0-9_.,=-]+', '_', plain)[:40]}-{digest(values)[:8]}")
 
 
 def _axis(values: Any, where: Where) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from functools import cache
 
 from hpckit.code import Code
 from hpckit.model.workflow import Workflow
+from hpckit.planning import graph
 from hpckit.planning.recipes import RecipeWriter
 from hpckit.planning.scope import Scope
 from hpckit.records import format1
@@ -30,7 +31,7 @@ def keep_fingerprints(
     settled = {name.rpartition(" ")[0] for name in known}
     for (name, step), code in zip(plan.steps.items(), codes, strict=True):
         writer = RecipeWriter(workflow.steps[name], Scope(run, plan, step, 0), workflow.where, stamp)
-        old_tasks = {}
+        old_tasks, named = {}, graph.names_used(workflow.steps[name])
         as_written = replace(step, action=workflow.steps[name].run or step.action)
         if format1.unchanged_step(last, plan, as_written, writer.used) and format1.unchanged_code(
             run, last, name, code.files, code.listed, code.versions
@@ -42,8 +43,10 @@ def keep_fingerprints(
                 old_index, old = old_tasks[task.key]
                 stamps = [stamp(location) for _, location in writer.locations(Scope(run, plan, step, index))]
                 same_launch = last.plan.steps[name].variants[old.variant].launch == step.variants[task.variant].launch
-                used_index = index if "task.index" in writer.used else None
-                if same_launch and format1.unchanged_task(last, name, old_index, stamps, used_index):
+                # Format 1 counted the index only where a placeholder named it, and not where a variable did.
+                used_index = index if "task.index" in named else None
+                same_index = index == old_index or "task.index" not in writer.used
+                if same_launch and same_index and format1.unchanged_task(last, name, old_index, stamps, used_index):
                     fingerprints[f"{name} {task.key} {task.recipe}"] = old.recipe
             tasks.append(replace(task, recipe=fingerprints.get(f"{name} {task.key} {task.recipe}", task.recipe)))
         steps[name] = replace(step, tasks=tuple(tasks))

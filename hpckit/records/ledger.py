@@ -89,7 +89,8 @@ def refresh(run: RunDir, entry: Entry, only: Collection[int] | None = None) -> E
             entry.restored[position] = restored.revision
     if entry.format == 1:
         format1.read_ends(run, entry, marks)
-    for position, end in entry.ends.items():
+    for position in entry.ends.keys() if only is None else entry.ends.keys() & only:
+        end = entry.ends[position]
         if end.workspace and format1.may_move(end.workspace):
             entry.ends[position] = replace(end, workspace=format1.locate(run, Attempt(entry, position), end.workspace))
     for position in marks.get(Mark.START, ()):

@@ -75,6 +75,8 @@ class StepPlan:
     code_folders: Mapping[str, str] = field(default_factory=dict)
     import_roots: tuple[str, ...] = ("",)
     guarded_roots: tuple[str, ...] = ()
+    #: The files that hold secrets, to which the copy has no link.
+    private_files: tuple[str, ...] = ()
     #: Sentences on what may change the result and is not tracked.
     unseen: tuple[str, ...] = ()
     #: What the recipes of its tasks have in common.

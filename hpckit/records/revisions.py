@@ -6,6 +6,7 @@ import hashlib
 from functools import lru_cache
 from pathlib import Path
 
+from hpckit.model.errors import HpckitError
 from hpckit.records import files, format1
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import RunDir
@@ -34,10 +35,10 @@ def read_head(run: RunDir, damage: list[DamagedRecordError] | None = None) -> He
 
 
 def find_head(run: RunDir) -> Head | None:
-    """None if there is no such run, or its head cannot be read."""
+    """None if there is no such run, or its head cannot be read, or is of a newer format."""
     try:
         return read_head(run)
-    except DamagedRecordError:
+    except HpckitError:
         return None
 
 
@@ -76,10 +77,10 @@ def read_plan(run: RunDir, digest: str) -> RunPlan:
 
 
 def find_plan(run: RunDir) -> RunPlan | None:
-    """The run's plan; None if there is no such run, or its plan cannot be read."""
+    """The run's plan; None if there is no such run, or its plan cannot be read, or is of a newer format."""
     try:
         return read_plan(run, read_head(run).plan)
-    except DamagedRecordError:
+    except HpckitError:
         return None
 
 

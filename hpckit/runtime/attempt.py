@@ -15,11 +15,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpckit.model.errors import HpckitError
-from hpckit.records import files, format1, ledger, results
+from hpckit.records import files, format1, results
 from hpckit.records.attempt import VALUE_FILE, End, Outcome, Start, Value, Workspace
-from hpckit.records.batch import parse_attempt_name
 from hpckit.records.entry import Attempt
-from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import Mark, new_workspace
 from hpckit.runtime.task import Task
 from hpckit.runtime.transfers import move_drafts
@@ -113,18 +111,12 @@ def finish(task: Task, end: End | None, is_quiet: bool) -> bool:
 
 
 def _predecessor(task: Task) -> Attempt | None:
-    """The attempt that this one goes on from, as its records are now."""
+    """The attempt that this one goes on from."""
     continuation = task.batch.continues.get(task.key)
     if continuation is None:
         return None
-    number, position = parse_attempt_name(continuation.attempt)
-    try:
-        entry = ledger.read_entry(task.run, task.batch.step, number)
-    except DamagedRecordError:
-        return None
-    if entry.batch.keys[position : position + 1] != (task.key,):
-        return None
-    return Attempt(ledger.refresh(task.run, entry, only={position}), position)
+    earlier = task.parents.earlier_attempt(continuation.attempt)
+    return earlier if earlier and earlier.key == task.key else None
 
 
 def _is_resuming(task: Task) -> bool:
@@ -155,7 +147,7 @@ def _carry_over(task: Task) -> None:
         if old.checkpoint != task.workspace.checkpoint:
             _copy(task, old)
     elif _is_resuming(task):
-        raise HpckitError("the checkpoint that it was to resume from is gone", "Edit the step's version to start anew.")
+        raise HpckitError("the checkpoint that it was to resume from is gone", "Submit again to start anew.")
     elif old:
         move_drafts(replace(task.scope, folder=run.absolute(old.folder)), task.scope)
 

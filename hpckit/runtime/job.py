@@ -55,7 +55,8 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     if task.step.code and task.step.parents:
         from hpckit.code.links import link_new_siblings
 
-        link_new_siblings(run.code(task.step.code), task.step.code_folders, task.step.guarded_roots)
+        planned, copy = task.step, run.code(task.step.code)
+        link_new_siblings(copy, planned.code_folders, planned.guarded_roots, planned.private_files)
     dismissed = _dismiss_timer(task, backend)
     with telemetry.finishing(task.start_sampler(allocation.index, allocation.nodes[0])):
         succeeded = _gpus_work(slot, own) and _run_slots(slot, own)

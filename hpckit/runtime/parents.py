@@ -1,4 +1,4 @@
-"""The results that a batch's attempts consume. The batch names each, so a later attempt at a parent changes nothing."""
+"""The attempts that a batch's own build on. The batch names each, so a later attempt at a parent changes nothing."""
 
 from __future__ import annotations
 
@@ -40,6 +40,21 @@ class Parents:
         if position not in entry.ends:
             ledger.refresh_end(self.run, entry, position)
         return Attempt(entry, position)
+
+    def earlier_attempt(self, name: str) -> Attempt | None:
+        """One of the step's own, which has ended. None if its records are damaged."""
+        number, position = parse_attempt_name(name)
+        if (self.step.name, number) not in self._entries:
+            try:
+                entry = ledger.read_entry(self.run, self.step.name, number)
+            except DamagedRecordError:
+                return None
+            # Only a packed job has further tasks, which will want the others.
+            self._entries[self.step.name, number] = ledger.refresh(
+                self.run, entry, None if self.batch.packed else {position}
+            )
+        entry = self._entries[self.step.name, number]
+        return Attempt(entry, position) if position < len(entry.batch.keys) else None
 
     def obstacle(self, position: int) -> Attempt | None:
         """The first attempt that this position waits for and that has not succeeded. Raises DamagedRecordError."""

@@ -84,7 +84,10 @@ class Task:
         """A placeholder's value, with any credential back in it."""
         if name in ("task.dir", "task.checkpoint"):
             self.run.make(self.scope(name))
-        value = reveal(self.scope(name))
+        value = self.scope(name)
+        is_in_the_run = name.startswith(("outputs.", "task.", "run.", "steps.")) and not name.endswith(".value")
+        if not is_in_the_run:
+            value = reveal(value)
         return self._in_scratch(value, name.startswith("outputs.")) if name in self.step.scratch else value
 
     @property

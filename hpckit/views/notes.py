@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from hpckit.engine import retention
 from hpckit.engine.prepare import Proposal
+from hpckit.engine.resuming import describe_checkpoint
 from hpckit.engine.secrets import missing_secret
-from hpckit.engine.state import State, TaskState
+from hpckit.engine.state import RunState, State, TaskState
 from hpckit.model.params import is_url
 from hpckit.model.secrets import markers_in
 from hpckit.model.units import plural
@@ -43,13 +44,48 @@ def _on_results(plan: Proposal) -> Iterator[str]:
         yield f"{damage[0].place}: {damage[0].cause}{others}"
     for name, findings in plan.changes.edited.items():
         yield f"{name}: {findings[0]}; it is kept, but nothing runs again for that, and no other run reuses it"
+    for name, tasks in plan.state.tasks.items():
+        if _predates_a_parent(plan.state, name):
+            yield f"{name} was made before a step that it waits for last ran; edit its `version` to make it again"
+        if any(_lacks_its_link(plan.state, name, task) for task in tasks if name not in plan.changes.hits):
+            yield f"steps/{name} lacks a link, which is put back; to rerun a task, delete its output"
     offered = [hit for hits in plan.changes.offered.values() for hit in hits]
     if offered:
         results, source = plural(len(offered), "identical result"), offered[0].offer.run.name
         yield f"`reuse: true` or --reuse would take {results} or more from other runs, such as {source}"
 
 
+def _predates_a_parent(state: RunState, name: str) -> bool:
+    """Run format 1 let a task keep its result when a parent ran again, and the upgrade runs nothing unasked."""
+    step = state.plan.steps[name]
+    old = [task for task in state.tasks[name] if task.result and task.result.entry.format == 1]
+    for parent in step.parents if old else ():
+        ends = [_ended(task) for task in state.tasks[parent]]
+        latest = max(ends)
+        if any(_ended(task) < (ends[task.index] if parent in step.paired else latest) for task in old):
+            return True
+    return False
+
+
+def _ended(task: TaskState) -> float:
+    return task.success.time if task.success else 0.0
+
+
+def _lacks_its_link(state: RunState, step: str, task: TaskState) -> bool:
+    workspace = task.result.workspace if task.result else None
+    return workspace is not None and workspace.has_files and state.records.links.get((step, task.task.key)) is None
+
+
 def _on_checkpoints(plan: Proposal) -> Iterator[str]:
+    for name, sources in plan.changes.resumed.items():
+        chosen = {source.number: describe_checkpoint(source) for source in sources}
+        yield f"{name} resumes from {', '.join(list(chosen.values())[:3])}; `--resume {name}@N` chooses another"
+    for name, run in plan.changes.passed_over.items():
+        if any(task.due for task in plan.state.tasks[name]):
+            yield (
+                f"{name}: the result in {run.name} went on from another recipe's checkpoint, so it is not reused;"
+                " to keep it, submit under that run's --label"
+            )
     for name, tasks in plan.state.tasks.items():
         count = sum(map(_starts_anew_beside_a_checkpoint, tasks))
         if count:

@@ -13,6 +13,7 @@ from hpckit.placement.choose import describe_spans
 from hpckit.planning.scope import Scope
 from hpckit.records import files, ledger, results
 from hpckit.records.attempt import End, Outcome, Progress, Start
+from hpckit.records.batch import parse_attempt_name
 from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import Mark
@@ -209,6 +210,8 @@ def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, An
     data: dict[str, Any] = {"job": attempt.entry.job, "log": str(logs[-1]) if logs else None}
     if batch.reused:
         data["reused_from"] = batch.reused[attempt.position].run
+    if attempt.resumed:
+        data["resumed_from"] = f"{batch.step}@{parse_attempt_name(attempt.resumed)[0]}"
     start = ledger.read_start(state.run, attempt) if attempt.started else None
     if start:
         data |= {"nodes": list(start.nodes), "started": start.time}

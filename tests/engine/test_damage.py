@@ -206,3 +206,11 @@ def test_a_large_batch_is_read_from_its_summary_and_from_its_ends_if_that_is_dam
     local.sh(f"mv bucket {RUN}/batches/a/1/0; truncate -s 9 {RUN}/batches/a/1/summary.json")
     damaged = local.json("status")
     assert damaged["steps"] == status["steps"] and "summary.json" in damaged["damaged"][0]
+
+
+def test_a_run_of_a_newer_format_is_refused_and_spoils_no_other(local):
+    for label in ("ours", "newer"):
+        local.finish(SWEEP, "--label", label)
+    local.sh('sed -i \'s/"format":2/"format":3/\' .hpckit/flow.newer/run.json')
+    assert "a newer hpckit" in local.hpckit("status", "newer", check=1).stderr
+    assert [run["run"] for run in local.json("clean", "ours")] == ["flow.ours"]

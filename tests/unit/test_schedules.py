@@ -195,7 +195,9 @@ def test_a_run_that_cannot_be_read_fails_and_holds_up_no_other(tmp_path):
     hourly = Hourly()
     hourly.tick(0)
     hourly.folder.mark(int(hourly.first), "result").unlink()
-    (hpckit.open_run().dir / "run.json").write_text("torn")
+    run = hpckit.open_run().dir
+    for copy in ("run.json", "revisions/1.json"):
+        (run / copy).write_text("torn")
     assert hourly.tick(1, errors=1) == ["failed", "succeeded"]
 
 

@@ -89,6 +89,15 @@ def test_a_failed_run_goes_on_from_its_checkpoint(project, command):
     assert len(project.lines("ran")) == 4
 
 
+def test_a_result_that_format_1_kept_although_its_parent_ran_again_is_pointed_out(local):
+    run = install(local, "finished")
+    assert not any("was made before" in note for note in local.json("plan", "flow.yaml")["notes"])
+    local.sh(f"""sed -i 's/"time":1/"time":2/' '{run}/batches/read/1/0/0.succeeded.json'""")
+    plan = local.json("plan", "flow.yaml")
+    assert "scale was made before a step that it waits for" in " ".join(plan["notes"])
+    assert plan["steps"]["scale"]["jobs"] == []
+
+
 def test_a_cancelled_run_stays_cancelled_until_it_is_submitted(local):
     run = install(local, "failed")
     local.sh(f"""sed -i 's/"cancelled":false/"cancelled":true/' '{run}/run.json'""")

@@ -165,6 +165,7 @@ def test_a_column_that_no_step_uses_reruns_nothing_and_a_column_of_tokens_is_dat
     local.sh("rm ran")
     local.write("rows.csv", "note,token,n\nfirst,cat,1\nsecond,dog,1\n")
     assert local.finish()["steps"]["b"]["tasks"][1]["params"] == {"note": "second", "token": "dog", "n": 1}
+    local.write("rows.csv", "note,token,n\nedited,dog,2\nfirst,cat,1\n")
     local.finish()
     assert not local.exists("ran")
     local.write("rows.csv", "note,token,n\nfirst,cat,1\nsecond,fox,1\n")
@@ -238,6 +239,38 @@ def test_a_kept_checkpoint_lets_a_finished_run_be_extended(local):
     assert len(local.lines(only(local.finish(), "train")["outputs"]["curve"])) == 10
     # What went on from a checkpoint is not what 15 epochs from the start give.
     assert local.json("plan", "flow.yaml", "-p", "epochs=15", "--reuse")["steps"]["train"]["reused"] == []
+
+
+def test_a_checkpoint_that_is_purged_before_it_is_resumed_fails_the_task_and_submit_starts_anew(local):
+    flow = (
+        "steps: {first: {run: 'FIRST'}, a: {after: first, checkpoint: true, run: 'touch {{ task.checkpoint }}/c; END'}}"
+    )
+    local.finish(flow.replace("FIRST", "true").replace("END", "false"), check=1)
+    flow = flow.replace("FIRST", "rm -r {{ run.dir }}/checkpoints").replace("END", "true")
+    assert "to resume from is gone" in only(local.finish(flow, "--resume", "a", check=1), "a")["message"]
+    assert local.finish()["state"] == "succeeded"
+
+
+def test_resume_goes_on_from_the_result_that_was_current_and_asks_after_a_false_start(local):
+    body = "echo WORD >> {{ task.checkpoint }}/c; cp {{ task.checkpoint }}/c seen; cp seen {{ outputs.x }}; test ! -e slow || sleep 600"
+    flow = "steps: {a: {checkpoint: {keep: true}, keep: 5, outputs: {x: x}, run: '" + body + "'}}"
+    for word in ("good", "bad", "good"):
+        local.finish(flow.replace("WORD", word))
+    assert only(local.finish(flow.replace("WORD", "longer"), "--resume", "a"), "a")["resumed_from"] == "a@1"
+    assert local.lines("seen") == ["good", "longer"]
+    assert "so it is not reused" in local.json("plan", "flow.yaml", "--reuse", "--label", "other")["notes"][0]
+
+    local.write("flow.yaml", flow.replace("WORD", "mistake"))
+    with local.spawn("touch slow; " + local.line_for("submit", "flow.yaml")):
+        until(lambda: local.lines("seen") == ["mistake"], "the false start")
+        local.hpckit("cancel")
+    local.sh("rm slow")
+    local.write("flow.yaml", flow.replace("WORD", "longest"))
+    error = local.hpckit("submit", "flow.yaml", "--resume", "a", check=2).stderr
+    assert "a@4 (cancelled" in error and "a@3 (succeeded" in error and "a@1" not in error
+    assert "a@9 has no checkpoint" in local.hpckit("submit", "flow.yaml", "--resume", "a@9", check=2).stderr
+    local.finish(None, "--resume", "a@3")
+    assert local.lines("seen") == ["good", "longer", "longest"]
 
 
 def test_resume_with_nothing_to_go_on_from_is_refused(local):
@@ -334,3 +367,19 @@ def test_clean_says_that_a_bare_number_is_minutes_and_asks_at_a_terminal(local):
     asked = local.sh(at_terminal, stdin=b"n\n").stdout
     assert "means 0 minutes; for days, write 0d" in asked and "Clean 1 run?" in asked and local.json("runs")
     assert "means 0 minutes" in local.hpckit("clean", "--older-than", "0").stderr and local.json("runs") == []
+
+
+def test_a_new_column_that_only_a_child_uses_spares_the_parent(local):
+    flow = "steps: {a: {sweep: rows.csv, run: 'echo a{{ x }} >> ran'}, b: {each: a, run: 'echo b COLOUR >> ran'}}"
+    local.write("rows.csv", "x\n1\n")
+    local.finish(flow.replace("COLOUR", ""))
+    local.write("rows.csv", "x,colour\n1,red\n")
+    local.finish(flow.replace("COLOUR", "{{ colour }}"))
+    assert local.lines("ran") == ["a1", "b", "b red"]
+
+
+def test_a_link_that_was_removed_is_put_back_with_a_note(local):
+    local.finish(chain("one"))
+    local.sh(f"rm {CURRENT}/a")
+    assert "steps/a lacks a link" in local.hpckit("submit", "flow.yaml").stderr
+    assert local.read(f"{CURRENT}/a/x").startswith("one") and local.lines("ran") == ["a", "b"]

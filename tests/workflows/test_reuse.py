@@ -66,6 +66,8 @@ def test_the_names_of_steps_and_of_the_workflow_do_not_matter(local):
         "flow.yaml", "    name: other" + STUDY.replace(" simulate:", " md:").replace("steps.simulate", "steps.md")
     )
     assert hits(local) == {"md": [0, 1], "mean": [0], "plot": [0]}
+    local.sh("rm ran; sed -i /name:/d flow.yaml")
+    assert hits(local) == {"md": [0, 1]} and local.finish()["state"] == "succeeded" and not local.exists("ran")
 
 
 @pytest.mark.parametrize("harm", ["rm b", "echo more >> b", "sed -i s/2/3/ b"])
@@ -81,7 +83,7 @@ def test_a_consumer_that_edits_a_shared_result_does_not_spoil_the_other_run_unse
         params: {command: cat}
         steps:
           a: {run: "echo one > {{ outputs.x }}", outputs: {x: x}}
-          b: {run: "echo two | {{ command }} {{ steps.a.x }}"}
+          b: {run: "{{ command }} {{ steps.a.x }} <<< two"}
         """
     local.finish(flow)
     local.finish(None, "-p", "command=tee")
@@ -153,3 +155,15 @@ def test_another_user_s_results_are_not_taken(mini):
     assert hits(mini, "--label", "other")
     mini.root("login", f"chown -R stranger '{mini.dir}'/runs/*")
     assert hits(mini, "--label", "other") == {}
+
+
+def test_another_project_s_results_are_not_taken_unless_they_are_staged(local):
+    local.write("site.yaml", "run_root: runs")
+    local.sh("python -c 'import numpy; numpy.save(\"model\", [1, 2])'")
+    for name in ("one", "two"):
+        local.write(f"{name}/data.txt", name)
+        local.write(f"{name}/lib.py", "def main():\n    return open('data' + '.txt').read()")
+        local.write(f"{name}/flow.yaml", "reuse: true\nsteps: {a: {call: 'lib:main'}, s: {stage: ../model.npy}}")
+        status = local.json("submit", f"{name}/flow.yaml", "--site", "site.yaml")
+        assert only(status, "a")["value"] == name
+    assert "reused_from" in only(status, "s")

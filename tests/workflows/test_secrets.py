@@ -99,6 +99,26 @@ def test_credentials_are_known_by_their_names_in_any_spelling(local):
     assert_no_leak(local, "camel123", "98765432", "swept111", "postgres9", "fromtable")
 
 
+@pytest.mark.parametrize("sweep", ["{api_key: [KEYS]}", "keys.csv"])
+def test_swept_credentials_have_outputs_and_are_told_apart(local, sweep):
+    flow = f"steps: {{a: {{sweep: {sweep}, run: 'md5sum <<< {{{{ api_key }}}} > {{{{ outputs.x }}}}', outputs: {{x: x}}}}}}"
+    for keys in (["acctAAAA", "acctBBBB"], ["acctBBBB"]):
+        local.write("keys.csv", "\n".join(["api_key", *keys]))
+        tasks = local.finish(flow.replace("KEYS", ", ".join(keys)))["steps"]["a"]["tasks"]
+        assert local.read(tasks[-1]["outputs"]["x"]).split()[0] == hashlib.md5(b"acctBBBB\n").hexdigest()
+    assert_no_leak(local, "acct")
+
+
+def test_files_that_hold_secrets_stay_out_of_the_copy_of_the_code(local):
+    local.sh("echo hunter2 > key; echo 'echo $A $PGPASSWORD' > say.sh; echo mine > notes; chmod 600 notes")
+    step = "run: bash say.sh, code: ., env: {A: '{{ db }}', PGPASSWORD: inline99}"
+    local.finish(f"params: {{db: {{type: secret, file: key}}}}\nsteps: {{z: {{run: 'true'}}, a: {{after: z, {step}}}}}")
+    local.sh("grep -RE 'hunter2|inline99' .hpckit", check=1)
+    assert local.sh("stat -c %a .hpckit/*/code/*/notes").stdout == "600\n"
+    local.write("key", "rotated")
+    assert local.json("plan", "flow.yaml")["steps"]["a"]["reasons"] == {}
+
+
 @pytest.mark.parametrize(
     ("declared", "words", "message"),
     [

@@ -4,7 +4,7 @@ params:
   PGPASSWORD: none
 steps:
   read:
-    run: echo read >> ran; python tool.py {{ inputs.data }} > {{ outputs.x }}
+    run: echo read >> ran; test $HPCKIT_TASK_INDEX = 0; python tool.py {{ inputs.data }} > {{ outputs.x }}
     inputs: {data: "{{ data }}"}
     outputs: {x: x}
   scale:
