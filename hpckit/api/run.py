@@ -15,7 +15,8 @@ from typing import Any
 
 from hpckit.backends.base import Backend
 from hpckit.engine.observe import backend_of, check_owner, observe
-from hpckit.engine.state import RunState, State, TaskState, assess
+from hpckit.engine.state import RunState, assess
+from hpckit.engine.task import State, TaskState
 from hpckit.model.errors import HpckitError, InputError, require, suggest
 from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources

@@ -12,7 +12,8 @@ import click
 from hpckit.api.run import Run, open_run
 from hpckit.cli.common import json_option, print_json, run_argument, say, site_option
 from hpckit.cli.views import task_title
-from hpckit.engine.state import RunState, TaskState
+from hpckit.engine.state import RunState
+from hpckit.engine.task import TaskState
 from hpckit.model.errors import InputError
 from hpckit.views.status import logs_of
 

@@ -10,7 +10,7 @@ import click
 from hpckit.api import run as api
 from hpckit.cli.common import json_option, print_json, say, site_option, table
 from hpckit.cli.views import coloured
-from hpckit.engine.state import State
+from hpckit.engine.task import State
 from hpckit.model.errors import HpckitError
 
 

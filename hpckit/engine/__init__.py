@@ -1,7 +1,7 @@
 """Decides what a run needs, and does it.
 
 observe     reads the records and asks the queue
-state       derives each task's state from them
+state       derives the run's state from them, and `task` each task's
 decide      turns that into actions; it is pure
 execute     carries the actions out
 advance     repeats those until nothing is left to do

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from hpckit.engine import resuming, reuse, sharing
 from hpckit.engine.inspection import Finding, Harm, inspect
-from hpckit.engine.state import RunState, State, TaskState, derive_step
+from hpckit.engine.state import RunState, derive_step
+from hpckit.engine.task import State, TaskState
 from hpckit.planning.scope import Scope
 from hpckit.records import files
 from hpckit.records.entry import Attempt

@@ -19,7 +19,8 @@ from hpckit.engine.actions import (
     Submit,
 )
 from hpckit.engine.snapshot import Queue
-from hpckit.engine.state import RunState, TaskState, assess
+from hpckit.engine.state import RunState, assess
+from hpckit.engine.task import TaskState
 from hpckit.records.attempt import End, Outcome, Reason
 from hpckit.records.entry import Attempt, Entry
 from hpckit.records.layout import BUCKET

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hpckit.backends.base import BusyError, Estimate, JobRequest, NodesUnavailableError, RefusedError
-from hpckit.engine.state import RunState, TaskState
+from hpckit.engine.state import RunState
+from hpckit.engine.task import TaskState
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.where import Where

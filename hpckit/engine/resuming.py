@@ -7,7 +7,8 @@ import time
 from collections.abc import Collection, Iterable
 
 from hpckit.engine import retention
-from hpckit.engine.state import RunState, TaskState
+from hpckit.engine.state import RunState
+from hpckit.engine.task import TaskState
 from hpckit.model.errors import InputError, suggest
 from hpckit.records import results
 from hpckit.records.attempt import Outcome

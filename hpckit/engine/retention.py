@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hpckit.engine.state import TaskState
+from hpckit.engine.task import TaskState
 from hpckit.records.entry import Attempt
 
 

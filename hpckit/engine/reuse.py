@@ -12,7 +12,8 @@ from typing import Any
 
 from hpckit.engine.inspection import inspect
 from hpckit.engine.naming import is_same_project
-from hpckit.engine.state import RunState, State, TaskState, acts_elsewhere
+from hpckit.engine.state import RunState
+from hpckit.engine.task import State, TaskState, acts_elsewhere
 from hpckit.model.errors import HpckitError
 from hpckit.planning.scope import Scope
 from hpckit.records import files, ledger, results, revisions

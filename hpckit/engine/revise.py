@@ -13,7 +13,8 @@ from hpckit.engine.drafts import Drafter, try_out
 from hpckit.engine.execute import give_up
 from hpckit.engine.prepare import Proposal
 from hpckit.engine.secrets import missing_secret
-from hpckit.engine.state import RunState, State, derive_step
+from hpckit.engine.state import RunState, derive_step
+from hpckit.engine.task import State
 from hpckit.model.errors import HpckitError
 from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.where import Where

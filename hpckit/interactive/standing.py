@@ -18,7 +18,8 @@ from hpckit.api.run import Run, SiteChoice, profile_of
 from hpckit.api.submit import Plan, plan, start
 from hpckit.backends import default_backend, open_backend
 from hpckit.engine.decide import needs_advance
-from hpckit.engine.state import RunState, TaskState
+from hpckit.engine.state import RunState
+from hpckit.engine.task import TaskState
 from hpckit.interactive.links import Links, links_to
 from hpckit.model.errors import HpckitError, InputError, suggest
 from hpckit.model.profile import Profile, state_folder

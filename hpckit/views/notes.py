@@ -9,7 +9,8 @@ from hpckit.engine import retention
 from hpckit.engine.prepare import Proposal
 from hpckit.engine.resuming import describe_checkpoint
 from hpckit.engine.secrets import missing_secret
-from hpckit.engine.state import RunState, State, TaskState
+from hpckit.engine.state import RunState
+from hpckit.engine.task import State, TaskState
 from hpckit.model.params import is_url
 from hpckit.model.secrets import markers_in
 from hpckit.model.units import plural

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpckit.engine.state import RunState, State, summarise
+from hpckit.engine.state import RunState
+from hpckit.engine.task import State, summarise
 from hpckit.model.site import Domain, Node, Topology
 from hpckit.model.units import MIB, human_size, plural
 from hpckit.placement import hostlist

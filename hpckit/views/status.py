@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hpckit.engine.state import RunState, State, TaskState, summarise
+from hpckit.engine.state import RunState
+from hpckit.engine.task import State, TaskState, summarise
 from hpckit.model.errors import HpckitError
 from hpckit.placement.choose import describe_spans
 from hpckit.planning.scope import Scope

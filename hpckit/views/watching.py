@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hpckit.engine.state import RunState, summarise
+from hpckit.engine.state import RunState
+from hpckit.engine.task import summarise
 from hpckit.views.status import how_far
 
 Watcher = Callable[[RunState], None]

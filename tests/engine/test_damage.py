@@ -10,7 +10,7 @@ import pytest
 
 import hpckit
 from hpckit.backends.allocation import current_allocation
-from hpckit.engine.state import State
+from hpckit.engine.task import State
 from hpckit.records import files
 from hpckit.records.attempt import Progress
 from tests.engine.world import World

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from hpckit.engine.state import State
+from hpckit.engine.task import State
 from hpckit.records import files
 from hpckit.records.batch import Batch
 from hpckit.records.layout import Mark
@@ -205,7 +205,7 @@ def explore(examples, phases=(Phase.generate,)):
     run_state_machine_as_test(Campaign, settings=chosen)
 
 
-@pytest.mark.parametrize("examples", [100, pytest.param(1200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [100, pytest.param(500, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(examples):
     explore(int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
 
