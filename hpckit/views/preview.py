@@ -61,7 +61,9 @@ def describe_plan(plan: Proposal) -> str:
     cost = f", at most {plan.gpu_hours:,.2f} GPU-hours" if plan.gpu_hours and data["backend"] != "local" else ""
     total = f"{jobs}{cost}" if plan.jobs else "nothing to submit"
     if plan.changes.hits:
-        total += f"; reuse saves {data['gpu_hours_saved']:,.2f} GPU-hours"
+        total += f"; reuse saves {plural(sum(map(len, plan.changes.hits.values())), 'task')}"
+    if data["gpu_hours_saved"]:
+        total += f" and {data['gpu_hours_saved']:,.3f} GPU-hours"
     lines += ["", total, *(f"note: {note}" for note in data["notes"])]
     return "\n".join(lines)
 

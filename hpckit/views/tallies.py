@@ -28,5 +28,5 @@ def describe_effects(step: Mapping[str, Any]) -> Iterator[str]:
     if step["restored"]:
         yield f"brings back {plural(step['restored'], 'earlier result')}, with no job"
     if step["replaced"]:
-        fate = f"{plural(step['deleted'], 'result')} beyond `keep` then go" if step["deleted"] else "nothing is deleted"
-        yield f"replaces {plural(step['replaced'], 'result')} once the new ones have succeeded; {fate}"
+        deleted = plural(step["deleted"], "result") if step["deleted"] else "none"
+        yield f"replaces {plural(step['replaced'], 'result')}, only after a success; `keep` then deletes {deleted}"

@@ -50,7 +50,7 @@ def test_a_typo_leaves_the_result_and_undoing_it_needs_no_job(project):
     project.finish(chain("one"))
     good = project.read(f"{CURRENT}/b/x")
     project.write("flow.yaml", chain("one").replace("echo one", "ehco one"))
-    assert "replaces 1 result once" in project.hpckit("plan", "flow.yaml").stdout
+    assert "replaces 1 result, only after" in project.hpckit("plan", "flow.yaml").stdout
     status = project.finish(check=1)
     assert (states(status, "a"), states(status, "b")) == (["failed"], ["blocked"])
     assert project.read(f"{CURRENT}/a/x") == project.read(f"{CURRENT}/b/x") == good

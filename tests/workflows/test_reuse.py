@@ -32,7 +32,7 @@ def test_changing_a_plot_s_param_reruns_only_the_plot_and_either_run_may_be_clea
     numbers = project.lines(only(red, "mean")["outputs"]["x"])
     project.sh("rm ran")
     shown = project.hpckit("plan", "flow.yaml", "-p", "colour=blue").stdout
-    assert f"reuses seed=2 from {red['run']}" in shown and "reuse saves" in shown
+    assert f"reuses seed=2 from {red['run']}" in shown and "reuse saves 3 tasks" in shown
     blue = project.finish(None, "-p", "colour=blue")
     assert project.lines("ran") == ["plot"] and only(blue, "mean")["reused_from"] == red["run"]
     project.hpckit("clean", red["run"])
