@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from hpckit.model.secrets import conceal, markers_in
 from hpckit.model.template import names_in
 from hpckit.model.where import Where
-from hpckit.records import files, stamps
+from hpckit.records import files
 from hpckit.records.attempt import End, Extent, Outcome, Reason, Start, Workspace
 from hpckit.records.batch import Batch, Continuation
 from hpckit.records.entry import Attempt, Entry, attempts_by_key
@@ -318,6 +318,8 @@ def unchanged_task(last: LastPlan, step: str, index: int, inputs: list[str], use
 
 def stamp(location: str) -> str:
     """An input's digest as format 1 made it."""
+    from hpckit.records import stamps
+
     try:
         return stamps.stamp(location, coarse=True, follow_links=False)
     except FileNotFoundError:

@@ -14,7 +14,6 @@ from functools import partial
 from hpckit.backends import open_backend
 from hpckit.backends.allocation import Allocation, current_allocation
 from hpckit.backends.base import Backend
-from hpckit.engine.observe import backend_of
 from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.node import telemetry
 from hpckit.node.binding import Share, apply_binding, assume_gpus
@@ -86,6 +85,7 @@ def leave(task: Task, job: int) -> bool:
 
 def advance_from_job(run: RunDir, now: float = 0, patience: float = HELPER_PATIENCE) -> int:
     from hpckit.engine.advance import advance
+    from hpckit.engine.observe import backend_of
 
     request, deadline = read_request(run), time.monotonic() + patience
     while True:

@@ -12,8 +12,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from hpckit.backends.base import Backend
-from hpckit.engine.observe import observe
-from hpckit.engine.state import assess
 from hpckit.engine.verdict import out_of_memory, out_of_time
 from hpckit.model.errors import HpckitError
 from hpckit.node import health
@@ -121,6 +119,9 @@ class Slot:
                 return False
 
     def _was_killed(self, parent: Attempt) -> bool:
+        from hpckit.engine.observe import observe
+        from hpckit.engine.state import assess
+
         records = read_records(self.template.run)
         queue = observe(records, self.backend, records.plan.profile.poll_interval)
         entry = (

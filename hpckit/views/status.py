@@ -10,7 +10,6 @@ from typing import Any
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState, summarise
 from hpckit.model.errors import HpckitError
-from hpckit.placement.choose import describe_spans
 from hpckit.planning.scope import Scope
 from hpckit.records import files, ledger, results
 from hpckit.records.attempt import End, Outcome, Progress, Start
@@ -21,7 +20,6 @@ from hpckit.records.layout import Mark
 from hpckit.records.logs import tail
 from hpckit.records.plan import StepPlan
 from hpckit.records.queue import JobState
-from hpckit.records.usage import Alert
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
 MAX_DETAILED = 200
@@ -118,6 +116,8 @@ def alerts_of(state: RunState, step: str) -> list[str]:
     for entry in state.records.ledger(step).entries.values():
         if not entry.started or entry.finished:
             continue
+        from hpckit.records.usage import Alert
+
         running = {str(job.index) for job in state.queue.jobs_of(entry) if job.state is JobState.RUNNING}
         names = [n for n in files.list_folder(entry.dir.usages) if n.endswith(".alert") and n.split(".")[0] in running]
         found = (files.read_intact(entry.dir.usages / name, Alert) for name in sorted(names))
@@ -242,6 +242,8 @@ def _value(state: RunState, attempt: Attempt, end: End) -> dict[str, Any]:
 
 
 def _placement(start: Start, aim: tuple[int, ...]) -> dict[str, Any]:
+    from hpckit.placement.choose import describe_spans
+
     missed = bool(aim) and start.spans > aim
     message = describe_spans(start.spans, start.network)
     if missed:
