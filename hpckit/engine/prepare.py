@@ -143,7 +143,7 @@ def _plan(
     if secrets:
         private.add(workflow.where.file)
     outside = Outside(
-        table=lambda path: conceal_rows(read_table(path), secrets),
+        table=lambda path: conceal_rows(read_table(path).rows, secrets),
         stamp=stamper,
         source=module_source,
         code=gather_code,

@@ -53,7 +53,7 @@ def fill_command(command: str, lookup: Lookup) -> str:
         if not isinstance(part, Placeholder):
             body += part
             continue
-        spot, value = next(spots), lookup(part.name)
+        spot, value = next(spots), part.value(lookup)
         if (pasted := _pasted(part.name, value, spot)) is not None:
             body += pasted
             continue

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +25,24 @@ _ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)|Err:\d+
 Row = tuple[int, list[str]]
 
 
-def read_table(path: Path) -> list[dict[str, Any]]:
-    """One mapping for each row, keyed by the header."""
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]
+    #: One mapping for each row, keyed by the header. There may be none.
+    rows: list[dict[str, Any]]
+    #: Sentences on how it was read, for `plan` to show.
+    notes: tuple[str, ...] = ()
+
+
+def read_table(path: Path) -> Table:
     text = read_text(path, MAX_BYTES, fallback="cp1252")
     delimiter, rows = _split(text, path)
     rows = _drop_title(rows)
-    if len(rows) < 2:
-        raise InputError("the table has no rows", "Give a header line, then one line for each task.", str(path))
+    if not rows:
+        raise InputError("the table is empty", "Give a header line, then one line for each task.", str(path))
     (line, header), body = rows[0], rows[1:]
-    _refuse_units(body, delimiter, path)
+    if body:
+        _refuse_units(body, delimiter, path)
     used = {index for _, cells in body for index, cell in enumerate(cells) if cell}
     columns: dict[str, list[Any]] = {}
     for index in sorted(used | {index for index, title in enumerate(header) if title}):
@@ -47,7 +57,8 @@ def read_table(path: Path) -> list[dict[str, Any]]:
             raise InputError(cause, "Start the table with a header of distinct words.", f"{path}:{line}")
         cells = [(number, cells[index] if index < len(cells) else "") for number, cells in body]
         columns[name] = _column(cells, delimiter, path)
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    values = zip(*columns.values(), strict=True)
+    return Table(tuple(columns), [dict(zip(columns, row, strict=True)) for row in values])
 
 
 def _refuse_units(body: list[Row], delimiter: str, path: Path) -> None:

@@ -9,16 +9,33 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from hpckit.model.numbers import Spelled
 from hpckit.model.where import Where
 
 Lookup = Callable[[str], Any]
 
-_TOKEN = re.compile(r"""\{\{\s*(?:([^\W\d][\w-]*(?:\.[\w-]+)*)|(['"])\{\{\2)\s*\}\}|\{\{(?!\{)""")
+#: `file` gives the path of a file with one item on each line, and `json` the value as one word.
+FILTERS = ("file", "json")
+#: Ends a name for which a Lookup is to give that path.
+AS_FILE = "|file"
+
+_TOKEN = re.compile(
+    r"""\{\{\s*(?:([^\W\d][\w-]*(?:\.[\w-]+|\[-?\d+\])*)(?:\s*\|\s*(\w+))?|(['"])\{\{\3)\s*\}\}|\{\{(?!\{)"""
+)
 
 
 @dataclass(frozen=True)
 class Placeholder:
+    #: With its fields, and an index as one of them: `best[0].lr` is `best.0.lr`.
     name: str
+    filter: str = ""
+
+    def value(self, lookup: Lookup) -> Any:
+        if self.filter == "file":
+            return lookup(self.name + AS_FILE)
+        if self.filter == "json":
+            return json.dumps(lookup(self.name), ensure_ascii=False, separators=(",", ":"))
+        return lookup(self.name)
 
 
 @lru_cache(maxsize=4096)
@@ -30,9 +47,11 @@ def split(text: str) -> tuple[str | Placeholder, ...]:
         literal += text[end : match.start()]
         end = match.end()
         if match[1]:
-            parts += [literal, Placeholder(match[1])]
+            if match[2] not in (None, *FILTERS):
+                raise ValueError(f"{' or '.join(FILTERS)} after the |; logic belongs in Python")
+            parts += [literal, Placeholder(match[1].replace("[", ".").replace("]", ""), match[2] or "")]
             literal = ""
-        elif match[2]:
+        elif match[3]:
             literal += "{{"
         else:
             raise ValueError("only a name between {{ and }}; logic belongs in Python, and {{ '{{' }} gives two braces")
@@ -54,6 +73,8 @@ def names_in(value: object, where: Where) -> Iterator[tuple[str, Where]]:
 def as_text(value: object) -> str:
     if value is None:
         return ""
+    if isinstance(value, Spelled):
+        return value.text
     if isinstance(value, list | tuple):
         return " ".join(map(as_text, value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -64,8 +85,8 @@ def fill(value: Any, lookup: Lookup) -> Any:
     if isinstance(value, str):
         parts = split(value)
         if len(parts) == 1 and isinstance(parts[0], Placeholder):
-            return lookup(parts[0].name)
-        return "".join(part if isinstance(part, str) else as_text(lookup(part.name)) for part in parts)
+            return parts[0].value(lookup)
+        return "".join(part if isinstance(part, str) else as_text(part.value(lookup)) for part in parts)
     if isinstance(value, Mapping):
         return {key: fill(item, lookup) for key, item in value.items()}
     if isinstance(value, list | tuple):

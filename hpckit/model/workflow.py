@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import signal
@@ -15,12 +14,14 @@ from typing import Any
 from hpckit.model.params import Param, declare
 from hpckit.model.resources import RESOURCE_KEYS, Resources
 from hpckit.model.units import parse_time
+from hpckit.model.values import plain_json
 from hpckit.model.where import Where, parse_count, parse_flag
 from hpckit.model.yamlfile import read_yaml
 
 RESERVED = ("steps", "inputs", "outputs", "task", "run")
 LAUNCHES = ("single", "ranks", "dask")
 DEVICE_ORDERS = ("rotated", "fixed")
+WORKDIRS = ("workflow", "task")
 STAGED_OUTPUT = {"store": "store.zarr"}
 
 _NAME = re.compile(r"[^\W\d][\w-]{0,63}")
@@ -54,6 +55,16 @@ class Step:
     version: str | None = None
     reuse: bool | str | None = None
     keep: int | str = 1
+    by: Sequence[str] | str | None = None
+    tolerate: bool | int | str = False
+    when: bool | str | None = None
+    repeat: Mapping[str, Any] | int | str | None = None
+    max_tasks: int | str | None = None
+    max_running: int | str | None = None
+    max_failures: int | str | None = None
+    workdir: str = "workflow"
+    temporary: Sequence[str] | str = ()
+    publish: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -107,6 +118,14 @@ class Workflow:
         }
         for key, value in checked.items():
             object.__setattr__(self, key, value)
+
+    def where_of(self, step: str) -> Where:
+        """Where a step was written."""
+        return self.where / "steps" / step
+
+    def directory_of(self, step: str) -> Path:
+        """The folder that a step's paths are relative to."""
+        return self.directory
 
 
 def load(path: str | os.PathLike[str]) -> Workflow:
@@ -168,26 +187,28 @@ def _step(step: object, where: Where) -> Step:
         raise where.error(cause, "Give it exactly one of run, call and stage.")
     if step.run is not None and step.args:
         raise (where / "args").error("a run step takes no args", "Put placeholders in the command.")
-    if step.sweep is not None and step.each is not None:
-        raise (where / "each").error("a step cannot have both sweep and each", "Sweep the step that `each` names.")
     if callable(step.call):
         step = replace(step, call=_import_path(step.call, where / "call"))
     texts: dict[str, Any] = {
         key: (where / key).text(value)
-        for key in ("run", "call", "stage", "each", "launch", "container", "python", "version")
+        for key in ("run", "call", "stage", "each", "launch", "container", "python", "version", "workdir")
         if (value := getattr(step, key)) is not None
     }
     lists: dict[str, Any] = {
-        key: (where / key).texts(getattr(step, key)) for key in ("after", "modules", "code", "scratch")
+        key: (where / key).texts(getattr(step, key)) for key in ("after", "modules", "code", "scratch", "temporary")
     }
+    if step.by is not None:
+        lists["by"] = (where / "by").texts(step.by)
+    published = (where / "publish").mapping(step.publish)
     resources = step.resources.given() if isinstance(step.resources, Resources) else step.resources
     return replace(
         step,
         **texts | lists,
-        args=_json((where / "args").mapping(step.args), where / "args"),
-        sweep=_json(step.sweep, where / "sweep"),
+        args=plain_json((where / "args").mapping(step.args), where / "args"),
+        sweep=plain_json(step.sweep, where / "sweep"),
         inputs=_inputs(step.inputs, where / "inputs"),
         outputs=_outputs(step, where / "outputs"),
+        publish={name: (where / "publish" / name).text(path) for name, path in published.items()},
         env=_env(step.env, where / "env"),
         resources=Resources(**(where / "resources").mapping(resources, RESOURCE_KEYS)),
     )
@@ -202,26 +223,18 @@ def _import_path(function: Callable[..., Any], where: Where) -> str:
     return f"{module}:{name}"
 
 
-def _json(value: Any, where: Where) -> Any:
-    def plain(item: object) -> object:
-        if isinstance(item, os.PathLike):
-            return str(item)
-        if isinstance(item, range):
-            return list(item)
-        if hasattr(item, "tolist"):
-            return item.tolist()
-        raise where.expected("values that JSON can hold", item)
-
-    return json.loads(json.dumps(value, default=plain))
-
-
 def _inputs(inputs: object, where: Where) -> dict[str, Any]:
     if not isinstance(inputs, Mapping):
         return {str(index): path for index, path in enumerate(where.texts(inputs))}
-    return {
-        key: list((where / key).texts(path)) if isinstance(path, list | tuple) else (where / key).text(path)
-        for key, path in where.mapping(inputs).items()
-    }
+    return {key: _input(value, where / key) for key, value in where.mapping(inputs).items()}
+
+
+def _input(value: object, where: Where) -> Any:
+    if isinstance(value, Mapping):
+        return {"template": (where / "template").text(where.mapping(value, ("template",)).get("template"))}
+    if isinstance(value, list | tuple):
+        return list(where.texts(value))
+    return where.text(value)
 
 
 def _outputs(step: Step, where: Where) -> dict[str, str]:
