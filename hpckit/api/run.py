@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.backends.base import Backend
+from hpckit.engine.assess import assess
+from hpckit.engine.choice import Choice
 from hpckit.engine.observe import backend_of, check_owner, observe
-from hpckit.engine.state import RunState, assess
+from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState
 from hpckit.model.errors import HpckitError, InputError, require, suggest
 from hpckit.model.profile import Profile, find_profile
@@ -120,8 +122,15 @@ class Run:
             raise failure(state)
         return state.state.value
 
-    def cancel(self) -> str:
-        """Stop every job of the run. Submitting the workflow again resumes it."""
+    def cancel(self, steps: Collection[str] = (), tasks: Collection[int] = ()) -> str:
+        """Stop every job of the run, and give its state. Submitting the workflow again resumes it.
+
+        Args:
+            steps: stop only these, and with them what needs them. The rest goes on, and `retry` undoes it.
+            tasks: stop only the tasks with these indices.
+        """
+        if steps or tasks:
+            return self._cancel_some(Choice(_names(steps), tasks))
         state = self._own_state()
         if not state.finished:
             try:
@@ -143,14 +152,29 @@ class Run:
             pause = min(pause * 2, 5)
             time.sleep(pause)
 
-    def retry(self, steps: Collection[str] = (), resources: Resources | None = None) -> int:
-        """Run the failed and cancelled tasks again, with `resources` laid over theirs. Gives how many."""
+    def _cancel_some(self, choice: Choice) -> str:
+        """A local run's jobs are started by the process that waits for it, and not by this one."""
+        from hpckit.engine import revise
+        from hpckit.engine.advance import advance
+
+        while revise.stop(self._own_state(), choice) is None:
+            pass
+        return advance(self._dir, self._backend, self._secrets, may_submit=not self.is_local).state.value
+
+    def retry(self, steps: Collection[str] = (), resources: Resources | None = None, tasks: Collection[int] = ()) -> int:
+        """Run the failed and cancelled tasks again, and give how many.
+
+        Args:
+            steps: only those of these steps.
+            resources: laid over their steps' own.
+            tasks: only those with these indices.
+        """
         from hpckit.engine import revise
 
         state = self._own_state()
         if not state.records.has_plan:
             raise state.records.damage[-1]
-        count = revise.retry(state, steps, resources or Resources(), self._backend, self._secrets)
+        count = revise.retry(state, Choice(_names(steps), tasks), resources or Resources(), self._backend, self._secrets)
         if count:
             self.advance()
         return count
@@ -186,7 +210,7 @@ class Run:
         """
         state = self.observe(shared=True)
         rows = []
-        for name in [step] if step else [name for name, own in state.plan.steps.items() if own.kind == "call"]:
+        for name in [step] if step else [name for name, own in state.plan.steps.items() if own.kind == "call" or own.writes_value]:
             for task in state.tasks_of(name):
                 row = {"step": name, "index": task.index, "state": task.state.value, **task.task.params}
                 value = results.read_value(self._dir, task.success) if task.success else None
@@ -215,7 +239,8 @@ class Run:
     def _task(self, step: str, index: int) -> TaskState:
         tasks = self.observe(shared=True).tasks_of(step)
         if not 0 <= index < len(tasks):
-            raise InputError(f"the step {step} has no task {index}", f"Its tasks are 0 to {len(tasks) - 1}.")
+            remedy = f"Its tasks are 0 to {len(tasks) - 1}." if tasks else "It has none, or none yet."
+            raise InputError(f"the step {step} has no task {index}", remedy)
         return tasks[index]
 
     def _own_state(self) -> RunState:
@@ -227,6 +252,10 @@ class Run:
         if state.unseen_ends and state.as_recorded:
             return assess(state.as_recorded, state.queue, time.time())
         return state
+
+
+def _names(steps: Collection[str]) -> Collection[str]:
+    return (steps,) if isinstance(steps, str) else steps
 
 
 def open_run(run: str | os.PathLike[str] | None = None, *, site: SiteChoice = None) -> Run:

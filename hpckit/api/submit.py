@@ -60,6 +60,8 @@ def plan(
     resume: Collection[str] | str = (),
     due: datetime | None = None,
     absent: list[str] | None = None,
+    until: Collection[str] | str = (),
+    force: Collection[str] | str = (),
 ) -> Plan:
     """Check a workflow, and work out the jobs that its run still needs. It writes nothing.
 
@@ -75,6 +77,8 @@ def plan(
         resume: steps that go on from their checkpoints although their recipes changed. `STEP@N` chooses one.
         due: the time that the run stands for; by default the minute in which it was first submitted.
         absent: given a list, inputs that do not exist are no error, and are added to it.
+        until: run only these steps and those that they need. The others are skipped until the next `submit`.
+        force: steps that run again although they are up to date, and with them what is made from them.
 
     Example:
         print(hpckit.plan("train.yaml", {"epochs": 20}, label="long", resume="train"))
@@ -84,8 +88,8 @@ def plan(
         workflow = replace(workflow, reuse=True)
     elif reuse is not None:
         workflow = replace(workflow, steps={name: replace(step, reuse=False) for name, step in workflow.steps.items()})
-    steps = (resume,) if isinstance(resume, str) else resume
-    options = Options(label=label, local=local, retry=retry, resume=steps, due=due, absent=absent)
+    resume, until, force = ((steps,) if isinstance(steps, str) else steps for steps in (resume, until, force))
+    options = Options(label, local, retry, resume, due, absent, until, force)
     return Plan(**vars(prepare(workflow, params or {}, profile_of(site), options)))
 
 
@@ -118,13 +122,15 @@ def submit(
     reuse: bool | None = None,
     resume: Collection[str] | str = (),
     wait: bool = False,
+    until: Collection[str] | str = (),
+    force: Collection[str] | str = (),
 ) -> Run:
     """Submit what a workflow's run is missing, and return.
 
     It takes a `Plan`, or the arguments of `plan`. With `wait` it follows the run to its end; a local run always does.
     """
     if not isinstance(workflow, Plan):
-        workflow = plan(workflow, params, label=label, site=site, local=local, retry=retry, reuse=reuse, resume=resume)
+        workflow = plan(workflow, params, label=label, site=site, local=local, retry=retry, reuse=reuse, resume=resume, until=until, force=force)
     run = hand_over(workflow)
     if wait or run.is_local:
         run.wait()

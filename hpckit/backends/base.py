@@ -57,6 +57,8 @@ class JobRequest:
     cpus: int = 1
     gpus: int = 0
     notes: tuple[str, ...] = ()
+    #: How many of the jobs may run at once.
+    throttle: int | None = None
 
 
 @dataclass(frozen=True)

@@ -192,6 +192,8 @@ class LocalBackend:
 
     def _start(self, local: _Local, running: Sequence[_Local]) -> bool:
         request, every_gpu = local.submission.request, local_gpus()
+        if request.throttle and sum(other.job.id == local.job.id for other in running) >= request.throttle:
+            return False
         free = [gpu for gpu in every_gpu if not any(gpu in other.gpus for other in running)]
         cpus = request.cpus + sum(other.submission.request.cpus for other in running)
         # A job larger than the machine runs alone, on all of it.

@@ -70,6 +70,8 @@ def workflow_options(command: F) -> F:
                 metavar="STEP",
                 help="Go on from STEP's checkpoint although its recipe changed. STEP@N chooses among several.",
             ),
+            click.option("--until", multiple=True, metavar="STEP", help="Run only STEP and what it needs."),
+            click.option("--force", multiple=True, metavar="STEP", help="Run STEP again although it is up to date."),
         ],
     )
 

@@ -12,6 +12,7 @@ import click
 from hpckit.api.run import Run, open_run
 from hpckit.cli.common import json_option, print_json, run_argument, say, site_option
 from hpckit.cli.views import task_title
+from hpckit.engine.choice import Choice
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
 from hpckit.model.errors import InputError
@@ -81,8 +82,5 @@ def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str
 
 
 def _chosen(state: RunState, step: str | None, index: int | None, failed: bool) -> Iterator[tuple[str, TaskState]]:
-    steps = {step: state.tasks_of(step)} if step else state.tasks
-    if index is not None and not 0 <= index < (most := max(map(len, steps.values()), default=0)):
-        raise InputError(f"there is no task {index}", f"Tasks are numbered from 0 to {most - 1}.", "--task")
-    for name, tasks in steps.items():
-        yield from ((name, t) for t in tasks if index in (None, t.index) and (not failed or t.state == "failed"))
+    for name, tasks in Choice([step] if step else (), () if index is None else [index]).tasks(state).items():
+        yield from ((name, task) for task in tasks if not failed or task.state == "failed")

@@ -15,12 +15,13 @@ from hpckit.model.units import plural
 @click.command()
 @run_argument
 @click.option("--step", "steps", multiple=True, help="Only this step.")
+@click.option("--task", "tasks", type=int, multiple=True, metavar="INDEX", help="Only this task of each step.")
 @click.option("--wait", is_flag=True, help="Follow the run to its end.")
 @resource_options
 @site_option
 @json_option
 def retry(
-    run: str | None, steps: tuple[str, ...], wait: bool, site: str | None, as_json: bool, **resources: Any
+    run: str | None, steps: tuple[str, ...], tasks: tuple[int, ...], wait: bool, site: str | None, as_json: bool, **resources: Any
 ) -> int:
     """Run failed and cancelled tasks again, optionally with other resources.
 
@@ -29,7 +30,7 @@ def retry(
     Example: hpckit retry --step simulate --memory 16G
     """
     handle = open_run(run, site=site)
-    count = handle.retry(steps, resources_from(resources))
+    count = handle.retry(steps, resources_from(resources), tasks)
     say(f"{handle.name}: {plural(count, 'task')} to run again" if count else f"{handle.name}: nothing has failed")
     if wait or (count and handle.is_local):
         return wait_and_report(handle, as_json)

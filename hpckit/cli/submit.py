@@ -28,7 +28,7 @@ def submit(file: str, wait: bool, as_json: bool, **options: Any) -> int:
     run = hand_over(prepared)
     if tasks := sum(sum(reasons.values()) for reasons in prepared.reasons.values()):
         say(f"{run.name}: {plural(tasks, 'task')} {'to run on this machine' if run.is_local else 'submitted'}")
-    else:
+    elif not prepared.jobs:
         say(f"{run.name}: nothing to submit")
     reused = sum(map(len, prepared.changes.hits.values()))
     if reused:

@@ -31,7 +31,7 @@ def describe_status(status: dict[str, Any]) -> str:
             f"  {name}",
             coloured(step["state"]),
             count_states([t["state"] for t in step["tasks"]]),
-            _remark(step["tasks"]),
+            _remark(step["tasks"]) if step["tasks"] else step["message"],
         )
         for name, step in steps.items()
     ]
@@ -52,7 +52,8 @@ def describe_status(status: dict[str, Any]) -> str:
         (f"  {name}.{output}", path + (f" and {len(done) - 1:,} more" if len(done) > 1 else ""))
         for name, step in steps.items()
         if (done := [task for task in step["tasks"] if task["state"] == "succeeded"])
-        for output, path in done[0]["outputs"].items()
+        for output, path in (done[0]["outputs"] | done[0].get("published", {})).items()
+        if output not in done[0].get("deleted", ())
     ]
     return "\n".join([*lines, *(["", "outputs:", table(outputs)] if outputs else [])])
 
@@ -89,6 +90,12 @@ def _remark(tasks: Sequence[dict[str, Any]]) -> str:
     checkpoints = sorted({task["resumed_from"] for task in tasks if "resumed_from" in task})
     if checkpoints:
         parts.append(f"resumed from {', '.join(checkpoints)}")
+    tolerated = sum("tolerated" in task for task in tasks)
+    if tolerated:
+        return f"{tolerated:,} tolerated"
+    if any(task.get("rounds") for task in tasks):
+        most = max(task["rounds"] for task in tasks)
+        parts.append(f"{'up to ' if len(tasks) > 1 else ''}{plural(most, 'round')}")
     if len(tasks) > 1:
         messages = (task["message"] for task in tasks if task.get("message") and task["state"] != "failed")
         return next(messages, ", ".join(parts))
@@ -101,7 +108,7 @@ def _remark(tasks: Sequence[dict[str, Any]]) -> str:
         parts.append(task["placement"]["message"])
     if "progress" in task:
         parts.append(describe_progress(Progress(**task["progress"])))
-    if task["attempts"] > 1:
+    if task["attempts"] > max(task.get("rounds", 0), 1):
         parts.append(plural(task["attempts"], "attempt"))
     if task.get("message") and task["state"] != "failed":
         parts.append(task["message"])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hpckit.engine.state import RunState
+from hpckit.engine.state import Publication, RunState
 from hpckit.records.attempt import End
-from hpckit.records.batch import Receipt
+from hpckit.records.batch import Batch, Receipt
 from hpckit.records.entry import Attempt, Entry
 
 
@@ -85,4 +85,44 @@ class Guard:
     entries: Sequence[Entry]
 
 
-Action = RecordReceipt | GiveUp | CancelJobs | Link | Restore | Remove | Seal | Place | Submit | Guard
+@dataclass(frozen=True)
+class Expand:
+    """List the tasks of a late step."""
+
+    state: RunState
+    step: str
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Give each standby batch its tasks, which may be none."""
+
+    batches: Mapping[Entry, Batch]
+
+
+@dataclass(frozen=True)
+class Publish:
+    publications: Sequence[Publication]
+
+
+@dataclass(frozen=True)
+class Free:
+    """Delete a temporary output, unless the run has a later revision, which may have a reader for it."""
+
+    attempt: Attempt
+    output: str
+    path: str
+    revision: int
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Let these results be made anew, since a task needs a temporary output that was deleted."""
+
+    attempts: Sequence[Attempt]
+
+
+Action = (
+    RecordReceipt | GiveUp | CancelJobs | Link | Restore | Remove | Seal | Place | Submit | Guard
+    | Expand | Fill | Publish | Free | Drop
+)  # fmt: skip

@@ -10,10 +10,11 @@ import time
 from collections.abc import Mapping
 
 from hpckit.backends.base import Backend
+from hpckit.engine.assess import assess
 from hpckit.engine.decide import decide
 from hpckit.engine.execute import execute
 from hpckit.engine.observe import check_owner, observe
-from hpckit.engine.state import RunState, assess
+from hpckit.engine.state import RunState
 from hpckit.engine.submitter import Submitter
 from hpckit.engine.verdict import SHORT_GRACE
 from hpckit.model.errors import HpckitError
@@ -27,7 +28,7 @@ MAX_LOOKS = 200
 
 
 def advance(
-    run: RunDir, backend: Backend, secrets: Mapping[str, str] | None = None, site: Site | None = None, now: float = 0
+    run: RunDir, backend: Backend, secrets: Mapping[str, str] | None = None, site: Site | None = None, now: float = 0, may_submit: bool = True
 ) -> RunState:
     """Gives the state that it leaves.
 
@@ -35,15 +36,16 @@ def advance(
         secrets: the credentials that were given to `submit`, by their markers.
         site: a snapshot that was just taken, which spares another.
         now: lets a timer act although its node's clock is behind.
+        may_submit: False for a job at a site that forbids it. The records alone then serve if Slurm is out of reach.
     """
-    submitter = Submitter(run, backend, secrets or {}, site)
+    submitter = Submitter(run, backend, secrets or {}, may_submit, site)
     patience = time.monotonic() + 2 * SHORT_GRACE
     records: Records | None = None
     for _ in range(MAX_LOOKS):
         records = read_records(run, earlier=records)
         check_owner(records)
         queue = observe(records, backend, always=True)
-        if queue.unreachable:
+        if queue.unreachable and may_submit:
             raise queue.unreachable
         if last_revision(run) > records.head.revision:
             continue  # the queue may show jobs of a revision that these records lack

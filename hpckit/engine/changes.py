@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from hpckit.engine import resuming, reuse, sharing
+from hpckit.engine import resuming, reuse, sharing, temporary
+from hpckit.engine.derive import derive_step, mark_tolerated
+from hpckit.engine.expanding import list_tasks
 from hpckit.engine.inspection import Finding, Harm, inspect
-from hpckit.engine.state import RunState, derive_step
-from hpckit.engine.task import State, TaskState
+from hpckit.engine.state import RunState, Unexpanded
+from hpckit.engine.task import Standing, State, TaskState
+from hpckit.engine.unlisted import can_stay_unlisted
+from hpckit.engine.upstream import Group
+from hpckit.model.where import Where
 from hpckit.planning.scope import Scope
-from hpckit.records import files
+from hpckit.records import files, results
 from hpckit.records.entry import Attempt
 from hpckit.records.layout import RunDir
 from hpckit.records.ledger import StepLedger
@@ -35,26 +40,90 @@ class Changes:
     passed_over: dict[str, RunDir] = field(default_factory=dict)
     #: What `reuse` would take, for a step that does not have it.
     offered: dict[str, list[reuse.Hit]] = field(default_factory=dict)
+    #: The steps whose tasks are all new, and were not listed.
+    unlisted: set[str] = field(default_factory=set)
+    #: The notes of publications that are to be made again.
+    republished: list[str] = field(default_factory=list)
 
 
-def compare(state: RunState, retry: bool, resume: Mapping[str, int | None]) -> Changes:
+@dataclass(frozen=True)
+class Request:
+    """What a `submit` asks for besides its plan."""
+
+    retry: bool = False
+    #: By step, the number of the checkpoint that was chosen, if one was.
+    resume: Mapping[str, int | None] = field(default_factory=dict)
+    force: Collection[str] = ()
+    #: Gives the place of a step.
+    where: Callable[[str], Where] = lambda step: Where()
+
+
+def compare(state: RunState, request: Request) -> Changes:
     """Change `state`, which has the new plan and head, into the run as it will be once they are stored."""
     changes, finder = Changes(), reuse.Finder(state)
-    for name, step in state.plan.steps.items():
-        state.tasks[name] = derive_step(state, step)
-        why = _check_results(state, step, changes)
-        if name in resume:
-            why |= _resume(state, step, resume[name], changes)
-        why |= _restart(state, step, retry or name in resume)
-        if step.reuse:
-            _take_hits(state, step, finder.hits(step), changes)
+    why: dict[str, dict[int, str]] = {}
+    for name in state.plan.steps:
+        if can_stay_unlisted(state, name, changes.unlisted, finder):
+            changes.unlisted.add(name)
+            state.tasks[name], state.unexpanded[name] = [], Unexpanded(State.PENDING, "new")
+            continue
+        derive_step(state, name)
+        _expand(state, name, request.where(name))
+        step = state.plan.steps[name]
+        _refuse_mismatch(state, step, request.where(name))
+        why[name] = _check_results(state, step, changes)
+        if name in request.resume:
+            why[name] |= _resume(state, step, request.resume[name], changes)
+        why[name] |= _restart(state, step, request.retry or name in request.resume)
+        if name in request.force:
+            why[name] |= {task.index: "--force" for task in state.tasks[name] if task.history}
+        elif step.reuse:
+            _take_hits(state, step, finder, changes)
         elif not any(other.reuse for other in state.plan.steps.values()):
             changes.offered[name] = finder.hits(step)
+    _remake_temporaries(state, changes, why)
+    mark_tolerated(state)
+    for name, step in state.plan.steps.items():
         explainer = _Explainer(state, step)
         due = (task for task in state.tasks[name] if task.due)
-        changes.reasons[name] = dict(Counter(why.get(task.index) or explainer.why(task) for task in due))
+        changes.reasons[name] = dict(Counter(why[name].get(task.index) or explainer.why(task) for task in due))
+        if name in changes.unlisted:
+            changes.reasons[name] = {"new": len(step.tasks)}
     changes.passed_over = finder.passed_over
     return changes
+
+
+def _expand(state: RunState, name: str, where: Where) -> None:
+    """A late step whose sweep can be read already gets its tasks in the plan itself."""
+    waiting = state.unexpanded.get(name)
+    if waiting and waiting.identity:
+        step = state.records.plan.steps[name].expanded(waiting.identity, list_tasks(state, name, where))
+        state.records.plan = state.records.plan.with_step(step)
+        derive_step(state, name)
+
+
+def _refuse_mismatch(state: RunState, step: StepPlan, where: Where) -> None:
+    for task in state.tasks[step.name]:
+        if task.state is State.FAILED and any(group.standing is Standing.UNMATCHED for group in task.needs):
+            raise where.error(task.note, "Sweep that value there too, or give one of the two sweeps another name.")
+
+
+def _remake_temporaries(state: RunState, changes: Changes, why: dict[str, dict[int, str]]) -> None:
+    """A result is made anew if a task that is due reads an output that was deleted. That may hold for its parents."""
+    while wanted := temporary.wanted_again(state):
+        taken = {hit.offer.attempt.result_id for hits in changes.hits.values() for hit in hits}
+        for attempt, reader in wanted.items():
+            step = attempt.entry.batch.step
+            attempt.entry.lost.add(attempt.position)
+            if attempt.result_id not in taken:
+                changes.lost.setdefault(step, []).append(attempt)
+            index = next(task.index for task in state.tasks[step] if task.result == attempt)
+            why[step][index] = f"{reader} needs its temporary output"
+        for name in why:
+            derive_step(state, name)
+        kept = {a.result_id for task in state.all_tasks() for a in (*task.rounds, task.result) if a}
+        for name, hits in changes.hits.items():
+            changes.hits[name] = [hit for hit in hits if hit.offer.attempt.result_id in kept]
 
 
 def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[int, str]:
@@ -68,7 +137,7 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
             if result is None or end is None or end.workspace is None or not end.outputs:
                 continue
             scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(end.workspace.folder))
-            for finding in inspect(scope, end):
+            for finding in inspect(scope, result.without_freed(end)):
                 if finding.harm is Harm.CHANGED and not finding.is_shared:
                     changes.edited.setdefault(step.name, []).append(finding)
                     continue
@@ -78,7 +147,7 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
                 dropped.append(task.index)
                 break
         if dropped:
-            state.tasks[step.name] = derive_step(state, step)
+            derive_step(state, step.name)
         unchecked = [state.tasks[step.name][index] for index in dropped]  # it may have a second result
     return why
 
@@ -123,15 +192,22 @@ def add_restarts(state: RunState, step: StepPlan, restarts: dict[str, Restart]) 
     if restarts:
         own = {**state.head.restarts.get(step.name, {}), **restarts}
         state.records.head = replace(state.head, restarts={**state.head.restarts, step.name: own})
-        state.tasks[step.name] = derive_step(state, step)
+        derive_step(state, step.name)
 
 
-def _take_hits(state: RunState, step: StepPlan, hits: list[reuse.Hit], changes: Changes) -> None:
-    if hits:
-        changes.hits[step.name] = hits
+def _take_hits(state: RunState, step: StepPlan, finder: reuse.Finder, changes: Changes) -> None:
+    """Each round of a loop is found by the one before it."""
+    for _ in range(step.rounds):
+        hits = finder.hits(step)
+        if not hits:
+            return
+        changes.hits.setdefault(step.name, []).extend(hits)
         entry = sharing.reused_entry(state, step, hits, state.run.new_token())
         state.records.steps.setdefault(step.name, StepLedger()).entries[entry.batch.number] = entry
-        state.tasks[step.name] = derive_step(state, step)
+        is_read = step.repeat or any(step.name in other.deciders for other in state.plan.steps.values())
+        for offer in (hit.offer for hit in hits if is_read):
+            state.records.values[offer.attempt.result_id] = results.read_value(offer.run, offer.end)
+        derive_step(state, step.name)
 
 
 @dataclass
@@ -142,18 +218,19 @@ class _Explainer:
     step: StepPlan
     #: By batch number, what has changed for all of its tasks.
     _common: dict[int, list[str]] = field(default_factory=dict)
+    _compared: dict[tuple[int, int, Group], bool] = field(default_factory=dict)
 
     def why(self, task: TaskState) -> str:
         if not task.history:
             return "new"
         tried = [attempt for attempt in task.history if attempt.started or attempt.succeeded] or task.history
         last = tried[-1]
-        if last.provenance == task.provenance:
+        if last.provenance == task.provenance or last in task.rounds:
             return "it has not finished"
         if last.number not in self._common:
-            self._common[last.number] = self._changed_parts(last) + self._changed_wholes(last)
+            self._common[last.number] = self._changed_parts(last)
         changed = list(self._common[last.number])
-        changed += [f"the step {name}" for name in self.step.paired if self._consumed_another(task, last, name)]
+        changed += dict.fromkeys(f"the step {own.edge.parent}" for own in task.needs if self._consumed_others(last, own))
         if last.recipe != task.task.recipe and last.entry.batch.step_recipe == self.step.recipe.digest:
             changed.insert(0, "an input")
         if not changed:
@@ -166,18 +243,15 @@ class _Explainer:
             return []
         return [_describe(part) for part, value in self.step.recipe.parts.items() if old.parts.get(part) != value]
 
-    def _changed_wholes(self, last: Attempt) -> list[str]:
-        changed = []
-        for name in self.step.parents:
-            current = tuple(task.source.name if task.source else None for task in self.state.tasks[name])
-            consumed = last.entry.batch.parents.get(name, ())
-            if name not in self.step.paired and (None in current or (consumed and current != consumed)):
-                changed.append(f"the step {name}")
-        return changed
-
-    def _consumed_another(self, task: TaskState, last: Attempt, parent: str) -> bool:
-        source, consumed = self.state.tasks[parent][task.index].source, last.entry.batch.parents.get(parent, ())
-        return source is None or consumed[last.position : last.position + 1] not in ((), (source.name,))
+    def _consumed_others(self, last: Attempt, group: Group) -> bool:
+        pins = last.entry.batch.parents.get(group.edge.label)
+        if group.ids is None or pins is None:
+            return group.ids is None
+        question = (last.number, pins.groups[last.position], group)
+        if question not in self._compared:
+            current = tuple(task.source.name for task in group.tasks if task.source)
+            self._compared[question] = current != pins.attempts[pins.groups[last.position]]
+        return self._compared[question]
 
 
 def _describe(part: str) -> str:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 
-from hpckit.engine import retention
+from hpckit.engine import retention, standby, temporary
 from hpckit.engine.actions import (
     Action,
     CancelJobs,
+    Drop,
+    Expand,
     GiveUp,
     Guard,
     Link,
     Place,
+    Publish,
     RecordReceipt,
     Remove,
     Restore,
@@ -19,7 +22,8 @@ from hpckit.engine.actions import (
     Submit,
 )
 from hpckit.engine.snapshot import Queue
-from hpckit.engine.state import RunState, assess
+from hpckit.engine.assess import assess
+from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
 from hpckit.records.attempt import End, Outcome, Reason
 from hpckit.records.entry import Attempt, Entry
@@ -33,23 +37,46 @@ def decide(records: Records, queue: Queue, now: float) -> list[Action]:
     state = assess(records, queue, now)
     if records.cancelled:
         # The jobs are told first, since on a full disk nothing else may work.
-        return [*_cancel(state.live_jobs(), state), *_settle(state), *_publish_results(state)]
+        return [*_cancel(state.live_jobs(), state), *_settle(state), *_link_results(state), *standby.fillings(state)]
     if not records.has_plan:
         return list(_settle(state))
-    wanted = {task.live for task in state.all_tasks() if task.live}
+    reshaping = _reshape(state)
+    if reshaping:
+        return [*_settle(state), *reshaping]
+    wanted = wanted_attempts(state)
     return [
         *_settle(state),
-        *_withdraw(state, wanted, now),
+        *withdraw(state, wanted, now),
         *_cancel(_needless_jobs(state, wanted), state),
-        *_publish_results(state),
+        *_link_results(state),
         *_queue_work(state, wanted, now),
         *_tidy(state),
+        *([Publish(state.unpublished)] if state.unpublished else []),
     ]
+
+
+def wanted_attempts(state: RunState) -> set[Attempt]:
+    return {task.live for task in state.all_tasks() if task.live}
+
+
+def _reshape(state: RunState) -> list[Action]:
+    """The actions that change which tasks are wanted. The rest is decided after them."""
+    for name, step in state.unexpanded.items():
+        if step.name:
+            return [Expand(state, name)]
+    dropped = temporary.wanted_again(state)
+    if dropped:
+        return [Drop(list(dropped))]
+    return list(standby.fillings(state))
 
 
 def needs_advance(state: RunState, now: float) -> bool:
     """Whether the run is held up until someone advances it."""
     if state.settlements or state.unseen_ends or any(task.due for task in state.all_tasks()):
+        return True
+    if state.unpublished or _reshape(state) or any(temporary.served(state)):
+        return True
+    if any(withdraw(state, wanted_attempts(state), now)):
         return True
     return any(entry.receipt is None or _pool_is_due(state, entry, now) for entry in _open_entries(state))
 
@@ -62,10 +89,10 @@ def _settle(state: RunState) -> Iterator[Action]:
             yield GiveUp(settlement.entry, settlement.ends)
 
 
-def _withdraw(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[Action]:
+def withdraw(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[GiveUp]:
     """End the attempts whose result nobody would use."""
     unstarted = End(Outcome.RELEASED, now, given_up=True)
-    started = End(Outcome.CANCELLED, now, Reason.OUTDATED, "it was replaced by a newer attempt", given_up=True)
+    started = End(Outcome.CANCELLED, now, Reason.OUTDATED, "it was no longer wanted", given_up=True)
     for entry in _open_entries(state):
         outdated = (attempt for attempt in entry.attempts() if attempt.end is None and attempt not in wanted)
         ends = {attempt.position: started if attempt.started else unstarted for attempt in outdated}
@@ -88,7 +115,7 @@ def _needless_jobs(state: RunState, wanted: Set[Attempt]) -> list[Job]:
 
 def _is_needless(job: Job, entry: Entry, wanted: Set[Attempt]) -> bool:
     attempts = [Attempt(entry, position) for position in entry.batch.positions(job.index)]
-    if not wanted.isdisjoint(attempts):
+    if (entry.batch.standby and not entry.finished) or not wanted.isdisjoint(attempts):
         return False
     if job.state is JobState.PENDING:
         return True
@@ -105,7 +132,7 @@ def _cancel(needless: list[Job], state: RunState) -> Iterator[Action]:
         yield CancelJobs(list(jobs))
 
 
-def _publish_results(state: RunState) -> Iterator[Action]:
+def _link_results(state: RunState) -> Iterator[Action]:
     """A link is left alone until its task has a current result, so the old one can be read meanwhile."""
     for step, tasks in state.tasks.items():
         for task in tasks:
@@ -132,11 +159,16 @@ def _queue_work(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[A
     unplaced = [entry for entry in submitted if _pool_is_due(state, entry, now)]
     if unplaced:
         yield Place(state, unplaced)
-    if any(task.due for task in state.all_tasks()):
+    if any(task.due for task in state.all_tasks()) or _lacks_standby(state):
         yield Submit(state)
     unguarded = [e for e in submitted if not e.has_helper and (e.batch.guarded or e.has_unclaimed_tasks)]
     if unguarded:
         yield Guard(state, unguarded)
+
+
+def _lacks_standby(state: RunState) -> bool:
+    steps = state.plan.steps.values() if state.plan.needs_standby else ()
+    return any(standby.stages(state, step) and not standby.standing_by(state, step) for step in steps)
 
 
 def _pool_is_due(state: RunState, entry: Entry, now: float) -> bool:
@@ -153,6 +185,7 @@ def _pool_is_due(state: RunState, entry: Entry, now: float) -> bool:
 
 
 def _tidy(state: RunState) -> Iterator[Action]:
+    yield from temporary.served(state)
     for name, tasks in state.tasks.items():
         for task in tasks:
             if len(task.history) > 1:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hpckit.backends.base import BusyError, Estimate, JobRequest, NodesUnavailableError, RefusedError
+from hpckit.engine import followups, standby
+from hpckit.engine.batches import with_tasks
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
+from hpckit.engine.upstream import Group
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.where import Where
@@ -20,11 +24,9 @@ from hpckit.planning.place import ESTIMATE_SLACK, Placement, place, settle
 from hpckit.planning.requests import batch_request, helper_fit
 from hpckit.planning.sizing import Boost, Fit
 from hpckit.records.attempt import Outcome, Reason
-from hpckit.records.batch import Batch, Dependency, Wait
+from hpckit.records.batch import Batch, Dependency, Standby, Wait
 from hpckit.records.entry import Attempt, Entry
-from hpckit.records.layout import BUCKET
 from hpckit.records.plan import StepPlan, Variant
-from hpckit.records.recipe import combine, provenance
 
 Estimator = Callable[[JobRequest], Estimate | None]
 
@@ -50,8 +52,13 @@ class Draft:
     def waits(self) -> tuple[Wait, ...]:
         return self.batch.waits
 
+    @property
+    def gpu_hours(self) -> float:
+        """If each job runs to its time limit."""
+        return self.request.gpus * self.pack.jobs * self.pack.fit.shape.time / 3600
 
-class _Group(NamedTuple):
+
+class _Alike(NamedTuple):
     """What tasks must have in common to share a batch."""
 
     variant: int
@@ -68,31 +75,98 @@ class Drafter:
     estimate: Estimator
     #: How many more jobs may be submitted, if there is a limit.
     room: int | None = None
-    where: Where = field(default_factory=Where)
+    #: Gives the place of a step.
+    where: Callable[[str], Where] = lambda step: Where(keys=("steps", step))
     #: Steps that are not to be submitted now.
     held_back: Collection[str] = ()
+    #: For a plan: draft the work that is not known yet too, and these steps, whose tasks are all new and not listed.
+    forecasts: bool = False
+    unlisted: Collection[str] = ()
     #: Becomes True if the limit held anything back.
     backlog: bool = False
     #: By step and index, the attempt whose result a child would consume. It is done, submitted or drafted.
     _sources: dict[str, list[Attempt | None]] = field(default_factory=dict)
+    #: By group, its attempts that have yet to succeed: the positions in each batch. None if one is in no batch.
+    _awaited: dict[Group, dict[Entry, set[int]] | None] = field(default_factory=dict)
     #: The batches whose job fails exactly when one of its tasks does, so that Slurm can judge for their dependants.
-    _exact: set[Entry] = field(default_factory=set)
+    #: Each has the number of its attempts that have yet to succeed.
+    _exact: dict[Entry, int] = field(default_factory=dict)
+    _drafted: dict[str, list[Draft]] = field(default_factory=dict)
+    #: The steps that have work which is in no batch, so that nothing can stand by behind them.
+    _incomplete: set[str] = field(default_factory=set)
     _taken_nodes: set[str] = field(default_factory=set)
 
     def drafts(self) -> Iterator[Draft]:
         """Parents first. Each draft counts on those before it being submitted."""
         for step in self.state.plan.steps.values():
             self._note_sources(step)
-            number = self.state.records.next_number(step.name)
-            for group, indices in self._groups(step).items():
-                for whole in self._packs(step, step.variants[group.variant], group.boost, indices):
-                    pack = self._admit(whole)
-                    if pack is None:
-                        continue
-                    batch = self._batch(step, number, pack, group)
-                    self._note_drafted(batch)
-                    number += 1
-                    yield self._place(batch, pack, is_ready=not batch.waits)
+            self._drafted[step.name] = []
+            if step.name in self.unlisted:
+                yield from self._draft_unlisted(step)
+            elif not standby.standing_by(self.state, step):
+                yield from self._draft_due(step)
+                if self.forecasts or self.state.plan.needs_standby:
+                    yield from self._draft_standby(step)
+
+    def _draft_due(self, step: StepPlan) -> Iterator[Draft]:
+        for group, indices in self._groups(step).items():
+            for pack in self._admitted(self._packs(step, step.variants[group.variant], group.boost, indices)):
+                tasks = [self.state.tasks[step.name][index] for index in pack.indices]
+                waits = [self._wait(pack, tasks, parent) for parent in group.parents]
+                waits += [Wait(Dependency.ANY, step.name, earlier) for earlier in group.outdated]
+                batch = with_tasks(self._batch(step, group.variant, pack, waits, tasks), self.state, tasks, self._pinned)
+                self._note_drafted(batch)
+                yield self._add(batch, pack)
+        sources = self._sources[step.name]
+        if any(task.due and sources[task.index] is None for task in self.state.tasks[step.name]):
+            self._incomplete.add(step.name)
+
+    def _draft_standby(self, step: StepPlan) -> Iterator[Draft]:
+        stages, before = standby.stages(self.state, step), self._behind(step.upstream)
+        is_stuck = step.name in self.held_back or not self._incomplete.isdisjoint((step.name, *step.upstream))
+        own = self._behind([step.name]) if step.repeat else []
+        if stages and not self.forecasts and (is_stuck or not (before or own)):
+            self._incomplete.add(step.name)
+            return
+        for stage in stages:
+            waits, own = [*before, *own], []
+            for variant, count in stage.items():
+                for pack in self._admitted(self._packs(step, step.variants[variant], Boost(), range(count))):
+                    room = Standby(len(pack.indices), variant, standby.definition(step))
+                    batch = replace(self._batch(step, variant, pack, waits), standby=room, followup=True)
+                    own.append(Wait(Dependency.ANY, step.name, batch.number))
+                    yield self._add(batch, pack)
+        if self.backlog:
+            self._incomplete.add(step.name)
+
+    def _draft_unlisted(self, step: StepPlan) -> Iterator[Draft]:
+        """The jobs that `_draft_due` would give, without a record of each task."""
+        parts: list[Sequence[int]] = [range(len(step.tasks))]
+        for edge in step.edges:
+            each = self.state.plan.join(step, edge).fan_out
+            if each and edge.parent in self.unlisted:
+                spans = (draft.pack.indices for draft in self._drafted[edge.parent])
+                parts = [range(span[0] * each, (span[-1] + 1) * each) for span in spans]
+        waits = list({wait.step: wait for wait in self._behind(step.parents)}.values())
+        sized = fit(step.variants[0].needs, step.variants[0].launch, self.site, self.where(step.name) / "resources")
+        for pack in (pack for part in parts for pack in divide(step, part, sized, self.site)):
+            yield self._add(self._batch(step, 0, pack, waits), pack)
+
+    def _behind(self, steps: Iterable[str]) -> list[Wait]:
+        """For a job that must not start before all the batches of these steps have ended."""
+        waits = []
+        for name in steps:
+            entries = standby.unfinished(self.state, name)
+            if any(entry.job is None for entry in entries):
+                self._incomplete.add(name)
+            numbers = [entry.batch.number for entry in entries] + [draft.number for draft in self._drafted[name]]
+            waits += [Wait(Dependency.ANY, name, number) for number in numbers]
+        return waits
+
+    def _add(self, batch: Batch, pack: Pack) -> Draft:
+        draft = self._place(batch, pack, is_ready=not batch.waits and not batch.standby)
+        self._drafted[batch.step].append(draft)
+        return draft
 
     def redraft(self, entry: Entry) -> Draft:
         """A waiting job as it would be placed now."""
@@ -105,38 +179,47 @@ class Drafter:
     def _note_sources(self, step: StepPlan) -> None:
         tasks = self.state.tasks[step.name]
         # A submission whose job is not known yet cannot be waited for.
-        self._sources[step.name] = [task.source if task.result or _has_job(task) else None for task in tasks]
-        live = {task.live for task in tasks if task.live}
-        done = {task.result for task in tasks if task.result}
-        for entry in {attempt.entry for attempt in live}:
-            if not entry.batch.packed and all(attempt in live or attempt in done for attempt in entry.attempts()):
-                self._exact.add(entry)
+        self._sources[step.name] = [task.result or (task.live if _has_job(task) else None) for task in tasks]
+        live = Counter(task.live.entry for task in tasks if task.live)
+        done = Counter(task.result.entry for task in tasks if task.result)
+        for entry, count in live.items():
+            if not entry.batch.packed and count + done[entry] == len(entry.batch.keys) == entry.batch.jobs:
+                self._exact[entry] = count
 
     def _note_drafted(self, batch: Batch) -> None:
         entry = Entry(self.state.run.batch(batch.step, batch.number), batch)
         for attempt, index in zip(entry.attempts(), batch.indices, strict=True):
             self._sources[batch.step][index] = attempt
         if not batch.packed:
-            self._exact.add(entry)
+            self._exact[entry] = len(batch.keys)
 
-    def _groups(self, step: StepPlan) -> dict[_Group, list[int]]:
+    def _groups(self, step: StepPlan) -> dict[_Alike, list[int]]:
         """The due tasks whose parents are done or on their way."""
         due = [task for task in self.state.tasks[step.name] if task.due]
         if not due or step.name in self.held_back:
             return {}
-        common = _under_way(
-            source for name in step.parents if name not in step.paired for source in self._sources[name]
-        )
-        if common is None:
-            return {}
         avoid = _failed_nodes(self.state.tasks[step.name])
-        groups: dict[_Group, list[int]] = {}
+        groups: dict[_Alike, list[int]] = {}
         for task in due:
-            paired = _under_way(self._sources[name][task.index] for name in step.paired)
-            if paired is not None:
-                group = _Group(task.task.variant, _boost(task, avoid), common + paired, self._outdated(task))
-                groups.setdefault(group, []).append(task.index)
+            awaited = [self._awaits(group) for group in task.needs]
+            if None not in awaited:
+                parents = tuple(dict.fromkeys(entry for entries in awaited for entry in entries or ()))
+                alike = _Alike(task.task.variant, _boost(task, avoid), parents, self._outdated(task))
+                groups.setdefault(alike, []).append(task.index)
         return groups
+
+    def _awaits(self, group: Group) -> dict[Entry, set[int]] | None:
+        if group not in self._awaited:
+            sources, awaited = self._pinned(group), dict[Entry, set[int]]()
+            for source in sources:
+                if not source.succeeded:
+                    awaited.setdefault(source.entry, set()).add(source.position)
+            self._awaited[group] = awaited if len(sources) == len(group.tasks) else None
+        return self._awaited[group]
+
+    def _pinned(self, group: Group) -> list[Attempt]:
+        sources = (self._sources[group.edge.parent][task.index] for task in group.tasks)
+        return [source for source in sources if source]
 
     def _outdated(self, task: TaskState) -> tuple[int, ...]:
         """The batches whose jobs are still running a replaced attempt, which may be saving its checkpoint."""
@@ -150,7 +233,7 @@ class Drafter:
 
     def _packs(self, step: StepPlan, variant: Variant, boost: Boost, indices: Sequence[int]) -> list[Pack]:
         """A retry gets as much of its boost as Slurm accepts: a QOS may allow less than the partition does."""
-        where = self.where / "steps" / step.name / "resources"
+        where = self.where(step.name) / "resources"
         while True:
             packs = list(divide(step, indices, fit(variant.needs, variant.launch, self.site, where, boost), self.site))
             if boost.memory == boost.time == 1:
@@ -161,89 +244,68 @@ class Drafter:
                 return packs
             boost = replace(boost, memory=max(boost.memory // 2, 1), time=max(boost.time // 2, 1))
 
-    def _admit(self, pack: Pack) -> Pack | None:
-        """As much of a pack as the limit on the user's jobs has room for."""
-        if self.room is None:
-            return pack
-        if self.room <= 0:
-            self.backlog = True
-            return None
-        admitted = narrow(pack, self.room)
-        self.room -= admitted.jobs
-        self.backlog |= len(admitted.indices) < len(pack.indices)
-        return admitted
+    def _admitted(self, packs: Iterable[Pack]) -> Iterator[Pack]:
+        """As much of them as the limit on the user's jobs has room for."""
+        for pack in packs:
+            if self.room is None:
+                yield pack
+            elif self.room <= 0:
+                self.backlog = True
+            else:
+                admitted = narrow(pack, self.room)
+                self.room -= admitted.jobs
+                self.backlog |= len(admitted.indices) < len(pack.indices)
+                yield admitted
 
-    def _batch(self, step: StepPlan, number: int, pack: Pack, group: _Group) -> Batch:
-        state = self.state
-        tasks = [state.tasks[step.name][index] for index in pack.indices]
-        consumed = {name: self._consumed(step, name, pack.indices) for name in step.parents}
-        common = {name: combine(a.result_id for a in own) for name, own in consumed.items() if name not in step.paired}
-        provenances, continues = [], {}
-        for position, task in enumerate(tasks):
-            paired = {name: consumed[name][position].result_id for name in step.paired}
-            provenances.append(provenance(task.task.recipe, common | paired))
-            continuation = task.continuation(provenances[-1])
-            if continuation:
-                continues[task.task.key] = continuation
-        waits = [self._wait(step, pack, parent) for parent in group.parents]
-        waits += [Wait(Dependency.ANY, step.name, earlier) for earlier in group.outdated]
+    def _batch(
+        self, step: StepPlan, variant: int, pack: Pack, waits: Sequence[Wait], tasks: Sequence[TaskState] = ()
+    ) -> Batch:
+        """The step's next one, as yet without its tasks."""
+        state, plan, drafted = self.state, self.state.plan, self._drafted[step.name]
+        if step.max_running:
+            in_turn = [Wait(Dependency.ANY, step.name, drafted[-1].number)] if drafted else self._with_jobs(step)
+            waits = list(dict.fromkeys([*waits, *in_turn]))
         return Batch(
             step=step.name,
-            number=number,
+            number=drafted[-1].number + 1 if drafted else state.records.next_number(step.name),
             token=state.run.new_token(),
             revision=state.head.revision,
             plan=state.head.plan,
             step_recipe=step.recipe.digest,
-            indices=pack.indices,
-            keys=tuple(task.task.key for task in tasks),
-            recipes=tuple(task.task.recipe for task in tasks),
-            provenances=tuple(provenances),
+            indices=(),
+            keys=(),
+            recipes=(),
+            provenances=(),
             shape=pack.fit.shape,
-            parents={name: tuple(attempt.name for attempt in own) for name, own in consumed.items()},
-            continues=continues,
             jobs=pack.jobs,
             share=pack.share,
             waits=tuple(waits),
             avoid=pack.fit.avoid,
             saves=step.checkpoint is not None,
-            followup=self._needs_followup(step, pack, tasks),
-            guarded=self._needs_guard(step, pack),
+            followup=followups.needs_followup(plan, step, pack, tasks, self.site),
+            guarded=followups.needs_guard(plan, step, variant, pack),
+            decides=followups.decides(plan, step),
         )
 
-    def _consumed(self, step: StepPlan, parent: str, indices: Sequence[int]) -> list[Attempt]:
-        sources = self._sources[parent]
-        if parent in step.paired:
-            sources = [sources[index] for index in indices]
-        return [source for source in sources if source]
+    def _with_jobs(self, step: StepPlan) -> list[Wait]:
+        entries = standby.unfinished(self.state, step.name)
+        return [Wait(Dependency.ANY, step.name, entry.batch.number) for entry in entries if entry.job]
 
-    def _wait(self, step: StepPlan, pack: Pack, parent: Entry) -> Wait:
+    def _wait(self, pack: Pack, tasks: Sequence[TaskState], parent: Entry) -> Wait:
         """Where Slurm cannot judge, the job starts in any case, and each task checks its parents' records."""
         batch, kind = parent.batch, Dependency.ANY
         if parent in self._exact:
-            if batch.step not in step.paired or len(batch.keys) == 1:
+            awaited = [self._awaited_in(parent, task) for task in tasks]
+            is_one_to_one = pack.share == 1 and len(tasks) == len(batch.keys)
+            if all(len(positions) == self._exact[parent] for positions in awaited):
                 kind = Dependency.OK
-            elif pack.share == 1 and tuple(step.tasks[index].key for index in pack.indices) == batch.keys:
+            elif is_one_to_one and all(positions == {own} for own, positions in enumerate(awaited)):
                 kind = Dependency.CORRESPONDING
         return Wait(kind, batch.step, batch.number)
 
-    def _needs_followup(self, step: StepPlan, pack: Pack, tasks: Sequence[TaskState]) -> bool:
-        """Whether the run needs a look even if this batch succeeds: to place a child, submit more, or tidy up."""
-        children = (child for child in self.state.plan.steps.values() if step.name in child.parents)
-        spread = any(v.launch != "single" and v.needs.placement != "any" for child in children for v in child.variants)
-        networked = any(topology.kind != "flat" for topology in self.site.topologies.values())
-        leaves_idle_jobs = pack.share is None and pack.jobs > 1
-        replaces = any(attempt.workspace for task in tasks for attempt in task.history)
-        is_limited = self.site.max_jobs is not None
-        return (spread and networked) or is_limited or leaves_idle_jobs or replaces or len(tasks) > BUCKET
-
-    def _needs_guard(self, step: StepPlan, pack: Pack) -> bool:
-        """Whether the death of its job would leave work to submit."""
-        plan = self.state.plan
-        if plan.backend == "local" or not plan.profile.submit_from_nodes:
-            return False
-        retries = step.variants[step.tasks[pack.indices[0]].variant].retries
-        may_be_preempted = pack.fit.partition.preemptible and step.slices > 1
-        return bool(retries or step.checkpoint or may_be_preempted or pack.share != 1)
+    def _awaited_in(self, parent: Entry, task: TaskState) -> set[int]:
+        """Of two edges to one step, one takes in all that the other does."""
+        return max(((self._awaits(group) or {}).get(parent, set()) for group in task.needs), key=len)
 
     def _place(self, batch: Batch, pack: Pack, is_ready: bool) -> Draft:
         def request(placement: Placement) -> JobRequest:
@@ -300,17 +362,6 @@ def needs_of(state: RunState, entry: Entry) -> Needs:
 
 def _has_job(task: TaskState) -> bool:
     return task.live is not None and task.live.entry.job is not None
-
-
-def _under_way(sources: Iterable[Attempt | None]) -> tuple[Entry, ...] | None:
-    """The batches to wait for; None if a parent is in none."""
-    entries: dict[Entry, None] = {}
-    for source in sources:
-        if source is None:
-            return None
-        if not source.succeeded:
-            entries[source.entry] = None
-    return tuple(entries)
 
 
 def _failed_nodes(tasks: Iterable[TaskState]) -> tuple[str, ...]:

@@ -7,17 +7,19 @@ from collections import Counter
 from collections.abc import Mapping
 
 from hpckit.engine import actions
+from hpckit.engine.expanding import record_expansion
 from hpckit.engine.pools import place_waiting_jobs
+from hpckit.engine.state import Publication
 from hpckit.engine.submitter import Submitter
-from hpckit.records import files, ledger, results
+from hpckit.records import files, ledger, published, results, revisions
 from hpckit.records.attempt import End, Restored
 from hpckit.records.batch import Summary
-from hpckit.records.entry import Entry
+from hpckit.records.entry import Attempt, Entry
 from hpckit.records.layout import Mark, RunDir
 
 
 def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: float) -> bool:
-    """Gives False if someone else was quicker, so that the actions after this one may no longer be right."""
+    """Gives False if the run needs another look: someone else was quicker, or this has changed what is wanted."""
     match action:
         case actions.RecordReceipt(entry, receipt):
             return ledger.claim_receipt(entry.dir, receipt) == receipt
@@ -35,13 +37,49 @@ def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: floa
         case actions.Seal(entry):
             all_ends = tuple(attempt.end for attempt in entry.attempts() if attempt.end)
             files.publish(entry.dir.summary, Summary(all_ends, tuple(sorted(entry.started))))
+        case actions.Place() | actions.Submit() | actions.Guard() if not submitter.may_submit:
+            pass
         case actions.Place(state, entries):
             place_waiting_jobs(submitter, state, entries, now)
         case actions.Submit(state):
             return submitter.submit_due(state)
         case actions.Guard(state, entries):
             submitter.guard(state, entries)
+        case actions.Expand(state, step):
+            record_expansion(state, step)
+            return False
+        case actions.Fill(batches):
+            all(files.claim(entry.dir.filling, batch) for entry, batch in batches.items())
+            return False
+        case actions.Drop(attempts):
+            for attempt in attempts:
+                files.mark(attempt.entry.dir.mark(attempt.position, Mark.LOST))
+            return False
+        case actions.Free(attempt, output, path, revision):
+            return _free(run, attempt, output, path, revision)
+        case actions.Publish(publications):
+            for publication in publications:
+                _publish(run, publication)
+            return False
     return True
+
+
+def _free(run: RunDir, attempt: Attempt, output: str, path: str, revision: int) -> bool:
+    """The mark comes before the look at the revisions. So a new reader either knows of it, or finds the file."""
+    files.mark(attempt.entry.dir.mark(attempt.position, Mark.FREED + output))
+    if revisions.last_revision(run) > revision:
+        return False
+    results.delete(path)
+    return True
+
+
+def _publish(run: RunDir, publication: Publication) -> None:
+    problem = ""
+    try:
+        published.publish(run, publication.source, publication.target)
+    except OSError as error:
+        problem = error.strerror or str(error)
+    published.note(run, publication.name, problem)
 
 
 def give_up(run: RunDir, entry: Entry, ends: Mapping[int, End]) -> bool:

@@ -12,12 +12,11 @@ from hpckit.model.errors import InputError
 from hpckit.model.params import resolve_params
 from hpckit.model.secrets import conceal, markers_in
 from hpckit.model.workflow import Workflow
-from hpckit.planning.recipes import portable
-from hpckit.planning.sweep import slug
 from hpckit.records.finding import list_runs, place_run
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
-from hpckit.records.recipe import digest
+from hpckit.records.recipe import digest, portable
+from hpckit.records.tasks import slug
 from hpckit.records.revisions import find_head, find_plan
 
 _MADE_FROM_PARAMS = re.compile(r"[\w-]*-[0-9a-f]{8}")

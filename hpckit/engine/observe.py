@@ -22,7 +22,7 @@ from hpckit.records import files, ledger, revisions
 from hpckit.records.entry import Entry
 from hpckit.records.logs import tail
 from hpckit.records.queue import BY_SLURM, Job, JobState, SharedAnswer
-from hpckit.records.reading import Records, read_links
+from hpckit.records.reading import Records, read_results
 
 
 def backend_of(records: Records) -> Backend:
@@ -50,7 +50,7 @@ def observe(records: Records, backend: Backend, max_age: float = 0, always: bool
         return Queue(unreachable=error)
     for entry in unfinished:
         ledger.refresh(records.run, entry)
-    read_links(records)
+    read_results(records)
     # A cancel is written down before the jobs are told, so this sees any that ended them.
     records.last_cancel = revisions.last_cancel(records.run)
     owners = {entry.batch.owner for entry in unfinished if entry.receipt is None}

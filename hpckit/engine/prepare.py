@@ -16,27 +16,34 @@ from hpckit.backends import default_backend, open_backend
 from hpckit.backends.base import Backend, Estimate
 from hpckit.code import Code, gather_code, module_source
 from hpckit.engine import trials
-from hpckit.engine.changes import Changes, compare
+from hpckit.engine.assess import assess
+from hpckit.engine.changes import Changes, Request, compare
 from hpckit.engine.drafts import Draft, Drafter
 from hpckit.engine.naming import name_run, source_of
 from hpckit.engine.observe import backend_of, check_owner, observe
 from hpckit.engine.resuming import parse_resume
 from hpckit.engine.stamping import Stamper
-from hpckit.engine.state import RunState, assess
+from hpckit.engine.state import RunState
+from hpckit.engine.targets import check_targets
 from hpckit.model import VERSION
-from hpckit.model.errors import InputError
+from hpckit.model.errors import InputError, suggest
 from hpckit.model.params import resolve_params, secret_sources
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Resources
 from hpckit.model.secrets import conceal, conceal_rows
 from hpckit.model.site import Site
-from hpckit.model.table import read_table
+from hpckit.model.table import Table, read_table
+from hpckit.model.textfile import read_text
+from hpckit.model.numbers import spellings_of
+from hpckit.model.units import MIB
 from hpckit.model.workflow import Step, Workflow
-from hpckit.planning.steps import Outside, plan_steps
+from hpckit.planning.steps import Outside, Planned, plan_steps
 from hpckit.planning.upgrade import keep_fingerprints
 from hpckit.records.finding import run_root
 from hpckit.records.plan import Head, RunPlan
-from hpckit.records.reading import Records, read_records
+from hpckit.records.reading import Records, read_records, read_results
+
+MAX_TEMPLATE = 1 * MIB
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class Proposal:
     changes: Changes = field(repr=False)
     site: Site = field(repr=False)
     jobs: tuple[Draft, ...] = field(repr=False)
+    #: The most that late sweeps, conditions and loops can add, which the run's own jobs then submit.
+    later: tuple[Draft, ...] = field(repr=False)
     #: By step and batch number.
     estimates: Mapping[tuple[str, int], Estimate] = field(repr=False)
     codes: tuple[Code, ...] = field(repr=False)
@@ -67,7 +76,7 @@ class Proposal:
     @property
     def gpu_hours(self) -> float:
         """The most that the jobs can use, if each runs to its time limit."""
-        return sum(job.request.gpus * job.pack.jobs * job.pack.fit.shape.time for job in self.jobs) / 3600
+        return sum(job.gpu_hours for job in (*self.jobs, *self.later))
 
 
 @dataclass(frozen=True)
@@ -80,10 +89,13 @@ class Options:
     resume: Collection[str] = ()
     due: datetime | None = None
     absent: list[str] | None = None
+    until: Collection[str] = ()
+    force: Collection[str] = ()
 
 
 def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, options: Options) -> Proposal:
     resume = parse_resume(options.resume, workflow.steps)
+    until, force = _named(options.until, workflow.steps, "--until"), _named(options.force, workflow.steps, "--force")
     secrets: dict[str, str] = {}
     values = conceal(resolve_params(workflow.params, params, workflow.directory, workflow.where / "params"), secrets)
     workflow = replace(workflow, steps={name: _concealed(step, secrets) for name, step in workflow.steps.items()})
@@ -96,6 +108,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         label=label,
         directory=str(workflow.directory),
         params=values,
+        spellings=spellings_of(values),
         steps={},
         backend="local" if options.local else default_backend(),
         cluster="",
@@ -104,10 +117,11 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         due=_due(records, options.due),
         secrets=secret_sources(workflow.params, workflow.directory),
     )
-    stamper = Stamper(f"unknown to {run.name}", options.absent)
-    planned, codes = _plan(workflow, base, records, stamper, secrets)
+    stamper = Stamper.of_run(run, absent=options.absent)
+    steps = _plan(workflow, base, records, stamper, secrets)
+    planned = steps.plan
     paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
-    inputs = {*stamper.files, *stamper.urls, *(values[name] for name in paths if values[name])}
+    inputs = {*steps.inputs, *stamper.files, *stamper.urls, *(values[name] for name in paths if values[name])}
     backend = open_backend(planned.backend, profile, run.local_jobs)
     site = backend.site()
     planned = replace(
@@ -119,15 +133,20 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     )
 
     state = _under_new_plan(records, planned, source_of(workflow), backend)
-    changes = compare(state, options.retry, resume)
-    drafts = tuple(Drafter(state, site, backend.estimate, where=workflow.where).drafts())
+    _limit(state, until, force)
+    changes = compare(state, Request(options.retry, resume, force, workflow.where_of))
+    changes.republished = check_targets(state, workflow.where_of)
+    drafter = Drafter(state, site, backend.estimate, where=workflow.where_of, forecasts=True, unlisted=changes.unlisted)
+    drafts = tuple(drafter.drafts())
+    now = tuple(draft for draft in drafts if planned.needs_standby or not draft.batch.standby)
     return Proposal(
         state=state,
         changes=changes,
         site=site,
-        jobs=drafts,
-        estimates=trials.try_jobs(drafts, site, backend, workflow.where),
-        codes=tuple(codes),
+        jobs=now,
+        later=tuple(draft for draft in drafts if draft.batch.standby and not planned.needs_standby),
+        estimates=trials.try_jobs(drafts, site, backend, workflow.where_of),
+        codes=tuple(steps.codes),
         secrets=secrets,
         paths=paths,
         unanswered=tuple(stamper.unanswered),
@@ -137,27 +156,49 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
 
 def _plan(
     workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper, secrets: dict[str, str]
-) -> tuple[RunPlan, list[Code]]:
+) -> Planned:
     earlier = records.plan
     private = {source.file for source in base.secrets.values() if source.file}
     if secrets:
         private.add(workflow.where.file)
     outside = Outside(
-        table=lambda path: conceal_rows(read_table(path).rows, secrets),
+        table=lambda path: _concealed_table(read_table(path), secrets),
+        text=lambda path: read_text(path, MAX_TEMPLATE),
         stamp=stamper,
         source=module_source,
         code=gather_code,
         private=frozenset(private),
         keys=lambda step: {key for entry in records.ledger(step).entries.values() for key in entry.batch.keys},
-        earlier=lambda step: earlier.steps[step].tasks if step in earlier.steps else (),
+        earlier=lambda step: earlier.steps[step].tasks if step in earlier.steps else None,
     )
-    planned, codes = plan_steps(workflow, base, records.run, outside)
+    steps = plan_steps(workflow, base, records.run, outside)
     if stamper.urls:
         # Servers are slow to answer, so the first pass only collects the URLs, and they are all asked at once.
         stamper.ask_servers(earlier.url_stamps, secrets, base.secrets)
-        planned, codes = plan_steps(workflow, base, records.run, outside)
-        planned = replace(planned, url_stamps={url: stamp for url, stamp in stamper.urls.items() if stamp})
-    return keep_fingerprints(planned, workflow, codes, records.run, earlier.fingerprints), codes
+        steps = plan_steps(workflow, base, records.run, outside)
+    planned = replace(steps.plan, url_stamps={url: stamp for url, stamp in stamper.urls.items() if stamp})
+    return replace(steps, plan=keep_fingerprints(planned, steps.written, steps.codes, records.run, earlier.fingerprints))
+
+
+def _named(words: Collection[str], steps: Collection[str], flag: str) -> list[str]:
+    """The name of a step that uses another file stands for all its steps."""
+    found = []
+    for word in words:
+        own = [name for name in steps if name == word or name.startswith(f"{word}.")]
+        if not own:
+            raise InputError(f"there is no step '{word}'", suggest(word, steps), flag)
+        found += own
+    return found
+
+
+def _limit(state: RunState, until: Collection[str], force: Collection[str]) -> None:
+    held = state.plan.steps.keys() - state.plan.ancestors(*until) if until else set()
+    floors = {**state.head.floors, **{name: state.records.next_number(name) - 1 for name in force}}
+    state.records.head = replace(state.head, held=tuple(sorted(held)), floors=floors)
+
+
+def _concealed_table(table: Table, secrets: dict[str, str]) -> Table:
+    return replace(table, rows=conceal_rows(table.rows, secrets)) if table.rows else table
 
 
 def _concealed(step: Step, secrets: dict[str, str]) -> Step:
@@ -191,9 +232,12 @@ def _under_new_plan(records: Records, planned: RunPlan, source: str, backend: Ba
         user=os.getuid(),
         last_cancel=max(records.last_cancel, records.head.last_cancel),
         restarts=records.head.restarts,
+        floors=records.head.floors,
         origin=os.getcwd(),
     )
-    return RunState(replace(old.records, head=head, plan=planned), queue, old.settlements)
+    state = RunState(replace(old.records, head=head, plan=planned), queue, old.settlements)
+    read_results(state.records)  # the new plan may ask for more of them
+    return state
 
 
 def _commit(directory: Path) -> str | None:

@@ -7,8 +7,9 @@ from hpckit.records.entry import Attempt
 
 
 def holders(task: TaskState) -> list[Attempt]:
-    """The attempts that have ended and still take up space."""
-    return [attempt for attempt in _owners(task) if attempt.holds_files and not attempt.removed]
+    """The attempts that have ended and still take up space. A loop's earlier rounds belong to its result."""
+    rounds = set(task.rounds)
+    return [attempt for attempt in _owners(task) if attempt.holds_files and not attempt.removed and attempt not in rounds]
 
 
 def removed(task: TaskState) -> list[Attempt]:
@@ -30,7 +31,8 @@ def replaced_results(task: TaskState) -> list[Attempt]:
 def set_aside_checkpoints(task: TaskState) -> list[Attempt]:
     """The attempts at other provenances that have a checkpoint, oldest first."""
     others = (attempt for attempt in task.history if attempt.provenance != task.provenance)
-    return [attempt for attempt in others if attempt.has_checkpoint]
+    of_rounds = {attempt.provenance for attempt in task.rounds}
+    return [attempt for attempt in others if attempt.has_checkpoint and attempt.provenance not in of_rounds]
 
 
 def expendable(task: TaskState, keep: int) -> list[Attempt]:

@@ -38,6 +38,11 @@ class Offer:
     def folder(self) -> str:
         return self.run.absolute(self.workspace.folder)
 
+    @property
+    def standing(self) -> End:
+        """Its end, without the temporary outputs that were deleted."""
+        return self.attempt.without_freed(self.end)
+
 
 @dataclass(frozen=True)
 class Hit:
@@ -74,6 +79,9 @@ class Finder:
                 break
         return sorted(hits, key=lambda hit: hit.task.index)
 
+    def may_have_hits(self, step: StepPlan) -> bool:
+        return step.recipe.digest in self._steps_by_recipe
+
     def _note_taken(self, step: StepPlan) -> None:
         """A result that was lost here is not taken back, since its children may have read it while it was damaged."""
         for entry in self.state.records.ledger(step.name).entries.values():
@@ -109,7 +117,7 @@ class Finder:
             if same_key:
                 by_values.setdefault((offer.attempt.provenance, offer.attempt.key), []).append(offer)
             elif (theirs := _swept_values(offer)) is not None:
-                names = tuple(name for name in step.tasks[0].params if name in theirs)
+                names = tuple(name for name in step.tasks.names if name in theirs)
                 variants.add(names)
                 by_values.setdefault((offer.attempt.provenance, _values(names, theirs)), []).append(offer)
         for task in tasks:
@@ -139,7 +147,8 @@ def _is_own(run: RunDir) -> bool:
 
 
 def _may_take(task: TaskState) -> bool:
-    return (task.due or task.state is State.FAILED) and task.provenance is not None and not task.awaits_resume
+    has_failed = task.state is State.FAILED and bool(task.counted)
+    return (task.due or has_failed) and task.provenance is not None and not task.awaits_resume and not task.floor
 
 
 def _offers(run: RunDir, name: str, step: StepPlan) -> list[Offer]:
@@ -149,6 +158,8 @@ def _offers(run: RunDir, name: str, step: StepPlan) -> list[Offer]:
         attempts = [attempt for entry in entries for attempt in ledger.refresh(run, entry).attempts()]
     except (HpckitError, OSError):
         return []  # it is being removed, or a newer hpckit wrote it
+    head = revisions.find_head(run)
+    floor = head.floors.get(name, 0) if head else 0
     offers = []
     hours: dict[tuple[str, str], float] = {}
     for attempt in attempts:
@@ -156,7 +167,7 @@ def _offers(run: RunDir, name: str, step: StepPlan) -> list[Offer]:
         if end and end.outcome in (Outcome.PAUSED, Outcome.SUCCEEDED):
             held = batch.shape.gpus_per_node * batch.shape.nodes * end.seconds / 3600
             hours[line] = hours.get(line, 0) + (batch.reused[attempt.position].gpu_hours if batch.reused else held)
-        if end and end.workspace and attempt.has_result and not acts_elsewhere(attempt, step):
+        if end and end.workspace and attempt.has_result and attempt.number > floor and not acts_elsewhere(attempt, step):
             offers.append(Offer(run, attempt, end, end.workspace, hours.pop(line)))
     return offers
 
@@ -165,10 +176,10 @@ def _swept_values(offer: Offer) -> Mapping[str, Any] | None:
     """None if its plan cannot be read."""
     batch = offer.attempt.entry.batch
     try:
-        tasks = revisions.read_plan(offer.run, batch.plan).steps[batch.step].tasks
+        tasks = revisions.read_plan_of(offer.run, batch).steps[batch.step].tasks
     except HpckitError:
         return None
-    return tasks[batch.indices[offer.attempt.position]].params
+    return tasks.params(batch.indices[offer.attempt.position])
 
 
 def _values(names: Sequence[str], params: Mapping[str, Any]) -> str:
@@ -177,7 +188,7 @@ def _values(names: Sequence[str], params: Mapping[str, Any]) -> str:
 
 def _is_sound(state: RunState, step: StepPlan, task: TaskState, offer: Offer) -> bool:
     """Whether its files are as they were made, and it would outlive its run."""
-    if any(inspect(Scope(state.run, state.plan, step, task.index, offer.folder), offer.end)):
+    if any(inspect(Scope(state.run, state.plan, step, task.index, offer.folder), offer.standing)):
         return False
     value = offer.end.value
     if VALUE_FILE in offer.end.outputs:

@@ -9,12 +9,14 @@ from hpckit.backends.base import Backend
 from hpckit.code import keep_code
 from hpckit.engine import sharing
 from hpckit.engine.changes import add_restarts, restart_of
+from hpckit.engine.choice import Choice
+from hpckit.engine.derive import derive_step
 from hpckit.engine.drafts import Drafter, try_out
 from hpckit.engine.execute import give_up
 from hpckit.engine.prepare import Proposal
 from hpckit.engine.secrets import missing_secret
-from hpckit.engine.state import RunState, derive_step
-from hpckit.engine.task import State
+from hpckit.engine.state import RunState
+from hpckit.engine.task import State, TaskState
 from hpckit.model.errors import HpckitError
 from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.where import Where
@@ -34,36 +36,39 @@ def store(proposal: Proposal) -> None:
         ignore.write_text("*\n")
     for code in proposal.codes:
         keep_code(run, code)
-    state.records.head = replace(state.head, plan=revisions.write_plan(run, state.plan))
+    state.records.head = replace(state.head, plan=revisions.write_plan(run, state.records.plan))
     for lost in proposal.changes.lost.values():
         for attempt in lost:
             files.mark(attempt.entry.dir.mark(attempt.position, Mark.LOST))
     for name, hits in proposal.changes.hits.items():
         sharing.take(state, state.plan.steps[name], hits)
+    for note in proposal.changes.republished:
+        (run.published / note).unlink(missing_ok=True)
     _commit(state)
 
 
 def retry(
-    state: RunState, steps: Collection[str], resources: Resources, backend: Backend, secrets: Mapping[str, str]
+    state: RunState, choice: Choice, resources: Resources, backend: Backend, secrets: Mapping[str, str]
 ) -> int:
-    """Give the failed and cancelled tasks of these steps, or of all, another chance. Gives how many there are."""
+    """Give the chosen tasks another chance, if they failed or were cancelled. Gives how many there are."""
     given = resources.given()
     changes = {key: value for key, value in vars(parse_needs(given, Where())).items() if key in given}
-    planned, count = dict(state.plan.steps), 0
-    for name in steps or state.tasks:
-        again = [task for task in state.tasks_of(name) if task.state in (State.FAILED, State.CANCELLED)]
-        if again:
-            count += len(again)
-            add_restarts(state, planned[name], {task.task.key: restart_of(task) for task in again if task.history})
-            variants = tuple(replace(own, needs=replace(own.needs, **changes)) for own in planned[name].variants)
-            planned[name] = replace(planned[name], variants=variants)
+    records, stops, count = state.records, dict(state.head.stops), 0
+    for name, tasks in choice.tasks(state).items():
+        again = [task for task in tasks if task.state is State.CANCELLED or (task.state is State.FAILED and task.counted)]
+        if not again and (name not in state.unexpanded or state.state_of(name) is not State.CANCELLED):
+            continue
+        count += max(len(again), 1)
+        _lift_stops(state, stops, name, again)
+        add_restarts(state, state.plan.steps[name], {task.task.key: restart_of(task) for task in again if task.history})
+        step = records.plan.steps[name]
+        variants = tuple(replace(own, needs=replace(own.needs, **changes)) for own in step.variants)
+        records.plan = records.plan.with_step(replace(step, variants=variants))
     if not count:
         return 0
-    records = state.records
-    records.plan = replace(state.plan, steps=planned)
-    records.head = replace(state.head, last_cancel=max(records.last_cancel, state.head.last_cancel))
-    for name, step in planned.items():
-        state.tasks[name] = derive_step(state, step)
+    records.head = replace(state.head, last_cancel=max(records.last_cancel, state.head.last_cancel), stops=stops)
+    for name in state.plan.steps:
+        derive_step(state, name)
     # A refusal must come before anything is changed.
     _check_secrets(state, secrets)
     if changes:
@@ -71,11 +76,34 @@ def retry(
         for draft in Drafter(state, site, backend.estimate).drafts():
             try_out(draft, site, backend.estimate)
     _record_ends(state)
-    head = replace(state.head, revision=state.head.revision + 1, plan=revisions.write_plan(state.run, state.plan))
+    head = replace(state.head, revision=state.head.revision + 1, plan=revisions.write_plan(state.run, records.plan))
     if not revisions.claim_revision(state.run, head):
         # Going ahead would put back the plan that this retry saw.
         raise HpckitError("the run was submitted or retried meanwhile", "Look at its status again.", state.run.name)
     return count
+
+
+def stop(state: RunState, choice: Choice) -> int | None:
+    """Cancel the chosen tasks. Gives how many were under way, or None if the run has changed meanwhile."""
+    stops, count = dict(state.head.stops), 0
+    for name, tasks in choice.tasks(state).items():
+        keys = [task.task.key for task in tasks if task.state in (State.PENDING, State.RUNNING, State.UNKNOWN)]
+        count += len(keys)
+        if not choice.indices and (keys or state.state_of(name) is State.PENDING):
+            stops[name], count = (), max(count, 1)
+        elif keys:
+            stops[name] = (*stops.get(name, ()), *keys)
+    head = replace(state.head, revision=state.head.revision + 1, stops=stops)
+    return count if not count or revisions.claim_revision(state.run, head) else None
+
+
+def _lift_stops(state: RunState, stops: dict[str, tuple[str, ...]], step: str, tasks: Collection[TaskState]) -> None:
+    if step in stops:
+        cancelled = (task for task in state.tasks[step] if task.state is State.CANCELLED)
+        staying = {task.task.key for task in cancelled} - {task.task.key for task in tasks}
+        stops[step] = tuple(sorted(staying.intersection(stops[step] or staying)))
+        if not stops[step]:
+            del stops[step]
 
 
 def _commit(state: RunState) -> None:
@@ -89,7 +117,9 @@ def _commit(state: RunState) -> None:
             ours = restarts.setdefault(step, {})
             ours |= {key: own for key, own in theirs.items() if key not in ours or own.after > ours[key].after}
         last_cancel = max(head.last_cancel, rival.last_cancel)
-        head = replace(head, revision=revisions.last_revision(run) + 1, last_cancel=last_cancel, restarts=restarts)
+        floors = {step: max(head.floors.get(step, 0), rival.floors.get(step, 0)) for step in (*head.floors, *rival.floors)}
+        revision = revisions.last_revision(run) + 1
+        head = replace(head, revision=revision, last_cancel=last_cancel, restarts=restarts, floors=floors)
 
 
 def _record_ends(state: RunState) -> None:

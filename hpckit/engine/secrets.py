@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from hpckit.engine.state import RunState
+from hpckit.engine.task import State
 from hpckit.model.errors import InputError
 from hpckit.model.secrets import unstored_credential
 
@@ -17,7 +18,9 @@ class MissingSecretError(InputError):
 def missing_secret(state: RunState, step: str, given: Mapping[str, str]) -> MissingSecretError | None:
     """Why this process cannot submit the step's due tasks. `given` are the credentials that `submit` was given."""
     markers = state.plan.steps[step].secrets
-    if not markers or not any(task.due for task in state.tasks[step]):
+    waiting = state.unexpanded.get(step)
+    is_to_come = waiting is not None and waiting.state is State.PENDING
+    if not markers or not (is_to_come or any(task.due or task.is_undecided for task in state.tasks[step])):
         return None
     try:
         for marker in markers:

@@ -28,11 +28,11 @@ def reused_entry(state: RunState, step: StepPlan, hits: Sequence[Hit], token: st
     reused = []
     for hit in hits:
         offer = hit.offer
-        own = new_workspace(step.name, hit.task.task.key, "reused", token)
+        own = _workspace(step, hit, token)
         own = replace(own, has_files=offer.workspace.has_files, has_checkpoint=offer.workspace.has_checkpoint)
         value = rebased(offer.end.value, offer.folder, state.run.absolute(own.folder))
         end = replace(offer.end, workspace=own, value=value)
-        reused.append(Reused(offer.run.name, offer.attempt.result_id, end, offer.gpu_hours))
+        reused.append(Reused(offer.run.name, offer.attempt.result_id, end, offer.gpu_hours, tuple(sorted(offer.attempt.freed))))
     batch = Batch(
         step=step.name,
         number=state.records.next_number(step.name),
@@ -56,9 +56,7 @@ def reused_entry(state: RunState, step: StepPlan, hits: Sequence[Hit], token: st
 def take(state: RunState, step: StepPlan, hits: Sequence[Hit]) -> None:
     """Link the files, and then record the results with one claim. One that has gone meanwhile is computed."""
     run, token = state.run, state.run.new_token()
-    linked = [
-        hit for hit in hits if _link(state, step, hit, new_workspace(step.name, hit.task.task.key, "reused", token))
-    ]
+    linked = [hit for hit in hits if _link(state, step, hit, _workspace(step, hit, token))]
     if not linked:
         return
     batch = reused_entry(state, step, linked, token).batch
@@ -71,6 +69,11 @@ def take(state: RunState, step: StepPlan, hits: Sequence[Hit]) -> None:
             return
 
 
+def _workspace(step: StepPlan, hit: Hit, token: str) -> Workspace:
+    label = f"reused{len(hit.task.rounds)}" if step.repeat else "reused"
+    return new_workspace(step.name, hit.task.task.key, label, token)
+
+
 def _link(state: RunState, step: StepPlan, hit: Hit, own: Workspace) -> bool:
     run, offer = state.run, hit.offer
     pairs = [(offer.workspace.folder, own.folder)] if offer.workspace.has_files else []
@@ -80,7 +83,7 @@ def _link(state: RunState, step: StepPlan, hit: Hit, own: Workspace) -> bool:
         for theirs, ours in pairs:
             run.make(Path(run.absolute(ours)).parent)
             shutil.copytree(offer.run.absolute(theirs), run.absolute(ours), symlinks=True, copy_function=_link_file)
-        is_whole = not any(inspect(Scope(run, state.plan, step, hit.task.index, run.absolute(own.folder)), offer.end))
+        is_whole = not any(inspect(Scope(run, state.plan, step, hit.task.index, run.absolute(own.folder)), offer.standing))
     except OSError:
         is_whole = False
     if not is_whole:

@@ -6,11 +6,13 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
 from hpckit.model.secrets import SecretSource, markers_in
 from hpckit.records import stamps
+from hpckit.records.layout import RunDir
 
 
 @dataclass
@@ -23,6 +25,10 @@ class Stamper:
     #: The URLs that were met, and what `ask_servers` has learnt of them.
     urls: dict[str, str | None] = field(default_factory=dict)
     unanswered: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_run(cls, run: RunDir, **fields: Any) -> Stamper:
+        return cls(f"unknown to {run.name}", **fields)
 
     def __call__(self, location: str) -> str:
         if is_url(location) and not location.startswith("file://"):

@@ -35,6 +35,7 @@ class Submitter:
     backend: Backend
     #: Credentials, by the variables that carry them to the jobs.
     secrets: Mapping[str, str]
+    may_submit: bool = True
     _site: Site | None = None
     #: Whether a batch was handed over since this was last reset.
     submitted: bool = False
@@ -85,7 +86,7 @@ class Submitter:
     def guard(self, state: RunState, entries: Sequence[Entry]) -> None:
         """Under a limit, the one place that is kept free is for the helper that brings the rest."""
         for entry in () if self._full else entries:
-            waits = ((Dependency.NOT_OK, entry.job or ""),)
+            waits = ((Dependency.ANY if entry.batch.decides else Dependency.NOT_OK, entry.job or ""),)
             job = self._helper(state, needs_of(state, entry), self.run.helper_token, waits)
             if job and not files.claim(entry.dir.helper, Helper(job)):
                 self.backend.cancel([(job, None)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hpckit.backends.base import Backend, Directive, Estimate, RefusedError
 from hpckit.backends.slurm.script import render
@@ -12,14 +12,13 @@ from hpckit.engine.state import RunState
 from hpckit.model.site import Site
 from hpckit.model.where import Where
 from hpckit.planning.requests import helper_fit, helper_request
-from hpckit.planning.steps import blame
 
 #: Slurm is asked to try out at most this many of a step's different jobs.
 MAX_TRIALS = 3
 
 
-def try_jobs(drafts: Sequence[Draft], site: Site, backend: Backend, where: Where) -> dict[tuple[str, int], Estimate]:
-    """When each would start, by step and batch number. `where` is the workflow."""
+def try_jobs(drafts: Sequence[Draft], site: Site, backend: Backend, where: Callable[[str], Where]) -> dict[tuple[str, int], Estimate]:
+    """When each would start, by step and batch number. `where` gives a step's place."""
     estimates = {}
     tried: Counter[str] = Counter()
     answers: dict[tuple[Directive, ...], Estimate | None] = {}
@@ -28,7 +27,7 @@ def try_jobs(drafts: Sequence[Draft], site: Site, backend: Backend, where: Where
         directives = draft.request.directives
         if directives not in answers and tried[draft.step] < MAX_TRIALS:
             tried[draft.step] += 1
-            with blame(where / "steps" / draft.step / "resources"):
+            with (where(draft.step) / "resources").blame():
                 answers[directives] = try_out(draft, site, backend.estimate)
         estimate = answers.get(directives)
         if estimate:

@@ -80,13 +80,17 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def fill_text(text: str, lookup: Lookup) -> str:
+    return "".join(part if isinstance(part, str) else as_text(part.value(lookup)) for part in split(text))
+
+
 def fill(value: Any, lookup: Lookup) -> Any:
     """Replace the placeholders in a nested value. A lone placeholder keeps its value's type."""
     if isinstance(value, str):
         parts = split(value)
         if len(parts) == 1 and isinstance(parts[0], Placeholder):
             return parts[0].value(lookup)
-        return "".join(part if isinstance(part, str) else as_text(part.value(lookup)) for part in parts)
+        return fill_text(value, lookup)
     if isinstance(value, Mapping):
         return {key: fill(item, lookup) for key, item in value.items()}
     if isinstance(value, list | tuple):

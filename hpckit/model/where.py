@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -34,6 +35,14 @@ class Where:
 
     def error(self, cause: str, remedy: str) -> InputError:
         return InputError(cause, remedy, str(self))
+
+    @contextmanager
+    def blame(self) -> Iterator[None]:
+        """Give this place to an error that has none."""
+        try:
+            yield
+        except InputError as error:
+            raise type(error)(error.cause, error.remedy, error.place or str(self)) from None
 
     def expected(self, wanted: str, value: object) -> InputError:
         shown = "nothing" if value is None else repr(value)

@@ -16,8 +16,11 @@ def split_call(target: str, where: Where) -> tuple[str, str]:
     return match[1], match[2]
 
 
-def check_call(source: ast.Module, target: str, given: Collection[str], where: Where) -> None:
-    """`where` is the step. What cannot be known from the source, such as a decorated signature, is let through."""
+def check_call(source: ast.Module, target: str, given: Collection[str], unused: Collection[str], where: Where) -> None:
+    """What cannot be known from the source, such as a decorated signature, is let through.
+
+    `unused` are the names that the step sweeps and nothing uses, and `where` is the step.
+    """
     module, function = split_call(target, where / "call")
     name = function.partition(".")[0]
     bound = _bound_names(source)
@@ -37,6 +40,10 @@ def check_call(source: ast.Module, target: str, given: Collection[str], where: W
     for argument in required:
         if argument.arg not in (*given, "ctx"):
             raise (where / "args").error(f"{target} needs the argument '{argument.arg}'", "Add it under args.")
+    for name in unused:
+        if name in accepted and name not in given:
+            cause = f"{name} is swept, but {target} is not given it, so every task would use its default"
+            raise (where / "args").error(cause, f'Add {name}: "{{{{ {name} }}}}" under args.')
 
 
 def _bound_names(source: ast.Module) -> set[str]:

@@ -12,7 +12,9 @@ from hpckit.code import CodeRequest
 from hpckit.model.params import locate
 from hpckit.model.template import Placeholder, split
 from hpckit.planning import transfers
+from hpckit.planning.checks import Sample
 from hpckit.planning.scope import Scope
+from hpckit.planning.written import head_of
 from hpckit.records.plan import RunPlan, StepPlan
 
 #: So many of a step's tasks are searched for files that they read by name.
@@ -20,14 +22,14 @@ SAMPLED_TASKS = 10
 _OUTPUT_ARG = re.compile(r"(out|log|save|dest|result).*")
 
 
-def code_request(scopes: Sequence[Scope], modules: Sequence[str], paths: Sequence[str]) -> CodeRequest:
-    """`scopes` has one for each task, `modules` are those that the step calls, and `paths` are under `code`."""
-    plan, step = scopes[0].plan, scopes[0].step
-    directory = Path(plan.directory)
+def code_request(sample: Sample, modules: Sequence[str], paths: Sequence[str]) -> CodeRequest:
+    """`modules` are those that the step calls, and `paths` are under `code`."""
+    plan, step = sample.plan, sample.step
+    directory = Path(plan.directory_of(step))
     if transfers.is_transfer(step):
         return CodeRequest(directory, modules=modules, paths=paths)
-    sampled = scopes[:SAMPLED_TASKS]
-    values = cache(partial(_texts, scopes))
+    sampled = [sample.scope(index) for index in range(min(len(step.tasks), SAMPLED_TASKS))]
+    values = cache(partial(_texts, sample, None))
     python = next(iter(values(step.python or "")), None)
     if python and os.sep in python:
         python = locate(python, directory)
@@ -40,28 +42,32 @@ def code_request(scopes: Sequence[Scope], modules: Sequence[str], paths: Sequenc
         modules=modules,
         args=list(_read_args([step.args, step.env])),
         paths=paths,
-        inputs=[path for scope in sampled for name in step.inputs for path in transfers.locations(scope.input(name))],
+        inputs=[path for scope in sampled for path in _inputs(scope)],
         python_path=python_path,
         python=python or None,
         earlier_commands=_earlier_commands(plan, step),
         values=values,
-        samples=cache(partial(_texts, sampled)),
+        samples=cache(partial(_texts, sample, sampled)),
     )
 
 
-def _texts(scopes: Sequence[Scope], template: str) -> list[str]:
-    """The different texts of a template in these tasks. None are given if it depends on the run."""
+def _texts(sample: Sample, scopes: Sequence[Scope] | None, template: str) -> list[str]:
+    """The different texts of a template in these tasks, or in all. None are given if it depends on the run."""
     try:
         names = [part.name for part in split(template) if isinstance(part, Placeholder)]
     except ValueError:
         return []
-    plan, step = scopes[0].plan, scopes[0].step
-    varying = {*step.tasks[0].params, *(f"inputs.{name}" for name in step.inputs), "task.index"}
-    if not all(name in varying or name in plan.params or name == "task.code" for name in names):
+    step = sample.step
+    known = {*step.tasks.names, *sample.plan.params}
+    of_task = {*(f"inputs.{name}" for name in step.inputs if name not in step.templates), "task.index", "task.code"}
+    if not all(head_of(name) in known or name in of_task for name in names) or not sample.is_known(template):
         return []
-    if varying.isdisjoint(names):
-        scopes = scopes[:1]
-    return list(dict.fromkeys(scope.text(template) for scope in scopes))
+    return list(dict.fromkeys(scope.text(template) for scope in scopes or sample.combinations(template)))
+
+
+def _inputs(scope: Scope) -> list[str]:
+    swept = [scope.params[name] for name in scope.step.tasks.files]
+    return transfers.locations([swept, [scope.input(name) for name in scope.step.inputs]])
 
 
 def _read_args(value: object) -> Iterator[str]:

@@ -30,7 +30,7 @@ def device_note(fit: Fit, scope: Scope) -> str | None:
     if not is_amd:
         return None
     module, _, function = as_text(fill(step.action, scope)).partition(":")
-    if not _is_nvidia_only(Path(scope.plan.directory), module, function):
+    if not _is_nvidia_only(scope.home, module, function):
         return None
     if fill(step.args.get("device"), scope) == "cpu":
         return None

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from hpckit.model.site import Site
 from hpckit.model.units import human_time, plural
 from hpckit.planning.sizing import Fit
-from hpckit.planning.sweep import MAX_FOLDERS
 from hpckit.records.plan import StepPlan
+from hpckit.records.tasks import MAX_FOLDERS
 
 #: Tasks up to this long are packed unasked.
 SHORT = 300
@@ -25,12 +25,20 @@ class Pack:
     """One submission: tasks by index, the jobs of the array, and each job's share (None: all pull from all)."""
 
     fit: Fit
-    indices: tuple[int, ...]
+    indices: Sequence[int]
     jobs: int
     share: int | None = 1
+    #: How many of the jobs may run at once, where that is fewer than all.
+    throttle: int | None = None
 
 
 def divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iterator[Pack]:
+    for pack in _divide(step, indices, replace(fit, room=min(fit.room, step.max_running or fit.room)), site):
+        at_once = (step.max_running or len(indices)) // pack.fit.shape.slots
+        yield replace(pack, throttle=at_once) if step.max_running and at_once < pack.jobs else pack
+
+
+def _divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iterator[Pack]:
     count, shape, time = len(indices), fit.shape, fit.needs.time
     can_pack = count > 1 and shape.launch == "single" and not step.checkpoint and not fit.needs.exclusive
     if can_pack and step.pack is None and (time is None or time <= SHORT or site.backend == "local"):
@@ -42,7 +50,7 @@ def divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iter
     placed = shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
     width = 1 if placed else min(site.max_array, MAX_FOLDERS)  # each job of an array has a log in its folder
     for first in range(0, count, width * share):
-        own = tuple(indices[first : first + width * share])
+        own = indices[first : first + width * share]
         yield Pack(fit, own, -(-len(own) // share), share)
 
 
@@ -61,7 +69,7 @@ def _pull(indices: Sequence[int], fit: Fit, site: Site) -> Pack:
     if fit.needs.time and site.backend != "local":
         longest = min(LONGEST_PACK, fit.partition.max_time or LONGEST_PACK)
         jobs = min(max(jobs, -(-count * fit.shape.time // (slots * longest))), site.max_array, count)
-    return Pack(_packed(fit, slots, -(-count // jobs)), tuple(indices), jobs, None)
+    return Pack(_packed(fit, slots, -(-count // jobs)), indices, jobs, None)
 
 
 def _packed(fit: Fit, slots: int, tasks: int) -> Fit:

@@ -30,7 +30,8 @@ def batch_request(
     extra = [Directive("no-requeue", reason="hpckit retries by itself, and knows why")]
     if pack.jobs > 1:
         why = "one job for each task" if pack.share == 1 else f"{len(pack.indices):,} tasks, packed"
-        extra.insert(0, Directive("array", f"0-{pack.jobs - 1}", why))
+        throttle = f"%{pack.throttle}" if pack.throttle else ""
+        extra.insert(0, Directive("array", f"0-{pack.jobs - 1}{throttle}", why))
     told = placement.notes if not (placement.exclude or placement.constraint) else ()
     return JobRequest(
         name=f"{plan.name}.{step}",
@@ -38,6 +39,7 @@ def batch_request(
         directives=directives(pack.fit, placement, site, *extra),
         log=run.batch(step, number).path / "job-{index}.log",
         jobs=pack.jobs,
+        throttle=pack.throttle,
         cpus=shape.cpus * shape.processes * shape.slots,
         gpus=shape.gpus_per_node * shape.nodes * shape.slots,
         notes=(

@@ -5,37 +5,40 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hpckit.code import Code, CodeRequest, use_copies
 from hpckit.model.errors import InputError
+from hpckit.model.flow import parse_repetition, parse_tolerance
+from hpckit.model.numbers import spellings_of
 from hpckit.model.params import locate
-from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.secrets import markers_in
-from hpckit.model.shell import fill_command
-from hpckit.model.template import as_text, fill, names_in
-from hpckit.model.where import Where, parse_count, parse_flag, parse_whole
-from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, Step, Workflow, parse_checkpoint
-from hpckit.planning import graph, transfers
+from hpckit.model.table import Table
+from hpckit.model.template import Placeholder, as_text, split
+from hpckit.model.where import Where, parse_count, parse_flag
+from hpckit.model.workflow import DEVICE_ORDERS, WORKDIRS, Step, Workflow, parse_checkpoint
+from hpckit.planning import checks, graph, recipes
 from hpckit.planning.calls import check_call, split_call
+from hpckit.planning.checks import Sample
 from hpckit.planning.code import code_request
-from hpckit.planning.recipes import RecipeWriter
-from hpckit.planning.scope import Scope
-from hpckit.planning.sweep import MAX_TASKS, check_room, expand_sweep, inherit_keys, task_keys
+from hpckit.planning.fanout import FanOut, sample_of
+from hpckit.planning.sweep import MAX_TASKS, SweepReader
+from hpckit.planning.variants import plan_variants
+from hpckit.planning.written import Written, early_value, head_of
 from hpckit.records.layout import RunDir
-from hpckit.records.plan import EXPORT, RunPlan, StepPlan, TaskPlan, Variant
+from hpckit.records.plan import EXPORT, RunPlan, StepPlan
+from hpckit.records.tasks import NO_TASKS, TaskSet
 
 
 @dataclass(frozen=True)
 class Outside:
-    """The only ways in which planning learns of files."""
+    """The ways in which planning learns of files, apart from matching a pattern."""
 
-    table: Callable[[Path], list[dict[str, Any]]]
+    table: Callable[[Path], Table]
+    text: Callable[[Path], str]
     stamp: Callable[[str], str]
     source: Callable[[Path, str], ast.Module | None]
     code: Callable[[CodeRequest], Code]
@@ -44,70 +47,110 @@ class Outside:
     #: The files that hold secrets, which no copy of the code may have.
     private: frozenset[str] = frozenset()
     #: Its tasks in the run's last plan.
-    earlier: Callable[[str], Sequence[TaskPlan]] = lambda step: ()
+    earlier: Callable[[str], TaskSet | None] = lambda step: None
 
 
-def plan_steps(workflow: Workflow, base: RunPlan, run: RunDir, outside: Outside) -> tuple[RunPlan, list[Code]]:
-    """`base` with the workflow's steps, and the code that they need copied."""
+@dataclass(frozen=True)
+class Planned:
+    plan: RunPlan
+    written: Mapping[str, Written]
+    #: For each step, the code that it needs copied.
+    codes: list[Code]
+    #: The templates that were read, and the patterns that were swept.
+    inputs: list[str]
+
+
+def plan_steps(workflow: Workflow, base: RunPlan, run: RunDir, outside: Outside) -> Planned:
+    """`base` with the workflow's steps."""
+    written = {name: _written(workflow, name, base.params, outside) for name in workflow.steps}
+    order = graph.order_steps(written, base.params)
     steps: dict[str, StepPlan] = {}
     plan = replace(base, steps=steps)
-    codes = []
-    for name, edges in graph.order_steps(workflow, plan.params).items():
-        planner = _StepPlanner(workflow, name, edges, plan, run, outside)
-        steps[name], code = planner.build()
+    codes, room = [], MAX_TASKS
+    inputs = [path for own in written.values() for path, _ in own.templates.values()]
+    for name, links in order.items():
+        reader = SweepReader(name, written[name].directory, outside.table)
+        fan_out = FanOut(written[name], links, plan, reader, room)
+        step, code = _StepPlanner(workflow, fan_out, _used_below(name, written, order), run, outside).build()
+        steps[name] = step
         codes.append(code)
+        inputs += reader.patterns
+        room -= step.late.bound if step.late else len(step.tasks)
+    final = {name: replace(step, tasks=NO_TASKS) if step.late else step for name, step in steps.items()}
     versions = {name: version for code in codes for name, version in code.versions.items()}
-    return replace(plan, versions={**plan.versions, **versions}), codes
+    return Planned(replace(plan, steps=final, versions={**plan.versions, **versions}), written, codes, inputs)
 
 
-@contextmanager
-def blame(where: Where) -> Iterator[None]:
-    """Give an error that has no place this one."""
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(error.cause, error.remedy, error.place or str(where)) from None
+def _written(workflow: Workflow, name: str, params: Mapping[str, Any], outside: Outside) -> Written:
+    step, where, directory = workflow.steps[name], workflow.where_of(name), workflow.directory_of(name)
+    assert isinstance(step.inputs, Mapping)
+    inputs, templates = dict(step.inputs), {}
+    for key, value in step.inputs.items():
+        if isinstance(value, Mapping):
+            at = where / "inputs" / key / "template"
+            path = locate(as_text(early_value(value["template"], params, at)), directory)
+            with at.blame():
+                templates[key] = (path, workflow.template_of(name, outside.text(Path(path))))
+            inputs[key] = os.path.basename(path)
+    return Written(name, replace(step, inputs=inputs), where, directory, templates)
+
+
+def _used_below(name: str, written: Mapping[str, Written], order: Mapping[str, graph.Links]) -> set[str]:
+    """The names that a step uses, or one that inherits its sweep. With "params", one that is given them all."""
+    heirs, used = {name}, set(written[name].heads)
+    for other, links in order.items() if written[name].step.sweep is not None else ():
+        if links.each in heirs:
+            heirs.add(other)
+            used |= {*written[other].heads, *(written[other].step.by or ())}
+        if any(own.startswith(f"steps.{heir}.params") for own in written[other].named for heir in heirs):
+            used.add("params")
+    return used
 
 
 @dataclass
 class _StepPlanner:
     workflow: Workflow
-    name: str
-    edges: graph.Edges
-    plan: RunPlan
+    fan_out: FanOut
+    used_below: set[str]
     run: RunDir
     outside: Outside
 
     @property
+    def written(self) -> Written:
+        return self.fan_out.written
+
+    @property
+    def plan(self) -> RunPlan:
+        return self.fan_out.plan
+
+    @property
     def step(self) -> Step:
-        return self.workflow.steps[self.name]
+        return self.written.step
 
     @property
     def where(self) -> Where:
-        return self.workflow.where / "steps" / self.name
+        return self.written.where
 
     def early(self, key: str) -> Any:
-        return graph.early_value(getattr(self.step, key), self.plan.params, self.where / key)
+        return self.written.early(key, self.plan.params)
 
     def build(self) -> tuple[StepPlan, Code]:
         draft = self.draft()
-        graph.check_names(self.workflow, self.name, [*self.plan.params, *draft.tasks[0].params])
-        scopes = [Scope(self.run, self.plan, draft, index) for index in range(len(draft.tasks))]
-        self.check_outputs(scopes)
-        if draft.kind == "run":
-            self.check_command(draft.action, scopes)
-        elif transfers.is_transfer(draft):
-            for scope in self.distinct([draft.action, draft.args], scopes):
-                transfers.check_transfer(scope, self.where)
-        for scope in self.distinct(draft.inputs, scopes) if draft.scratch else ():
-            transfers.check_scratch(scope, self.where / "scratch")
-        code = self.code(draft, scopes)
-        variants, chosen = self.variants(scopes)
-        writer = RecipeWriter(self.step, scopes[0], self.where, self.outside.stamp)
-        recipe = writer.shared(code.digest, code.versions)
-        shared = recipe.digest
-        rows = zip(draft.tasks, scopes, chosen, strict=True)
-        tasks = tuple(TaskPlan(t.key, t.params, writer.of_task(shared, scope), variant) for t, scope, variant in rows)
+        graph.check_names(self.written, [*self.plan.params, *draft.tasks.names])
+        sample = Sample(self.run, self.plan, replace(draft, tasks=sample_of(draft.tasks)), self.where)
+        checks.check_outputs_named(draft, self.where)
+        checks.check_values(sample)
+        checks.check_length(sample)
+        self.check_templates(sample)
+        code = self.code(sample)
+        variants, chosen = plan_variants(self.written, sample)
+        recipe = recipes.shared_recipe(self.written, sample.scope(0), code.digest, code.versions)
+        tasks, sample = draft.tasks, replace(sample, step=replace(sample.step, recipe=recipe))
+        if draft.late or not len(tasks):
+            recipes.stamp_known_inputs(sample, self.outside.stamp)
+        else:
+            tasks = recipes.with_recipes(sample, self.written.used, self.outside.stamp)
+            tasks = replace(tasks, variants=chosen).with_filing(self.outside.keys(draft.name))
         planned = replace(
             draft,
             action=use_copies(draft.action, code),
@@ -119,33 +162,28 @@ class _StepPlanner:
             private_files=tuple(sorted(code.private)),
             import_roots=code.import_roots,
             unseen=code.unseen,
+            notes=tuple(dict.fromkeys(self.notes(draft))),
             recipe=recipe,
-            secrets=self.secrets(draft, writer.used),
+            secrets=self.secrets(draft),
         )
         return planned, code
 
     def draft(self) -> StepPlan:
-        step, edges, steps = self.step, self.edges, self.plan.steps
-        room = MAX_TASKS - sum(len(other.tasks) for other in steps.values())
-        family: str | None = None
-        tasks: tuple[TaskPlan, ...] = (TaskPlan("", {}),)
-        if edges.each:
-            family, tasks = steps[edges.each].family, steps[edges.each].tasks
-            check_room(len(tasks), room, self.where / "each")
-        elif step.sweep is not None:
-            with blame(self.where / "sweep"):
-                rows = expand_sweep(self.early("sweep"), self.table, room, self.where / "sweep")
-            family, tasks = self.name, tuple(map(TaskPlan, task_keys(rows, self.outside.keys(self.name)), rows))
-            earlier = self.outside.earlier(self.name)
-            if earlier and isinstance(self.early("sweep"), str):
-                tasks = tuple(inherit_keys(tasks, earlier, graph.names_used(step)))
+        step, fan_out, where = self.step, self.fan_out, self.where
+        late = None
+        if fan_out.is_late:
+            late, tasks = fan_out.late()
+        else:
+            # A row keeps its key through an edit of a column only if nothing is given that column.
+            tasks = fan_out.tasks(None if "params" in self.used_below else self.outside.earlier(self.written.name))
         kind = next(kind for kind in ("run", "call", "stage") if getattr(step, kind) is not None)
-        return StepPlan(
-            name=self.name,
+        draft = StepPlan(
+            name=self.written.name,
             kind=kind,
             action=getattr(step, kind),
             tasks=tasks,
             args=step.args,
+            spellings=spellings_of(step.args),
             inputs=dict(step.inputs),  # type: ignore[arg-type]  # a checked step holds a mapping
             outputs=step.outputs,
             scratch=tuple(step.scratch),
@@ -153,15 +191,71 @@ class _StepPlanner:
             modules=tuple(step.modules),
             container=step.container or self.site_container(kind),
             python=step.python,
-            devices=(self.where / "devices").choice(self.early("devices"), DEVICE_ORDERS),
-            pack=(self.where / "pack").parse(_pack, self.early("pack")),
-            checkpoint=parse_checkpoint(self.early("checkpoint"), self.where / "checkpoint"),
+            devices=(where / "devices").choice(self.early("devices"), DEVICE_ORDERS),
+            pack=(where / "pack").parse(_pack, self.early("pack")),
+            checkpoint=parse_checkpoint(self.early("checkpoint"), where / "checkpoint"),
             reuse=self.reuse(),
-            keep=(self.where / "keep").parse(_keep, self.early("keep")),
-            family=family,
-            parents=edges.parents,
-            paired=tuple(p for p in edges.parents if family and steps[p].family == family and p not in edges.after),
+            keep=(where / "keep").parse(_keep, self.early("keep")),
+            family=fan_out.family,
+            edges=fan_out.edges(),
+            conditions=tuple(map(fan_out.edge, fan_out.links.conditions)),
+            reads=fan_out.links.reads,
+            late=late,
+            when=self.when(),
+            tolerate=(where / "tolerate").parse(parse_tolerance, self.early("tolerate")),
+            repeat=parse_repetition(self.early("repeat"), where / "repeat"),
+            max_running=self.limit("max_running"),
+            max_failures=self.limit("max_failures"),
+            directory=None if self.written.directory == self.workflow.directory else str(self.written.directory),
+            in_task_folder=(where / "workdir").choice(self.early("workdir"), WORKDIRS) == "task",
+            templates={name: text for name, (_, text) in self.written.templates.items()},
+            writes_value="task.value" in self.written.named,
+            temporary=tuple(step.temporary),
+            publish=step.publish,
         )
+        if draft.repeat and draft.repeat.until and not self.written.has_value:
+            remedy = "Let its command write JSON to {{ task.value }}."
+            raise (where / "repeat" / "until").error("the step has no value to look in", remedy)
+        return draft
+
+    def when(self) -> bool | str:
+        when, where = self.step.when, self.where / "when"
+        if when is None:
+            return True
+        parts = where.parse(split, when) if isinstance(when, str) else ()
+        if not any(isinstance(part, Placeholder) for part in parts):
+            return where.parse(parse_flag, when)
+        if len(parts) > 1 or any(isinstance(part, Placeholder) and part.filter for part in parts):
+            remedy = "Give one placeholder, such as {{ steps.check.value.ok }}, and let that step do the logic."
+            raise where.error("a condition holds no logic", remedy)
+        return str(when)
+
+    def limit(self, key: str) -> int | None:
+        value = self.early(key)
+        return None if value is None else (self.where / key).parse(parse_count, value)
+
+    def check_templates(self, sample: Sample) -> None:
+        for name, at in self.written.placeholders(["templates"]):
+            if head_of(name) not in (*self.plan.params, *sample.step.tasks.names):
+                continue
+            if any(markers_in(scope(name)) for scope in sample.values(f"{{{{ {name} }}}}")):
+                raise at.error(f"{{{{ {name} }}}} is a secret, and the filled copy is kept", "Pass it under env.")
+
+    def unused(self, draft: StepPlan) -> list[str]:
+        """The names that the step itself sweeps over several values, and that nothing uses. A range only counts."""
+        inherited = self.fan_out.parent.tasks.names if self.fan_out.parent else ()
+        several = [name for axis in draft.tasks.axes if len(axis.rows) > 1 for name in axis.names]
+        return [name for name in draft.tasks.names if name in several and name not in (*inherited, *self.used_below)]
+
+    def notes(self, draft: StepPlan) -> list[str]:
+        notes, unused = list(self.fan_out.reader.notes), self.unused(draft)
+        if unused and "params" not in self.used_below:
+            notes.append(f"nothing uses the swept {', '.join(unused[:5])}, which only labels the tasks")
+        if not len(draft.tasks) and not notes:
+            notes.append("its sweep is empty, so it has no tasks")
+        if draft.late and draft.late.sources and not draft.late.is_stated:
+            notes.append(f"it is costed at {draft.late.bound:,} tasks, and fails with more; `max_tasks` sets that")
+        return notes
 
     def reuse(self) -> bool:
         if self.step.reuse is None:
@@ -173,44 +267,16 @@ class _StepPlanner:
         is_ours = kind == "stage" or self.step.call == EXPORT
         return self.plan.profile.container if not is_ours and self.plan.backend != "local" else None
 
-    def table(self, file: str) -> list[dict[str, Any]]:
-        return self.outside.table(Path(locate(file, self.workflow.directory)))
-
-    def distinct(self, template: object, scopes: Sequence[Scope]) -> Sequence[Scope]:
-        """One scope for each different way in which the template is filled in."""
-        varying = [
-            n for n, _ in names_in(template, self.where) if n in scopes[0].step.tasks[0].params or n == "task.index"
-        ]
-        return (
-            list({repr([scope(name) for name in varying]): scope for scope in scopes}.values())
-            if varying
-            else scopes[:1]
-        )
-
-    def check_outputs(self, scopes: Sequence[Scope]) -> None:
-        for name, template in self.step.outputs.items():
-            for scope in self.distinct(template, scopes):
-                path = scope.text(template)
-                if not path or os.path.isabs(path) or os.path.normpath(path).split(os.sep)[0] == "..":
-                    wanted = "a path inside the task's own directory, such as result.dat"
-                    raise (self.where / "outputs" / name).expected(wanted, path)
-
-    def check_command(self, command: str, scopes: Sequence[Scope]) -> None:
-        """Some places in a command cannot take every value."""
-        with blame(self.where / "run"):
-            for scope in self.distinct(command, scopes):
-                fill_command(command, partial(_known_now, scope))
-
-    def code(self, draft: StepPlan, scopes: Sequence[Scope]) -> Code:
-        directory, where = self.workflow.directory, self.where
-        listed = [
-            *graph.early_value(self.workflow.code, self.plan.params, self.workflow.where / "code"),
-            *self.early("code"),
-        ]
-        paths = [locate(as_text(path), directory) for path in listed]
-        targets = (
-            {scope.text(draft.action) for scope in self.distinct(draft.action, scopes)} if draft.kind == "call" else ()
-        )
+    def code(self, sample: Sample) -> Code:
+        draft, directory, where = sample.step, self.written.directory, self.where
+        shared = early_value(self.workflow.code, self.plan.params, self.workflow.where / "code")
+        paths = [locate(as_text(path), self.workflow.directory) for path in shared]
+        paths += [locate(as_text(path), directory) for path in self.early("code")]
+        targets: set[str] = set()
+        if draft.kind == "call" and sample.is_known(draft.action):
+            targets = {scope.text(draft.action) for scope in sample.combinations(draft.action)}
+        elif draft.kind == "call" and draft.late:
+            raise (where / "call").error("the function must be known at the plan", "Choose it inside one function.")
         modules = []
         for target in sorted(targets):
             modules.append(module := split_call(target, where / "call")[0])
@@ -228,45 +294,20 @@ class _StepPlanner:
                     continue  # its syntax may be that of the step's own Python
                 raise
             if source:
-                check_call(source, target, draft.args, where)
-        request = code_request(scopes, modules, paths)
-        with blame(where / "code"):
+                check_call(source, target, draft.args, self.unused(draft), where)
+        request = code_request(sample, modules, paths)
+        request = replace(request, inputs=[*request.inputs, *(path for path, _ in self.written.templates.values())])
+        with (where / "code").blame():
             return self.outside.code(replace(request, private=self.outside.private, workflow=self.workflow.where.file))
 
-    def variants(self, scopes: Sequence[Scope]) -> tuple[tuple[Variant, ...], list[int]]:
-        step, where = self.step, self.where
-        assert isinstance(step.resources, Resources)
-        template = {"resources": step.resources.given(), "launch": step.launch, "retries": step.retries}
-        names = [name for name, _ in names_in(template, where)]
-        numbers: dict[Variant, int] = {}
-        known: dict[str, int] = {}
-        chosen = []
-        for scope in scopes:
-            partition = transfers.partition_for(scope)
-            if (values := repr([partition, *map(scope, names)])) not in known:
-                filled = fill(template, scope)
-                needs = parse_needs(filled["resources"], where / "resources")
-                variant = Variant(
-                    replace(needs, partition=needs.partition or partition),
-                    (where / "launch").choice(filled["launch"], LAUNCHES),
-                    (where / "retries").parse(parse_whole, filled["retries"]),
-                )
-                if transfers.is_transfer(scope.step) and variant.launch == "ranks":
-                    remedy = "Remove launch. To spread a stage over nodes, give launch: dask."
-                    raise (where / "launch").error("a step that moves data cannot run as ranks", remedy)
-                known[values] = numbers.setdefault(variant, len(numbers))
-            chosen.append(known[values])
-        return tuple(numbers), chosen
-
-    def secrets(self, draft: StepPlan, used: Collection[str]) -> tuple[str, ...]:
+    def secrets(self, draft: StepPlan) -> tuple[str, ...]:
+        used = {head_of(name) for name in self.written.used}
         software = [draft.env, draft.modules, draft.container, draft.python]
-        params = [value for name, value in self.plan.params.items() if name in used]
-        swept = [task.params[name] for name in used if name in draft.tasks[0].params for task in draft.tasks]
-        return markers_in([draft.action, draft.args, draft.inputs, software, params, swept])
-
-
-def _known_now(scope: Scope, name: str) -> Any:
-    return 0 if "." in name else scope(name)
+        values = [value for name, value in self.plan.params.items() if name in used]
+        for axis in draft.tasks.axes:
+            columns = [column for column, name in enumerate(axis.names) if name in used]
+            values += [row[column] for column in columns for row in axis.rows]
+        return markers_in([draft.action, draft.args, draft.inputs, software, values])
 
 
 def _keep(value: object) -> int:

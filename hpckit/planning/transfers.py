@@ -9,8 +9,8 @@ from hpckit.model.errors import InputError, suggest
 from hpckit.model.params import is_url
 from hpckit.model.template import fill, names_in
 from hpckit.model.where import Where, parse_count
-from hpckit.planning.scope import Scope
-from hpckit.records.plan import EXPORT, StepPlan
+from hpckit.planning.scope import Scope, is_value
+from hpckit.records.plan import EXPORT, RunPlan, StepPlan
 from hpckit.store.locations import check_destination, check_protocol, is_remote
 from hpckit.store.options import parse_options
 
@@ -28,7 +28,9 @@ def check_transfer(scope: Scope, where: Where) -> None:
     """`where` is the step."""
     step = scope.step
     # What an earlier step returns is not known yet.
-    later = frozenset(key for key, value in step.args.items() if any(_is_value(n) for n, _ in names_in(value, where)))
+    later = frozenset(
+        key for key, value in step.args.items() if any(is_value(n, scope.plan.steps) for n, _ in names_in(value, where))
+    )
     arguments = fill(dict(step.args), scope)
     if step.kind == "stage":
         parse_options(arguments, where / "args", later)
@@ -57,12 +59,8 @@ def _check_export(known: Mapping[str, Any], given: Collection[str], where: Where
     (where / "threads").parse(parse_count, known.get("threads", 1))
 
 
-def is_path(name: str) -> bool:
-    return name.startswith(("inputs.", "outputs.", "steps.")) and not _is_value(name)
-
-
-def _is_value(name: str) -> bool:
-    return name.startswith("steps.") and name.endswith(".value")
+def is_path(name: str, plan: RunPlan) -> bool:
+    return name.startswith(("inputs.", "outputs.", "steps.")) and not is_value(name, plan.steps)
 
 
 def _far_end(scope: Scope) -> Any:
@@ -81,7 +79,7 @@ def check_scratch(scope: Scope, where: Where) -> None:
     step = scope.step
     if step.scratch and is_transfer(step):
         raise where.error("a step that only moves data gains nothing from scratch", "Remove it.")
-    paths = [name for name in names_of(step) if is_path(name)]
+    paths = [name for name in names_of(step) if is_path(name, scope.plan)]
     for index, name in enumerate(step.scratch):
         if name not in paths:
             hint = suggest(name, paths) if paths else "Name one as in inputs.NAME, outputs.NAME or steps.STEP.OUTPUT."

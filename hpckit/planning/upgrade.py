@@ -7,17 +7,16 @@ from dataclasses import replace
 from functools import cache
 
 from hpckit.code import Code
-from hpckit.model.workflow import Workflow
-from hpckit.planning import graph
-from hpckit.planning.recipes import RecipeWriter
+from hpckit.planning.recipes import locations
 from hpckit.planning.scope import Scope
+from hpckit.planning.written import Written
 from hpckit.records import format1
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 
 
 def keep_fingerprints(
-    plan: RunPlan, workflow: Workflow, codes: Sequence[Code], run: RunDir, known: Mapping[str, str]
+    plan: RunPlan, written: Mapping[str, Written], codes: Sequence[Code], run: RunDir, known: Mapping[str, str]
 ) -> RunPlan:
     """The plan, in which each task that is as format 1 last planned it has its old fingerprint for a recipe.
 
@@ -30,24 +29,23 @@ def keep_fingerprints(
     fingerprints, steps, stamp = dict(known), {}, cache(format1.stamp)
     settled = {name.rpartition(" ")[0] for name in known}
     for (name, step), code in zip(plan.steps.items(), codes, strict=True):
-        writer = RecipeWriter(workflow.steps[name], Scope(run, plan, step, 0), workflow.where, stamp)
-        old_tasks, named = {}, graph.names_used(workflow.steps[name])
-        as_written = replace(step, action=workflow.steps[name].run or step.action)
-        if format1.unchanged_step(last, plan, as_written, writer.used) and format1.unchanged_code(
+        own, old_tasks = written[name], {}
+        as_written = replace(step, action=own.step.run or step.action)
+        if format1.unchanged_step(last, plan, as_written, own.used) and format1.unchanged_code(
             run, last, name, code.files, code.listed, code.versions
         ):
             old_tasks = {task.key: (index, task) for index, task in enumerate(last.plan.steps[name].tasks)}
-        tasks = []
+        recipes = []
         for index, task in enumerate(step.tasks):
             if task.key in old_tasks and f"{name} {task.key}" not in settled:
                 old_index, old = old_tasks[task.key]
-                stamps = [stamp(location) for _, location in writer.locations(Scope(run, plan, step, index))]
+                stamps = [stamp(location) for _, location in locations(Scope(run, plan, step, index), own.where)]
                 same_launch = last.plan.steps[name].variants[old.variant].launch == step.variants[task.variant].launch
                 # Format 1 counted the index only where a placeholder named it, and not where a variable did.
-                used_index = index if "task.index" in named else None
-                same_index = index == old_index or "task.index" not in writer.used
+                used_index = index if "task.index" in own.named else None
+                same_index = index == old_index or "task.index" not in own.used
                 if same_launch and same_index and format1.unchanged_task(last, name, old_index, stamps, used_index):
                     fingerprints[f"{name} {task.key} {task.recipe}"] = old.recipe
-            tasks.append(replace(task, recipe=fingerprints.get(f"{name} {task.key} {task.recipe}", task.recipe)))
-        steps[name] = replace(step, tasks=tuple(tasks))
+            recipes.append(fingerprints.get(f"{name} {task.key} {task.recipe}", task.recipe))
+        steps[name] = replace(step, tasks=replace(step.tasks, recipes=tuple(recipes)))
     return replace(plan, steps=steps, fingerprints=fingerprints)

@@ -65,6 +65,36 @@ class Continuation:
 
 
 @dataclass(frozen=True)
+class Pins:
+    """The attempts at one parent step whose results a batch consumes, in groups that its positions may share."""
+
+    attempts: tuple[tuple[str, ...], ...]
+    #: Those of the attempts' tasks, in the batch's plan.
+    indices: tuple[tuple[int, ...], ...]
+    #: For each position, the number of its group.
+    groups: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Round:
+    """A round of a loop other than the first."""
+
+    number: int
+    #: The attempt at the round before it.
+    previous: str
+
+
+@dataclass(frozen=True)
+class Standby:
+    """Room for tasks that are not known yet, in a job that is queued because no job may submit it later."""
+
+    tasks: int
+    variant: int
+    #: The digest of what its jobs were sized by.
+    definition: str
+
+
+@dataclass(frozen=True)
 class Reused:
     """A result that was taken from another run."""
 
@@ -73,6 +103,8 @@ class Reused:
     result_id: str
     end: End
     gpu_hours: float
+    #: Its temporary outputs that were deleted before it was taken.
+    freed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -91,10 +123,12 @@ class Batch:
     recipes: tuple[str, ...]
     provenances: tuple[str, ...]
     shape: Shape
-    #: By parent step, the attempts whose results are consumed: one for each position if that parent is paired,
-    #: and else one for each of the parent's tasks.
-    parents: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    #: By key.
+    #: By the label of each of the step's edges.
+    parents: Mapping[str, Pins] = field(default_factory=dict)
+    #: By step, the expansions that complete `plan` for this step and its parents.
+    expansions: Mapping[str, str] = field(default_factory=dict)
+    #: Each by key.
+    rounds: Mapping[str, Round] = field(default_factory=dict)
     continues: Mapping[str, Continuation] = field(default_factory=dict)
     #: One for each position, in a batch that needs no job because another run has done its work.
     reused: tuple[Reused, ...] = ()
@@ -109,6 +143,10 @@ class Batch:
     followup: bool = False
     #: Whether a helper job is to advance the run if this one fails.
     guarded: bool = False
+    #: Whether work is left that cannot be submitted before this batch has ended.
+    decides: bool = False
+    #: While it has this, it has no tasks. A second record, which is a claim too, gives it those.
+    standby: Standby | None = None
     created: float = 0.0
     #: The process that made the claim.
     owner: str = ""

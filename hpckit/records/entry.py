@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hpckit.records.attempt import End, Outcome, Start, Workspace
@@ -34,6 +34,8 @@ class Entry:
     removed: set[int] = field(default_factory=set)
     #: The revision at which each result was last made current again.
     restored: dict[int, int] = field(default_factory=dict)
+    #: The temporary outputs that were deleted.
+    freed: dict[int, set[str]] = field(default_factory=dict)
     damage: list[DamagedRecordError] = field(default_factory=list)
 
     @property
@@ -59,7 +61,7 @@ class Entry:
     def finished(self) -> bool:
         if self.closing is not None or self.void:
             return self.started <= self.ends.keys()
-        return len(self.ends) == len(self.batch.keys)
+        return self.batch.standby is None and len(self.ends) == len(self.batch.keys)
 
     @property
     def has_failures(self) -> bool:
@@ -140,6 +142,16 @@ class Attempt(NamedTuple):
     @property
     def removed(self) -> bool:
         return self.position in self.entry.removed
+
+    @property
+    def freed(self) -> set[str]:
+        reused = self.entry.batch.reused
+        return {*self.entry.freed.get(self.position, ()), *(reused[self.position].freed if reused else ())}
+
+    def without_freed(self, end: End) -> End:
+        """Its end, with only those outputs that ought to be there."""
+        freed = self.freed
+        return replace(end, outputs={name: extent for name, extent in end.outputs.items() if name not in freed})
 
     @property
     def workspace(self) -> Workspace | None:

@@ -112,8 +112,13 @@ def decode(data: Mapping[str, Any], kind: type[T], path: Path) -> T:
 
 
 def dumps(record: object) -> bytes:
-    data = {"format": getattr(record, "FORMAT", FORMAT), **vars(record)}
-    return json.dumps(data, default=vars, separators=(",", ":")).encode() + b"\n"
+    data = {"format": getattr(record, "FORMAT", FORMAT), **_fields(record)}
+    return json.dumps(data, default=_fields, separators=(",", ":")).encode() + b"\n"
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """Without what the record has cached."""
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def list_folder(folder: str | Path) -> list[str]:

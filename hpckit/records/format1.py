@@ -14,7 +14,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +23,14 @@ from hpckit.model.template import names_in
 from hpckit.model.where import Where
 from hpckit.records import files
 from hpckit.records.attempt import End, Extent, Outcome, Reason, Start, Workspace
-from hpckit.records.batch import Batch, Continuation
+from hpckit.records.batch import Batch, Continuation, Pins
 from hpckit.records.entry import Attempt, Entry, attempts_by_key
 from hpckit.records.files import DamagedRecordError
+from hpckit.records.joins import Edge, Reach
 from hpckit.records.layout import BatchDir, Mark, RunDir, displaced_folder, task_folder
 from hpckit.records.plan import Head, Restart, RunPlan, StepPlan
 from hpckit.records.recipe import combine, digest, provenance
+from hpckit.records.tasks import TaskSet, Varying, make_axis, unfiled
 
 if TYPE_CHECKING:
     from hpckit.records.ledger import StepLedger
@@ -78,16 +80,34 @@ def keep_head(run: RunDir) -> None:
 def decode_plan(data: Mapping[str, Any], path: Path) -> RunPlan:
     """Its new jobs run the present hpckit, which may be installed in another Python than the one that it names."""
     try:
-        steps = {
-            name: {**step, "tasks": [{**task, "recipe": task["fingerprint"]} for task in step["tasks"]]}
-            for name, step in data["steps"].items()
-        }
-        for step in steps.values():
-            used = {name for name, _ in names_in({**step, "tasks": None}, Where())}
-            step["secrets"] = markers_in([step, [value for name, value in data["params"].items() if name in used]])
+        steps = {name: _step_data(step, data) for name, step in data["steps"].items()}
     except (KeyError, TypeError, AttributeError):
         raise DamagedRecordError(path) from None
     return files.decode({**data, "steps": steps, "python": sys.executable}, RunPlan, path)
+
+
+def _step_data(step: Mapping[str, Any], plan: Mapping[str, Any]) -> dict[str, Any]:
+    """A step listed its tasks, and named the parents of which task i waited for task i alone."""
+    used = {name for name, _ in names_in({**step, "tasks": None}, Where())}
+    edges = []
+    for parent in step["parents"]:
+        is_read = any(name.startswith(f"steps.{parent}.") for name in used)
+        if parent in step["paired"]:
+            edges.append(Edge(parent, Reach.MATCHING))
+        elif is_read and step["family"] and plan["steps"][parent]["family"] == step["family"]:
+            edges += [Edge(parent, Reach.MATCHING), Edge(parent, extra=True)]
+        else:
+            edges.append(Edge(parent))
+    tasks = TaskSet(recipes=tuple(task["fingerprint"] for task in step["tasks"]))
+    if step["family"]:
+        keys = [task["key"] for task in step["tasks"]]
+        names = list(step["tasks"][0]["params"])
+        rows = [[task["params"][name] for name in names] for task in step["tasks"]]
+        axis = make_axis(step["family"], names, rows, [unfiled(key) for key in keys])
+        variants = Varying((0,), tuple(task["variant"] for task in step["tasks"]))
+        tasks = replace(tasks, axes=(axis,), variants=variants).with_filing(keys)
+    secrets = markers_in([step, [value for name, value in plan["params"].items() if name in used]])
+    return {**step, "tasks": asdict(tasks), "edges": list(map(asdict, edges)), "secrets": secrets}
 
 
 def decode_batch(data: Mapping[str, Any], folder: BatchDir) -> Batch:
@@ -222,7 +242,9 @@ def _wrote_in_place(attempt: Attempt) -> bool:
 def _fill_in_batch(
     entry: Entry, step: StepPlan, plan: RunPlan, histories: Mapping[str, Mapping[str, list[Attempt]]]
 ) -> None:
-    def consumed(parent: str, index: int) -> Attempt | None:
+    def consumed(parent: str, index: int | None) -> Attempt | None:
+        if index is None:
+            return None
         task = plan.steps[parent].tasks[index]
         history = histories.get(parent, {}).get(task.key, ())
         own = [a for a in history if a.recipe == task.recipe and a.outcome is not Outcome.RELEASED]
@@ -232,17 +254,20 @@ def _fill_in_batch(
 
     index_of = {task.key: index for index, task in enumerate(step.tasks)}
     indices = [index_of.get(key) for key in entry.batch.keys]
-    parents: dict[str, list[Attempt | None]] = {}
-    for name in step.parents:
-        if name in step.paired:
-            parents[name] = [None if index is None else consumed(name, index) for index in indices]
-        else:
-            parents[name] = [consumed(name, index) for index in range(len(plan.steps[name].tasks))]
-    whole = {name: _combined(parents[name]) for name in step.parents if name not in step.paired}
+    pins, ids = {}, {}
+    for edge in step.edges:
+        groups: list[list[int | None]] = [[index] for index in indices]
+        group_of = tuple(range(len(indices)))
+        if edge.reach is Reach.ALL:
+            groups, group_of = [list(range(len(plan.steps[edge.parent].tasks)))], (0,) * len(indices)
+        attempts = [[consumed(edge.parent, index) for index in group] for group in groups]
+        names = tuple(tuple(attempt.name if attempt else "0.0" for attempt in own) for own in attempts)
+        pins[edge.label] = Pins(names, tuple(tuple(index or 0 for index in group) for group in groups), group_of)
+        ids[edge.label] = [_combined(own) for own in attempts]
     provenances, continues = [], {}
     for attempt in entry.attempts():
-        paired = {name: _combined([parents[name][attempt.position]]) for name in step.paired}
-        provenances.append(provenance(attempt.recipe, whole | paired))
+        own_ids = {label: ids[label][pins[label].groups[attempt.position]] for label in pins}
+        provenances.append(provenance(attempt.recipe, own_ids))
         history = histories[step.name][attempt.key]
         earlier = [a for a in history if a.number < attempt.number and a.recipe == attempt.recipe and a.has_checkpoint]
         if earlier:
@@ -255,7 +280,7 @@ def _fill_in_batch(
     entry.batch = replace(
         entry.batch,
         provenances=tuple(provenances),
-        parents={name: tuple(attempt.name if attempt else "0.0" for attempt in own) for name, own in parents.items()},
+        parents=pins,
         continues=continues,
         saves=step.checkpoint is not None,
     )
@@ -269,12 +294,13 @@ def unchanged_step(last: LastPlan, plan: RunPlan, step: StepPlan, names: Set[str
     """Whether a step, with the values that its placeholders `names` stand for, is as format 1 last planned it."""
 
     def definition(own: StepPlan, of: RunPlan) -> object:
-        values = {name: of.params[name] for name in names if name in of.params and name not in own.tasks[0].params}
+        values = {name: of.params[name] for name in names if name in of.params and name not in own.tasks.names}
         due = of.due if {"run.due", "run.date"}.intersection(names) else None
         action = own.action.replace(_COPY_PREFIX, "")
         software = [own.env, list(own.modules), own.container, own.python]
+        added = [own.templates, own.in_task_folder, own.tasks.files]
         # More names are taken for secrets now, so both sides are concealed alike.
-        return conceal([own.kind, action, own.args, own.inputs, own.outputs, software, values, due], {})
+        return conceal([own.kind, action, own.args, own.inputs, own.outputs, software, values, due, added], {})
 
     old = last.plan.steps.get(step.name)
     return old is not None and definition(old, last.plan) == definition(step, plan)

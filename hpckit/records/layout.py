@@ -26,6 +26,8 @@ class Mark(StrEnum):
     LOST = "lost"
     REMOVED = "removed"
     RESTORED = "restored.json"
+    #: With an output's name after it: that temporary output is deleted.
+    FREED = "freed-"
     #: The rest are for the processes of a running attempt to tell each other.
     PROGRESS = "progress.json"
     VALUE = "result.json"
@@ -42,6 +44,11 @@ class BatchDir:
     @property
     def record(self) -> Path:
         return self.path / "batch.json"
+
+    @property
+    def filling(self) -> Path:
+        """A standby batch's record once it has its tasks, or is known to need none."""
+        return self.path / "tasks.json"
 
     @property
     def receipt(self) -> Path:
@@ -163,6 +170,17 @@ class RunDir:
     def recipe(self, step: str, digest: str) -> Path:
         """Its name alone tells another run that this step may have results for it."""
         return self.recipes / f"{digest}.{step}.json"
+
+    def expansions(self, step: str) -> Path:
+        return self.path / "expansions" / step
+
+    def expansion(self, step: str, name: str) -> Path:
+        return self.expansions(step) / f"{name}.json"
+
+    @property
+    def published(self) -> Path:
+        """Holds a file for each published path, whose name says which result lies there."""
+        return self.path / "published"
 
     def code(self, digest: str) -> Path:
         return self.path / "code" / digest

@@ -53,7 +53,10 @@ def read_entry(run: RunDir, step: str, number: int) -> Entry:
         raise DamagedRecordError(folder.record, "missing")
     if data["format"] == 1:
         return Entry(folder, format1.decode_batch(data, folder), format=1)
-    return Entry(folder, files.decode(data, Batch, folder.record))
+    batch = files.decode(data, Batch, folder.record)
+    if batch.standby:
+        batch = files.read(folder.filling, Batch) or batch
+    return Entry(folder, batch)
 
 
 def refresh(run: RunDir, entry: Entry, only: Collection[int] | None = None) -> Entry:
@@ -81,6 +84,9 @@ def refresh(run: RunDir, entry: Entry, only: Collection[int] | None = None) -> E
     entry.started |= marks.get(Mark.START, set())
     entry.lost |= marks.get(Mark.LOST, set())
     entry.removed |= marks.get(Mark.REMOVED, set())
+    for kind in (kind for kind in marks if kind.startswith(Mark.FREED)):
+        for position in marks[kind]:
+            entry.freed.setdefault(position, set()).add(kind.removeprefix(Mark.FREED))
     for position in marks.get(Mark.END, set()) - entry.ends.keys():
         entry.ends[position] = _read_end(entry, position)
     for position in marks.get(Mark.RESTORED, ()):

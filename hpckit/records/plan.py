@@ -1,20 +1,24 @@
 """What a run is to do, as it is stored.
 
-Steps keep their placeholders and each task keeps only its own values, so a sweep's record stays small however long
-the lists that its tasks refer to.
+Steps keep their placeholders and a sweep keeps its axes, so the record stays small however many tasks there are.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from hpckit.model.flow import Repetition, Tolerance
+from hpckit.model.numbers import respell
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Needs
 from hpckit.model.secrets import SecretSource
 from hpckit.model.workflow import Checkpointing
+from hpckit.records.joins import Edge, Join
 from hpckit.records.recipe import Recipe
+from hpckit.records.tasks import Axis, TaskSet
 
 #: The function of a step that is a Dask cluster for interactive use.
 STANDING = "hpckit.cluster.standing:hold"
@@ -32,13 +36,26 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class TaskPlan:
-    #: Names the task's directory. It comes from `params`, so it survives edits to the rest of the sweep.
-    key: str
-    params: Mapping[str, Any]
-    #: The digest of all that decides its result, apart from its parents' results.
-    recipe: str = ""
-    variant: int = 0
+class LateSweep:
+    """How a step gets its tasks, where that depends on an earlier step's result."""
+
+    #: The step's `sweep`, with the part that was known at the plan as `axes` and the rest as it was written.
+    sweep: Any = None
+    axes: Mapping[str, Axis] = field(default_factory=dict)
+    each: str | None = None
+    by: tuple[str, ...] | None = None
+    #: The steps whose results the sweep reads.
+    sources: tuple[Edge, ...] = ()
+    #: The most tasks that it may have, and whether the user chose that.
+    bound: int = 0
+    is_stated: bool = False
+    #: The placeholders that count in its tasks' recipes, and the names that it counts on being swept.
+    used: tuple[str, ...] = ()
+    expected: tuple[str, ...] = ()
+    #: Whether the sweep's names are unknown until then, as a table's columns are.
+    is_open: bool = False
+    #: Names the expansion that the step's `tasks` are; "" while it has none.
+    expansion: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,7 +65,7 @@ class StepPlan:
     kind: str
     #: The command, the function or the source.
     action: str
-    tasks: tuple[TaskPlan, ...]
+    tasks: TaskSet
     variants: tuple[Variant, ...] = ()
     args: Mapping[str, Any] = field(default_factory=dict)
     inputs: Mapping[str, Any] = field(default_factory=dict)
@@ -63,11 +80,28 @@ class StepPlan:
     #: Tasks to a job; None lets the planner choose.
     pack: int | None = None
     checkpoint: Checkpointing | None = None
-    #: The step whose sweep gives this one its tasks, if there is a sweep.
+    #: The step with the plain sweep that gives this one its tasks, through `each` alone.
     family: str | None = None
-    #: Every step that this one waits for, and those among them of which task i waits for task i alone.
-    parents: tuple[str, ...] = ()
-    paired: tuple[str, ...] = ()
+    #: To the steps whose results it consumes, and to those that its `when` reads.
+    edges: tuple[Edge, ...] = ()
+    conditions: tuple[Edge, ...] = ()
+    #: The outputs of other steps that it reads, as STEP.OUTPUT.
+    reads: tuple[str, ...] = ()
+    late: LateSweep | None = None
+    when: bool | str = True
+    tolerate: Tolerance | None = None
+    repeat: Repetition | None = None
+    max_running: int | None = None
+    max_failures: int | None = None
+    #: The folder that its paths are relative to, if that is not the run's, and whether a task starts in its own.
+    directory: str | None = None
+    in_task_folder: bool = False
+    #: By input, the text of a template. `inputs` has its file's name.
+    templates: Mapping[str, str] = field(default_factory=dict)
+    #: Whether its tasks write their values to `task.value`.
+    writes_value: bool = False
+    temporary: tuple[str, ...] = ()
+    publish: Mapping[str, str] = field(default_factory=dict)
     #: Names the run's copy of this step's code.
     code: str | None = None
     #: The live folder behind each folder of that copy, and those folders that go first on the import path.
@@ -79,6 +113,8 @@ class StepPlan:
     private_files: tuple[str, ...] = ()
     #: Sentences on what may change the result and is not tracked.
     unseen: tuple[str, ...] = ()
+    #: Sentences on its sweep, for the user.
+    notes: tuple[str, ...] = ()
     #: What the recipes of its tasks have in common.
     recipe: Recipe = field(default_factory=Recipe)
     #: Whether it takes identical results from other runs, and how many replaced results a task keeps.
@@ -86,6 +122,38 @@ class StepPlan:
     keep: int = 1
     #: The markers of the secrets that its tasks need.
     secrets: tuple[str, ...] = ()
+    #: Those of the numbers in `args`.
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "args", respell(self.args, self.spellings))
+
+    @cached_property
+    def parents(self) -> tuple[str, ...]:
+        """The steps whose results it consumes."""
+        return tuple(dict.fromkeys(edge.parent for edge in self.edges))
+
+    @cached_property
+    def deciders(self) -> tuple[str, ...]:
+        """The steps whose results say which tasks it has, and which of those run."""
+        sources = self.late.sources if self.late else ()
+        return tuple(dict.fromkeys(edge.parent for edge in (*self.conditions, *sources)))
+
+    @property
+    def upstream(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.parents, *self.deciders)))
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.late is None or bool(self.late.expansion)
+
+    @property
+    def rounds(self) -> int:
+        return self.repeat.rounds if self.repeat else 1
+
+    def expanded(self, name: str, tasks: TaskSet) -> StepPlan:
+        assert self.late is not None
+        return replace(self, tasks=tasks, late=replace(self.late, expansion=name))
 
     @property
     def is_standing(self) -> bool:
@@ -127,17 +195,46 @@ class RunPlan:
     url_stamps: Mapping[str, str] = field(default_factory=dict)
     #: For a run that was begun in format 1: by step, key and recipe, the fingerprint that stands for that recipe.
     fingerprints: Mapping[str, str] = field(default_factory=dict)
+    #: Those of the numbers in `params`.
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "params", respell(self.params, self.spellings))
 
     @property
     def on_nodes(self) -> bool:
         """Whether its processes are started through Slurm."""
         return self.backend != "local" or bool(self.profile.allocation)
 
-    def parents_of(self, step: StepPlan, index: int) -> Iterator[tuple[StepPlan, range]]:
-        """The tasks that one task waits for."""
-        for name in step.parents:
-            parent = self.steps[name]
-            yield parent, range(index, index + 1) if name in step.paired else range(len(parent.tasks))
+    @property
+    def needs_standby(self) -> bool:
+        """Whether work that is not known yet must be queued beforehand, since no job can submit it."""
+        return self.backend != "local" and not self.profile.submit_from_nodes
+
+    def directory_of(self, step: StepPlan) -> str:
+        return step.directory or self.directory
+
+    def join(self, step: StepPlan, edge: Edge) -> Join:
+        return Join(edge, step.tasks, self.steps[edge.parent].tasks)
+
+    def with_step(self, step: StepPlan) -> RunPlan:
+        return replace(self, steps={**self.steps, step.name: step})
+
+    def ancestors(self, *names: str) -> set[str]:
+        """These steps, and all that they wait for, directly or not."""
+        found = set(names)
+        for step in reversed(list(self.steps.values())):
+            if step.name in found:
+                found.update(step.upstream)
+        return found
+
+    def descendants(self, *names: str) -> set[str]:
+        """These steps, and all that wait for them, directly or not."""
+        found = set(names)
+        for step in self.steps.values():
+            if not found.isdisjoint(step.upstream):
+                found.add(step.name)
+        return found
 
 
 @dataclass(frozen=True)
@@ -168,3 +265,9 @@ class Head:
     restarts: Mapping[str, Mapping[str, Restart]] = field(default_factory=dict)
     #: Where the user stood, which tells one project's runs from another's in a site's `run_root`.
     origin: str = ""
+    #: By step, the last batch before a `--force`. Nothing that the batches up to that one did counts.
+    floors: Mapping[str, int] = field(default_factory=dict)
+    #: The steps that `--until` leaves for later.
+    held: tuple[str, ...] = ()
+    #: By step, the keys of the tasks that were cancelled, or none if the whole step was.
+    stops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

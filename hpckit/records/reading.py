@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from hpckit.model.profile import Profile
 from hpckit.records import files, format1, ledger, results, revisions
+from hpckit.records.attempt import VALUE_FILE
 from hpckit.records.entry import Entry
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import RunDir
 from hpckit.records.ledger import StepLedger
 from hpckit.records.plan import Head, RunPlan
+from hpckit.records.tasks import Expansion
 
 
 @dataclass
@@ -27,6 +31,12 @@ class Records:
     last_cancel: int = 0
     #: By step and key, the folder that a task's link leads to. Tasks that never had a folder are left out.
     links: dict[tuple[str, str], str | None] = field(default_factory=dict)
+    #: By step and name.
+    expansions: dict[tuple[str, str], Expansion] = field(default_factory=dict)
+    #: By result id, the values that a `when` or an `until` reads and that are too large for their end records.
+    values: dict[str, Any] = field(default_factory=dict)
+    #: The names in the run's `published` folder.
+    published: set[str] = field(default_factory=set)
     #: That of the run's own records; see `all_damage`.
     damage: list[DamagedRecordError] = field(default_factory=list)
 
@@ -47,7 +57,7 @@ class Records:
     def next_number(self, step: str) -> int:
         """That of the step's next batch. It is above any that a restart names, whatever records were purged."""
         restarts = self.head.restarts.get(step, {}).values()
-        return max(self.ledger(step).last_number, *(restart.after for restart in restarts), 0) + 1
+        return max(self.ledger(step).last_number, *(restart.after for restart in restarts), self.head.floors.get(step, 0)) + 1
 
     def all_damage(self) -> list[DamagedRecordError]:
         """One error for each record."""
@@ -76,7 +86,9 @@ def read_records(run: RunDir, earlier: Records | None = None) -> Records:
             entry.ends = dict(known[entry.batch.token].ends)
         ledger.refresh(run, entry)
     format1.fill_in_provenance(run, records.steps)
-    read_links(records)
+    if earlier:
+        records.values = dict(earlier.values)
+    read_results(records)
     return records
 
 
@@ -100,7 +112,40 @@ def read_batch(run: RunDir, step: str, number: int) -> Entry:
     return entry
 
 
-def read_links(records: Records) -> None:
+def read_results(records: Records) -> None:
+    """Read what follows from the results that `records` has."""
+    _read_links(records)
+    _read_values(records)
+    _read_expansions(records)
+    if any(step.publish for step in records.plan.steps.values()):
+        records.published = set(files.list_folder(records.run.published))
+
+
+def _read_values(records: Records) -> None:
+    steps = records.plan.steps.values()
+    wanted = {edge.parent for step in steps for edge in step.conditions}
+    wanted |= {step.name for step in steps if step.repeat and step.repeat.until}
+    attempts = (a for name in wanted for entry in records.ledger(name).entries.values() for a in entry.attempts())
+    for attempt in attempts:
+        end = attempt.end
+        if end and attempt.has_result and VALUE_FILE in end.outputs and attempt.result_id not in records.values:
+            try:
+                records.values[attempt.result_id] = results.read_value(records.run, end)
+            except DamagedRecordError as error:
+                attempt.entry.damage.append(error)
+
+
+def _read_expansions(records: Records) -> None:
+    """A damaged one counts as absent, and is made again."""
+    for step in (name for name, step in records.plan.steps.items() if step.late):
+        for file in files.list_folder(records.run.expansions(step)):
+            name = file.removesuffix(".json")
+            if name.isalnum():
+                with contextlib.suppress(DamagedRecordError):
+                    records.expansions[step, name] = revisions.read_expansion(records.run, step, name)
+
+
+def _read_links(records: Records) -> None:
     for entry in records.entries():
         for position, end in entry.ends.items():
             task = (entry.batch.step, entry.batch.keys[position])

@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
+
+from hpckit.model.numbers import Spelled
 
 #: Raise it when a part changes its meaning, so that no recipe is taken for an older one.
 RECIPE_VERSION = 1
@@ -55,3 +59,32 @@ def provenance(recipe: str, consumed: Mapping[str, str]) -> str:
     if not consumed:
         return recipe
     return combine([recipe, *(consumed[parent] for parent in sorted(consumed))])
+
+
+def next_round(provenance: str, result_id: str) -> str:
+    """The provenance of the round that follows one with this provenance and result."""
+    return combine([provenance, "round", result_id])
+
+
+def portable(value: Any, project: str) -> Any:
+    """A value as a recipe holds it. No path names the project's folder, so that it may be renamed."""
+
+    def relative(text: str) -> str:
+        if text == project or text.startswith(project + os.sep):
+            return f"\0{text.removeprefix(project)}"
+        return text
+
+    return map_text(value, relative)
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A number counts with its spelling, since that is what a command gets."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_text(item, change) for item in value]
+    if isinstance(value, Spelled):
+        return {"\0number": value.text}
+    return value

@@ -117,6 +117,14 @@ def remove(run: RunDir, attempt: Attempt) -> None:
     delete_workspace(run, format1.locate(run, attempt, attempt.workspace))
 
 
+def delete(path: str) -> None:
+    """A file or a folder, if it is there."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        Path(path).unlink(missing_ok=True)
+
+
 def delete_checkpoint(run: RunDir, workspace: Workspace) -> None:
     idle_mark(run, workspace).unlink(missing_ok=True)
     shutil.rmtree(run.absolute(workspace.checkpoint), ignore_errors=True)

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from hpckit.model.errors import HpckitError
 from hpckit.records import files, format1
+from hpckit.records.batch import Batch
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import Head, RunPlan
 from hpckit.records.recipe import Recipe
+from hpckit.records.tasks import Expansion
 
 
 def read_head(run: RunDir, damage: list[DamagedRecordError] | None = None) -> Head:
@@ -76,6 +78,24 @@ def read_plan(run: RunDir, digest: str) -> RunPlan:
     return _read_plan(path, status.st_size, status.st_mtime_ns)
 
 
+def read_plan_of(run: RunDir, batch: Batch) -> RunPlan:
+    """A batch's plan, with the tasks of the late steps that it needs. Raises DamagedRecordError."""
+    plan = read_plan(run, batch.plan)
+    for step, name in batch.expansions.items():
+        plan = plan.with_step(plan.steps[step].expanded(name, read_expansion(run, step, name).tasks))
+    return plan
+
+
+def read_expansion(run: RunDir, step: str, name: str) -> Expansion:
+    """Raises DamagedRecordError."""
+    path = run.expansion(step, name)
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        raise DamagedRecordError(path, "missing") from None
+    return _read_expansion(path, status.st_size, status.st_mtime_ns)
+
+
 def find_plan(run: RunDir) -> RunPlan | None:
     """The run's plan; None if there is no such run, or its plan cannot be read, or is of a newer format."""
     try:
@@ -117,3 +137,8 @@ def _read_plan(path: Path, size: int, modified: int) -> RunPlan:
     if data["format"] == 1:
         return format1.decode_plan(data, path)
     return files.decode(data, RunPlan, path)
+
+
+@lru_cache(maxsize=16)
+def _read_expansion(path: Path, size: int, modified: int) -> Expansion:
+    return files.read_existing(path, Expansion)

@@ -13,8 +13,11 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hpckit.model.errors import HpckitError
+from hpckit.model.secrets import redact_value
+from hpckit.model.template import fill_text
 from hpckit.records import files, format1, results
 from hpckit.records.attempt import VALUE_FILE, End, Outcome, Start, Value, Workspace
 from hpckit.records.entry import Attempt
@@ -24,6 +27,8 @@ from hpckit.runtime.transfers import move_drafts
 
 #: A value of more bytes than this gets a file of its own, since `status` reads every end record.
 MAX_INLINE_VALUE = 1024
+#: A program that starts in its own folder keeps its restart files there. This file in the checkpoint says so.
+IN_TASK_FOLDER = ".in-task-folder"
 
 
 def begin(task: Task, start: Start) -> Task | None:
@@ -51,10 +56,18 @@ def make_folders(task: Task) -> None:
     _carry_over(task)
     for path in scope.outputs().values():
         run.make(path if path == scope.directory else os.path.dirname(path))
-    if task.step.kind == "run" and "HPCKIT_TASK_DIR" in task.step.action:
+    if task.step.in_task_folder or (task.step.kind == "run" and "HPCKIT_TASK_DIR" in task.step.action):
         run.make(scope.directory)
     if task.step.checkpoint:
         run.make(scope.checkpoint)
+    if task.step.checkpoint and task.step.in_task_folder:
+        Path(scope.checkpoint, IN_TASK_FOLDER).touch()
+    for name, text in task.step.templates.items():
+        copy = Path(scope.input(name))
+        run.make(copy.parent)
+        copy.write_text(fill_text(text, task.lookup), errors="surrogateescape")
+    if task.step.writes_value:
+        Path(scope("task.value")).unlink(missing_ok=True)  # an earlier slice may have left half of one
     if task.batch.shape.launch != "single":
         task.private.mkdir(mode=0o700)
 
@@ -64,6 +77,8 @@ def success(task: Task) -> End:
     run, scope = task.run, task.scope
     paths = dict(scope.outputs())
     returned = files.read(task.mark(Mark.VALUE), Value) if task.step.kind != "run" else None
+    if task.step.writes_value and returned is None:
+        returned = Value(_written_value(task))
     value = returned.value if returned else None
     if len(json.dumps(value)) > MAX_INLINE_VALUE:
         run.make(scope.directory)
@@ -71,7 +86,7 @@ def success(task: Task) -> End:
         files.publish(Path(paths[VALUE_FILE]), returned)
         value = None
     if returned:
-        task.mark(Mark.VALUE).unlink()
+        task.mark(Mark.VALUE).unlink(missing_ok=True)
     for path in paths.values():
         results.sync(path)
     keeps_checkpoint = task.step.checkpoint is not None and task.step.checkpoint.keep
@@ -82,6 +97,16 @@ def success(task: Task) -> End:
     )
     outputs = {name: results.measure(path) for name, path in paths.items()}
     return End(Outcome.SUCCEEDED, time.time(), workspace=workspace, outputs=outputs, value=value)
+
+
+def _written_value(task: Task) -> Any:
+    path = Path(task.scope("task.value"))
+    try:
+        return redact_value(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise HpckitError("it ended well, but did not write {{ task.value }}", "Let it write JSON there.") from None
+    except ValueError as error:
+        raise HpckitError(f"what it wrote to {{{{ task.value }}}} is not JSON: {error}", f"See {path}.") from None
 
 
 def finish(task: Task, end: End | None, is_quiet: bool) -> bool:

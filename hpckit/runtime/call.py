@@ -27,7 +27,7 @@ MAX_VALUE = 1 * MIB
 def open_imports(task: Task) -> None:
     """The run's copy of the code comes first. The workflow's folder comes last, for what only a run can discover."""
     sys.path[:0] = import_folders(task)
-    sys.path.append(task.plan.directory)
+    sys.path.append(task.home)
 
 
 def heed_termination(task: Task) -> None:

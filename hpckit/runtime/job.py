@@ -39,10 +39,13 @@ _UNCHOSEN = Workspace("", "")
 def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     began, allocation = time.time(), current_allocation()
     task = Task.open(run, step, number)
-    batch, plan = task.batch, task.plan
-    if batch.token != token or not holds_receipt(task, allocation):
+    if task.batch.token != token or not holds_receipt(task, allocation):
         print("hpckit: another job has this work", file=sys.stderr)
         return 1
+    task = await_tasks(task)
+    batch, plan = task.batch, task.plan
+    if not batch.positions(allocation.index):
+        return 0  # it stood by for more tasks than there are
     assume_gpus(batch.shape, plan.profile)
     backend = open_backend(plan.backend, plan.profile, run.local_jobs)
     deadline = None if plan.backend == "local" else allocation.deadline or began + -(-batch.shape.time // 60) * 60
@@ -68,11 +71,22 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     return 0 if succeeded else 1
 
 
+def await_tasks(task: Task) -> Task:
+    """A standby job starts once all before it have ended. If none of those gave its batch the tasks, it does so."""
+    deadline, is_first = time.monotonic() + task.plan.profile.file_latency, True
+    while task.batch.standby and (is_first or time.monotonic() < deadline):
+        time.sleep(0 if is_first else task.plan.profile.poll_interval)
+        advance_from_job(task.run, patience=0)
+        task, is_first = Task.open(task.run, task.batch.step, task.batch.number), False
+    return task
+
+
 def leave(task: Task, job: int) -> bool:
     """Say that a job takes no further task. Gives True if the run would stall unless it is advanced now."""
     if task.batch.packed:
         task.dir.left(job).touch()
-    if task.plan.backend == "local" or not task.plan.profile.submit_from_nodes:
+    may_submit = task.plan.profile.submit_from_nodes
+    if task.plan.backend == "local" or not (may_submit or task.batch.followup):
         return False
     entry = ledger.read_entry(task.run, task.batch.step, task.batch.number)
     if not entry.batch.packed and len(entry.batch.keys) > 1 and not ledger.has_all_ends(entry):
@@ -80,6 +94,8 @@ def leave(task: Task, job: int) -> bool:
     ledger.refresh(task.run, entry)
     if entry.finished:
         return entry.batch.followup or entry.has_failures
+    if entry.closing and task.step.max_failures:
+        return True  # the jobs that are still queued have nothing to do
     return entry.has_unclaimed_tasks or len(entry.left) == entry.batch.jobs
 
 
@@ -90,7 +106,7 @@ def advance_from_job(run: RunDir, now: float = 0, patience: float = HELPER_PATIE
     request, deadline = read_request(run), time.monotonic() + patience
     while True:
         try:
-            advance(run, backend_of(request), now=now)
+            advance(run, backend_of(request), now=now, may_submit=request.plan.profile.submit_from_nodes)
         except HpckitError as error:
             print(f"hpckit: could not advance the run from this node: {error}", file=sys.stderr)
             if not isinstance(error, UnreachableError) or time.monotonic() > deadline:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
+from hpckit.planning.scope import Result
 from hpckit.records import ledger, results
-from hpckit.records.attempt import End
 from hpckit.records.batch import Batch, parse_attempt_name
 from hpckit.records.entry import Attempt, Entry
 from hpckit.records.files import DamagedRecordError
+from hpckit.records.joins import Edge
 from hpckit.records.layout import Mark, RunDir
-from hpckit.records.plan import StepPlan
-from hpckit.records.recipe import combine, provenance
+from hpckit.records.plan import RunPlan, StepPlan
+from hpckit.records.recipe import combine, next_round, provenance
 
 
 @dataclass
@@ -23,23 +25,25 @@ class Parents:
     step: StepPlan
     batch: Batch
     _entries: dict[tuple[str, int], Entry] = field(default_factory=dict)
-    #: By parent that all tasks wait for as a whole, the combined ids of its results.
-    _wholes: dict[str, str] = field(default_factory=dict)
+    #: By edge and group, the combined ids of its results.
+    _ids: dict[tuple[str, int], str] = field(default_factory=dict)
 
-    def attempt(self, parent: str, index: int) -> Attempt:
-        """The one at this place in the batch's list for that parent. Raises DamagedRecordError."""
-        number, position = parse_attempt_name(self.batch.parents[parent][index])
-        is_new = (parent, number) not in self._entries
-        if is_new:
-            self._entries[parent, number] = ledger.read_entry(self.run, parent, number)
-        entry = self._entries[parent, number]
-        if position >= len(entry.batch.keys):
-            raise DamagedRecordError(entry.dir.record)
-        if is_new and parent not in self.step.paired:
-            ledger.refresh(self.run, entry)
-        if position not in entry.ends:
-            ledger.refresh_end(self.run, entry, position)
-        return Attempt(entry, position)
+    def attempts(self, edge: Edge, position: int) -> Iterator[Attempt]:
+        """Those that a position consumes along an edge. Raises DamagedRecordError."""
+        pins = self.batch.parents.get(edge.label)
+        names = pins.attempts[pins.groups[position]] if pins else ()
+        for number, place in map(parse_attempt_name, names):
+            is_new = (edge.parent, number) not in self._entries
+            if is_new:
+                self._entries[edge.parent, number] = ledger.read_entry(self.run, edge.parent, number)
+            entry = self._entries[edge.parent, number]
+            if place >= len(entry.batch.keys):
+                raise DamagedRecordError(entry.dir.record)
+            if is_new and 2 * len(names) > len(entry.batch.keys):
+                ledger.refresh(self.run, entry)
+            if place not in entry.ends:
+                ledger.refresh_end(self.run, entry, place)
+            yield Attempt(entry, place)
 
     def earlier_attempt(self, name: str) -> Attempt | None:
         """One of the step's own, which has ended. None if its records are damaged."""
@@ -59,42 +63,45 @@ class Parents:
     def obstacle(self, position: int) -> Attempt | None:
         """The first attempt that this position waits for and that has not succeeded. Raises DamagedRecordError."""
         consumed = {}
-        for parent in self.step.parents:
-            if parent in self._wholes:
-                consumed[parent] = self._wholes[parent]
-                continue
-            indices = [position] if parent in self.step.paired else range(len(self.batch.parents.get(parent, ())))
-            attempts = []
-            for index in indices if parent in self.batch.parents else ():
-                attempts.append(self.attempt(parent, index))
-                if not attempts[-1].succeeded:
-                    return attempts[-1]
-            consumed[parent] = combine(attempt.result_id for attempt in attempts)
-            if parent not in self.step.paired:
-                self._wholes[parent] = consumed[parent]
-        if provenance(self.batch.recipes[position], consumed) != self.batch.provenances[position]:
-            # The parents' records were purged, and other batches have taken their numbers.
-            raise DamagedRecordError(self.run.batches(self.step.parents[0]), "missing")
+        for edge in self.step.edges:
+            pins = self.batch.parents.get(edge.label)
+            group = (edge.label, pins.groups[position] if pins else 0)
+            if group not in self._ids:
+                ids = []
+                for attempt in self.attempts(edge, position):
+                    if not attempt.succeeded:
+                        return attempt
+                    ids.append(attempt.result_id)
+                self._ids[group] = combine(ids)
+            consumed[edge.label] = self._ids[group]
+        expected, previous = provenance(self.batch.recipes[position], consumed), self._round_before(position)
+        if previous:
+            expected = next_round(previous.provenance, previous.result_id)
+        if expected != self.batch.provenances[position]:
+            # The records were purged, and other batches have taken their numbers.
+            raise DamagedRecordError(self.run.batches((*self.step.parents, self.step.name)[0]), "missing")
         return None
 
+    def results(self, plan: RunPlan, position: int, parent: str) -> Result | list[Result]:
+        """Those of one step that a position consumes, for its placeholders."""
+        edge = next(edge for edge in self.step.edges if edge.label == parent)
+        pins = self.batch.parents[parent]
+        pairs = zip(pins.indices[pins.groups[position]], self.attempts(edge, position), strict=True)
+        found = [self._result(index, attempt) for index, attempt in pairs]
+        return found[0] if plan.join(self.step, edge).is_single else found
 
-@dataclass(frozen=True)
-class Consumed:
-    """The results that one attempt consumes, for its placeholders."""
+    def previous(self, position: int) -> Result | None:
+        """The result of the round before."""
+        attempt = self._round_before(position)
+        return self._result(self.batch.indices[position], attempt) if attempt else None
 
-    parents: Parents
-    position: int
+    def _round_before(self, position: int) -> Attempt | None:
+        own = self.batch.rounds.get(self.batch.keys[position])
+        attempt = self.earlier_attempt(own.previous) if own else None
+        return attempt if attempt and attempt.succeeded else None
 
-    def folder(self, step: StepPlan, index: int) -> str:
-        workspace = self._end(step, index).workspace
-        assert workspace is not None
-        return self.parents.run.absolute(workspace.folder)
-
-    def value(self, step: StepPlan, index: int) -> Any:
-        return results.read_value(self.parents.run, self._end(step, index))
-
-    def _end(self, step: StepPlan, index: int) -> End:
-        attempt = self.parents.attempt(step.name, self.position if step.name in self.parents.step.paired else index)
-        if attempt.end is None or not attempt.succeeded:
+    def _result(self, index: int, attempt: Attempt) -> Result:
+        end = attempt.end
+        if end is None or end.workspace is None or not attempt.succeeded:
             raise DamagedRecordError(attempt.entry.dir.mark(attempt.position, Mark.END), "missing")
-        return attempt.end
+        return Result(index, self.run.absolute(end.workspace.folder), partial(results.read_value, self.run, end))

@@ -86,8 +86,8 @@ def _traceback(error: BaseException) -> str:
 def _task(task: Task) -> int:
     load_secrets(task.plan, task.step)
     os.environ.update(task.environment())
-    os.chdir(task.plan.directory)
-    os.environ["PWD"] = task.plan.directory
+    os.environ["PWD"] = task.scope.directory if task.step.in_task_folder else task.home
+    os.chdir(os.environ["PWD"])
     if task.batch.shape.launch == "ranks":
         return launch.run_ranks(task, play_forked)
     if task.batch.shape.launch == "dask":

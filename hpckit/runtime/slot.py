@@ -67,12 +67,28 @@ class Slot:
                 return False
             begun = attempt.begin(task, self.start)
             if begun:
-                all_succeeded &= self._carry_out(begun)
+                succeeded = self._carry_out(begun)
+                all_succeeded &= succeeded
+                if not succeeded and task.step.max_failures:
+                    self._withdraw_the_rest()
             elif task.dir.closing.exists():
                 return False
             else:
                 all_succeeded &= task.batch.share is None
         return all_succeeded
+
+    def _withdraw_the_rest(self) -> None:
+        """If that was one failure too many. The records alone show it, and stop any job from starting a task."""
+        from hpckit.engine.assess import assess
+        from hpckit.engine.decide import wanted_attempts, withdraw
+        from hpckit.engine.execute import give_up
+        from hpckit.engine.snapshot import Queue
+
+        run, step = self.template.run, self.template.batch.step
+        state = assess(read_records(run), Queue(), time.time())
+        for action in withdraw(state, wanted_attempts(state), time.time()) if step not in state.unexpanded else ():
+            if action.entry.batch.step == step:
+                give_up(run, action.entry, action.ends)
 
     def _out_of_time(self) -> bool:
         """A slot's first task always runs, so that every job gets something done."""
@@ -119,8 +135,8 @@ class Slot:
                 return False
 
     def _was_killed(self, parent: Attempt) -> bool:
+        from hpckit.engine.assess import assess
         from hpckit.engine.observe import observe
-        from hpckit.engine.state import assess
 
         records = read_records(self.template.run)
         queue = observe(records, self.backend, records.plan.profile.poll_interval)

@@ -54,7 +54,7 @@ def exec_python(task: Task, role: str) -> NoReturn:
     if python or task.step.container:
         _extend_python_path(str(_library(task)))
     if os.sep in python and not task.step.container:
-        python = locate(python, Path(task.plan.directory))
+        python = locate(python, Path(task.home))
     _exec(task, [python or ("python3" if task.step.container else task.plan.python), *task.argv(role)])
 
 
@@ -68,7 +68,7 @@ def exec_command(task: Task) -> NoReturn:
 def bash_command(task: Task) -> Iterator[tuple[list[str], int]]:
     """The words that run the step's command, and the descriptor that they read it from."""
     if os.sep in (python := task.text(task.step.python)):
-        folder = os.path.dirname(locate(python, Path(task.plan.directory)))
+        folder = os.path.dirname(locate(python, Path(task.home)))
         os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", os.defpath)
     # The script may hold credentials and be longer than an argument can, so it lives in a file with no name.
     with tempfile.TemporaryFile() as script:
@@ -87,7 +87,7 @@ def _trap(task: Task) -> str:
 
 def _exec(task: Task, command: Sequence[str]) -> NoReturn:
     if image := task.text(task.step.container):
-        command = [*_container(task), image if is_url(image) else locate(image, Path(task.plan.directory)), *command]
+        command = [*_container(task), image if is_url(image) else locate(image, Path(task.home)), *command]
     if modules := _modules(task):
         command = with_modules(modules, command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a command would inherit that
@@ -115,7 +115,7 @@ def _container(task: Task) -> list[str]:
     command = [next(filter(shutil.which, ("apptainer", "singularity")), "apptainer"), "exec"]
     if task.batch.shape.gpus_per_node:
         command.append("--rocm" if os.path.exists("/dev/kfd") else "--nv")
-    for folder in (task.run.path, task.plan.directory, _package().resolve(), *filter(None, [os.environ.get(SCRATCH)])):
+    for folder in (task.run.path, *dict.fromkeys([task.plan.directory, task.home]), _package().resolve(), *filter(None, [os.environ.get(SCRATCH)])):
         command += ["--bind", str(folder)]
     return command
 

@@ -16,6 +16,9 @@ from hpckit.runtime.roles import play_attempt
 from hpckit.runtime.secrets import open_log
 from hpckit.runtime.task import Task
 
+#: Seconds between looks at whether a task was cancelled, in a job that must go on for its other tasks.
+GIVEN_UP_POLL = 5
+
 
 @dataclass
 class Exit:
@@ -56,7 +59,8 @@ def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Ex
         if not ended.warned and (signals.stopped or (warn_at and now >= warn_at)):
             ended.warned = True
             _warn(task, pid)
-        if not is_stopping and (signals.stopped or (stop_at and now >= stop_at)):
+        is_given_up = task.batch.packed and task.mark(Mark.END).exists()
+        if not is_stopping and (signals.stopped or is_given_up or (stop_at and now >= stop_at)):
             is_stopping, ended.overdue = True, not signals.stopped
             send(-pid, signal.SIGTERM)
             # Slurm gives a task that saves as long as the site allows.
@@ -65,6 +69,8 @@ def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Ex
         if kill_at and now >= kill_at:
             send(-pid, signal.SIGKILL)
         coming = [moment for moment in (warn_at, stop_at, kill_at) if moment and moment > now]
+        if task.batch.packed and not is_stopping:
+            coming.append(now + GIVEN_UP_POLL)
         ended.code = child.wait(min(coming) - now if coming else None).get(pid, 0)
     return ended
 

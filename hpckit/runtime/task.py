@@ -5,15 +5,16 @@ from __future__ import annotations
 import glob
 import os
 import time
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from hpckit.model.secrets import redact, redact_value, reveal
-from hpckit.model.template import as_text, fill
+from hpckit.model.errors import InputError
+from hpckit.model.secrets import markers_in, redact, redact_value, reveal
+from hpckit.model.template import AS_FILE, as_text, fill
 from hpckit.node import hardware, telemetry
-from hpckit.planning.scope import Scope
+from hpckit.planning.scope import Scope, is_value, lines_of
 from hpckit.records import files, ledger
 from hpckit.records.attempt import End, Outcome, Reason, Start, Value, Workspace
 from hpckit.records.batch import Batch
@@ -23,8 +24,9 @@ from hpckit.records.layout import BatchDir, Mark, RunDir
 from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.records.reading import read_batch
 from hpckit.records.recipe import digest
-from hpckit.records.revisions import read_plan
-from hpckit.runtime.parents import Consumed, Parents
+from hpckit.records.revisions import read_plan_of
+from hpckit.runtime.parents import Parents
+from hpckit.system import durable
 
 #: The variable that names the job's folder in node-local scratch, for a step that uses it.
 SCRATCH = "HPCKIT_SCRATCH"
@@ -44,7 +46,7 @@ class Task:
     def open(cls, run: RunDir, step: str, number: int, position: int | None = None) -> Task:
         """With a `position`, an attempt that has begun. With none, the first one, as it is before that."""
         entry = read_batch(run, step, number)
-        plan = read_plan(run, entry.batch.plan)
+        plan = read_plan_of(run, entry.batch)
         start = None if position is None else ledger.read_start(run, Attempt(entry, position))
         if position is not None and start is None:
             raise DamagedRecordError(entry.dir.mark(position, Mark.START))
@@ -70,8 +72,16 @@ class Task:
     @cached_property
     def scope(self) -> Scope:
         folder, checkpoint = self.run.absolute(self.workspace.folder), self.run.absolute(self.workspace.checkpoint)
-        index, consumed = self.batch.indices[self.position], Consumed(self.parents, self.position)
-        return Scope(self.run, self.plan, self.step, index, folder, checkpoint, consumed)
+        index, results = self.batch.indices[self.position], partial(self.parents.results, self.plan, self.position)
+        scope = Scope(self.run, self.plan, self.step, index, folder, checkpoint, results)
+        if self.key in self.batch.rounds:
+            return replace(scope, round=self.batch.rounds[self.key].number, previous=self.parents.previous(self.position))
+        return scope
+
+    @property
+    def home(self) -> str:
+        """The folder that the step's paths are relative to."""
+        return self.plan.directory_of(self.step)
 
     @property
     def private(self) -> Path:
@@ -82,13 +92,27 @@ class Task:
 
     def lookup(self, name: str) -> Any:
         """A placeholder's value, with any credential back in it."""
-        if name in ("task.dir", "task.checkpoint"):
-            self.run.make(self.scope(name))
+        if name.endswith(AS_FILE):
+            return self._write_list(name.removesuffix(AS_FILE))
+        if name in ("task.dir", "task.checkpoint", "task.value"):
+            self.run.make(self.scope.checkpoint if name == "task.checkpoint" else self.scope.directory)
         value = self.scope(name)
-        is_in_the_run = name.startswith(("outputs.", "task.", "run.", "steps.")) and not name.endswith(".value")
+        is_in_the_run = name.startswith(("outputs.", "task.", "run.", "steps.")) and not is_value(name, self.plan.steps)
         if not is_in_the_run:
             value = reveal(value)
         return self._in_scratch(value, name.startswith("outputs.")) if name in self.step.scratch else value
+
+    def list_file(self, name: str) -> Path:
+        """The file of `{{ name | file }}`."""
+        return self.dir.mark(self.position, f"{name}.txt")
+
+    def _write_list(self, name: str) -> str:
+        """Each rank writes the same file."""
+        value = self.lookup(name)
+        if markers_in(self.scope(name)):
+            raise InputError(f"{{{{ {name} }}}} holds a secret, which no file of the run may", "Pass it under env.")
+        durable.write(self.list_file(name), os.fsencode(lines_of(value, name)), sync=False)
+        return str(self.list_file(name))
 
     @property
     def scratch_directory(self) -> Path:

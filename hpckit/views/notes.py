@@ -33,7 +33,9 @@ def _on_jobs(plan: Proposal) -> Iterator[str]:
     if failed:
         yield f"{plural(failed, 'task')} failed; `hpckit retry {state.run.name}` runs such tasks again"
     for job in plan.jobs:
-        note = device_note(job.pack.fit, Scope(state.run, state.plan, state.plan.steps[job.step], job.pack.indices[0]))
+        step = state.plan.steps[job.step]
+        index = job.pack.indices[0]
+        note = device_note(job.pack.fit, Scope(state.run, state.plan, step, index)) if index < len(step.tasks) else None
         if note:
             yield note
 
@@ -58,14 +60,10 @@ def _on_results(plan: Proposal) -> Iterator[str]:
 
 def _predates_a_parent(state: RunState, name: str) -> bool:
     """Run format 1 let a task keep its result when a parent ran again, and the upgrade runs nothing unasked."""
-    step = state.plan.steps[name]
     old = [task for task in state.tasks[name] if task.result and task.result.entry.format == 1]
-    for parent in step.parents if old else ():
-        ends = [_ended(task) for task in state.tasks[parent]]
-        latest = max(ends)
-        if any(_ended(task) < (ends[task.index] if parent in step.paired else latest) for task in old):
-            return True
-    return False
+    groups = {group for task in old for group in task.needs}
+    latest = {group: max(map(_ended, group.tasks), default=0.0) for group in groups}
+    return any(_ended(task) < latest[group] for task in old for group in task.needs)
 
 
 def _ended(task: TaskState) -> float:
@@ -104,7 +102,7 @@ def _starts_anew_beside_a_checkpoint(task: TaskState) -> bool:
 
 def _on_the_unseen(plan: Proposal) -> Iterator[str]:
     for name, step in plan.state.plan.steps.items():
-        yield from (f"{name}: {sentence}" for sentence in step.unseen)
+        yield from (f"{name}: {sentence}" for sentence in (*step.notes, *step.unseen))
         unpinned = [module for module in " ".join(step.modules).split() if "/" not in module and "{" not in module]
         if unpinned and "}}" not in unpinned:
             yield f"{name}: a new default version of the module {unpinned[0]} is not seen; write {unpinned[0]}/VERSION"

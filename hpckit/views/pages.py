@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.engine.state import RunState
-from hpckit.engine.task import State, summarise
+from hpckit.engine.task import State
 from hpckit.model.site import Domain, Node, Topology
 from hpckit.model.units import MIB, human_size, plural
 from hpckit.placement import hostlist
@@ -50,7 +50,7 @@ def plan_page(plan: Mapping[str, Any]) -> Html:
                 *map(markup.note, job["explanation"]),
                 markup.block(job["script"]),
             )
-            for job in step["jobs"][:4]
+            for job in [*step["jobs"], *step["later"]][:4]
         )
         rows.append((tag("b", name), counts, markup.join(*jobs)))
     cost = [markup.note(f"at most {plan['gpu_hours']:,.2f} GPU-hours")] if plan["backend"] != "local" else []
@@ -62,8 +62,9 @@ def run_page(state: RunState) -> Html:
     rows, failures = [], []
     for name, tasks in state.tasks.items():
         counts, (done, remark) = Counter(task.state for task in tasks), how_far(state, name)
-        shares = [(done / len(tasks), COLOURS["succeeded"]), (counts[State.FAILED] / len(tasks), COLOURS["failed"])]
-        rows.append((tag("b", name), markup.badge(summarise(counts)), markup.bar(shares), remark))
+        total = len(tasks) or 1
+        shares = [(done / total, COLOURS["succeeded"]), (counts[State.FAILED] / total, COLOURS["failed"])]
+        rows.append((tag("b", name), markup.badge(state.state_of(name)), markup.bar(shares), remark))
         for task in [task for task in tasks if task.state is State.FAILED][:2]:
             failures.append(tag("div", f"{name}[{task.index}] failed: {explain(state, state.plan.steps[name], task)}"))
             failures += (markup.block(tail(log, 10)) for log in logs_of(task)[-1:])

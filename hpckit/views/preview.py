@@ -11,12 +11,13 @@ from hpckit.engine import retention
 from hpckit.engine.decide import is_restored
 from hpckit.engine.drafts import Draft
 from hpckit.engine.prepare import Proposal
+from hpckit.engine.task import State
 from hpckit.model.units import human_size, human_time, plural
 from hpckit.placement import hostlist
 from hpckit.placement.choose import describe_spans
 from hpckit.planning.place import ESTIMATE_SLACK, spans_of
 from hpckit.views.notes import plan_notes
-from hpckit.views.tallies import describe_counts, describe_effects
+from hpckit.views.tallies import describe_counts, describe_effects, describe_size
 
 #: The text shows this many jobs of a step.
 MAX_SHOWN = 4
@@ -33,16 +34,25 @@ def plan_json(plan: Proposal) -> dict[str, Any]:
         "gpu_hours": round(plan.gpu_hours, 3),
         "gpu_hours_saved": round(sum(h.offer.gpu_hours for hits in plan.changes.hits.values() for h in hits), 3),
         "notes": plan_notes(plan),
-        "steps": {
-            name: {
-                "tasks": len(tasks),
-                "reasons": dict(plan.reasons[name]),
-                "kept": dict(Counter(task.state.value for task in tasks if not task.due)),
-                **_effects_json(plan, name),
-                "jobs": [_job_json(plan, job) for job in plan.jobs if job.step == name],
-            }
-            for name, tasks in state.tasks.items()
-        },
+        "steps": {name: _step_json(plan, name) for name in state.tasks},
+    }
+
+
+def _step_json(plan: Proposal, name: str) -> dict[str, Any]:
+    state, step = plan.state, plan.state.plan.steps[name]
+    tasks, waiting = state.tasks[name], None if name in plan.changes.unlisted else state.unexpanded.get(name)
+    is_to_come = waiting is not None and waiting.state is State.PENDING
+    return {
+        "tasks": len(step.tasks),
+        "max_tasks": step.late.bound if step.late and is_to_come else None,
+        "max_rounds": step.rounds,
+        "message": waiting.message if waiting else "",
+        "reasons": dict(plan.reasons[name]),
+        "undecided": sum(task.is_undecided for task in tasks),
+        "kept": dict(Counter(task.state.value for task in tasks if not task.due and not task.is_undecided)),
+        **_effects_json(plan, name),
+        "jobs": [_job_json(plan, job) for job in plan.jobs if job.step == name],
+        "later": [_job_json(plan, job) for job in plan.later if job.step == name],
     }
 
 
@@ -51,15 +61,20 @@ def describe_plan(plan: Proposal) -> str:
     where = "this machine" if data["backend"] == "local" else data["site"]
     lines = [f"run {data['run']}, on {where}"]
     for name, step in data["steps"].items():
-        lines += ["", f"{name}: {plural(step['tasks'], 'task')}, {describe_counts(step)}"]
+        lines += ["", f"{name}: {describe_size(step)}, {describe_counts(step)}"]
         lines += (f"  {line}" for line in describe_effects(step))
         for job in step["jobs"][:MAX_SHOWN]:
             lines += [f"  {job['summary']}", *(f"    {line}" for line in job["explanation"])]
         if rest := step["jobs"][MAX_SHOWN:]:
             lines.append(f"  and {plural(len(rest), 'more submission')}")
+        if step["later"]:
+            rounds = ", for each round" if len(step["later"]) > 1 and step["max_rounds"] > 1 else ""
+            lines.append(f"  later, at most {step['later'][0]['summary']}{rounds}")
     jobs = plural(sum(job.pack.jobs for job in plan.jobs), "job")
     cost = f", at most {plan.gpu_hours:,.2f} GPU-hours" if plan.gpu_hours and data["backend"] != "local" else ""
-    total = f"{jobs}{cost}" if plan.jobs else "nothing to submit"
+    if plan.later:
+        jobs += f" now and up to {sum(job.pack.jobs for job in plan.later):,} later"
+    total = f"{jobs}{cost}" if plan.jobs or plan.later else "nothing to submit"
     if plan.changes.hits:
         total += f"; reuse saves {plural(sum(map(len, plan.changes.hits.values())), 'task')}"
     if data["gpu_hours_saved"]:
@@ -137,6 +152,8 @@ def _explanation(plan: Proposal, job: Draft) -> list[str]:
     if placement.aim and not job.waits and (plain := job.plain or (None if placement.exclude else estimate)):
         spanned = describe_spans(spans_of(plain.nodes, fit, plan.site), kind)
         lines.append(f"plain sbatch would get {hostlist.abridge(plain.nodes)}, on {spanned}")
+    if job.batch.standby and plan.state.plan.needs_standby:
+        lines.append("queued beforehand, since jobs may not submit here; what is not needed is cancelled")
     if job.waits:
         lines.append(f"starts after {', '.join(sorted({wait.step for wait in job.waits}))}")
     elif not estimate and fit.short_of_nodes(plan.site):

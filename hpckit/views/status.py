@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hpckit.engine.state import RunState
-from hpckit.engine.task import State, TaskState, summarise
+from hpckit.engine.state import Publication, RunState
+from hpckit.engine.task import DEAD_ENDS, Standing, State, TaskState
 from hpckit.model.errors import HpckitError
 from hpckit.planning.scope import Scope
-from hpckit.records import files, ledger, results
+from hpckit.records import files, ledger, published, results
 from hpckit.records.attempt import End, Outcome, Progress, Start
 from hpckit.records.batch import parse_attempt_name
 from hpckit.records.entry import Attempt
@@ -49,14 +49,7 @@ _WAITING = {
 
 def status_json(state: RunState) -> dict[str, Any]:
     plan = state.plan
-    steps = {
-        name: {
-            "state": summarise(task.state for task in tasks).value,
-            "tasks": [_task_json(state, plan.steps[name], task) for task in tasks],
-            "warnings": alerts_of(state, name),
-        }
-        for name, tasks in state.tasks.items()
-    }
+    steps = {name: _step_json(state, step) for name, step in plan.steps.items()}
     return {
         "run": state.run.name,
         "dir": str(state.run.path),
@@ -68,6 +61,21 @@ def status_json(state: RunState) -> dict[str, Any]:
         "damaged": [f"{error.place}: {error.cause}" for error in state.records.all_damage()],
         "steps": steps,
     }
+
+
+def _step_json(state: RunState, step: StepPlan) -> dict[str, Any]:
+    data: dict[str, Any] = {
+        "state": state.state_of(step.name).value,
+        "tasks": [_task_json(state, step, task) for task in state.tasks[step.name]],
+        "warnings": alerts_of(state, step.name),
+    }
+    if not data["tasks"]:
+        data["message"] = why_no_tasks(state, step.name)
+    return data
+
+
+def why_no_tasks(state: RunState, step: str) -> str:
+    return state.unexpanded[step].message if step in state.unexpanded else "its sweep is empty"
 
 
 def outputs_of(state: RunState, step: str, task: TaskState) -> Mapping[str, str]:
@@ -82,6 +90,12 @@ def outputs_of(state: RunState, step: str, task: TaskState) -> Mapping[str, str]
     if workspace and not task.due and state.records.links.get((step, task.task.key)) != workspace.folder:
         folder = state.run.absolute(workspace.folder)
     return Scope(state.run, state.plan, planned, task.index, folder).outputs()
+
+
+def published_of(state: RunState, step: str, task: TaskState) -> Mapping[str, str]:
+    """Where a task's published outputs are, or will be."""
+    scope = Scope(state.run, state.plan, state.plan.steps[step], task.index)
+    return {output: scope.published(output) for output in scope.step.publish}
 
 
 def logs_of(task: TaskState) -> list[Path]:
@@ -103,16 +117,21 @@ def log_ending(task: TaskState) -> str:
 def failure(state: RunState) -> HpckitError:
     """Why a run did not succeed, with the end of the first failed task's log."""
     for name, tasks in state.tasks.items():
-        for task in (task for task in tasks if task.state is State.FAILED):
+        for task in (task for task in tasks if task.state is State.FAILED and not task.is_tolerated):
             why = explain(state, state.plan.steps[name], task)
             cause = f"task {task.index} of {name} failed: {why}{log_ending(task)}"
             return HpckitError(cause, "Mend it and submit again, or use `hpckit retry`.", state.run.name)
+    for name, step in state.unexpanded.items():
+        if step.state is State.FAILED:
+            return HpckitError(f"{name} has no tasks: {step.message}", place=state.run.name)
+    for publication in state.refused:
+        return HpckitError(_describe_refusal(state, publication), "Mend that, and submit again.", state.run.name)
     return HpckitError(f"the run was {state.state}", "Submit the workflow again to resume it.", state.run.name)
 
 
 def alerts_of(state: RunState, step: str) -> list[str]:
-    """What the step's running jobs have flagged."""
-    alerts = []
+    """What could not be published, and what the step's running jobs have flagged."""
+    alerts = [_describe_refusal(state, own) for own in state.refused if own.step == step]
     for entry in state.records.ledger(step).entries.values():
         if not entry.started or entry.finished:
             continue
@@ -125,6 +144,10 @@ def alerts_of(state: RunState, step: str) -> list[str]:
     return alerts
 
 
+def _describe_refusal(state: RunState, publication: Publication) -> str:
+    return f"{publication.target} was not published: {published.problem(state.run, publication.name)}"
+
+
 def progress_of(task: TaskState) -> Progress | None:
     live = task.live
     if live is None or not live.started:
@@ -135,7 +158,9 @@ def progress_of(task: TaskState) -> Progress | None:
 def how_far(state: RunState, step: str) -> tuple[float, str]:
     """How many of a step's tasks are done, counting a part of a lone one, and a few words on it."""
     tasks = state.tasks[step]
-    done = sum(task.state is State.SUCCEEDED for task in tasks)
+    done = sum(task.state in (State.SUCCEEDED, State.SKIPPED) for task in tasks)
+    if not tasks:
+        return 0, why_no_tasks(state, step)
     if alerts := alerts_of(state, step):
         return done, alerts[0]
     if len(tasks) == 1 and (progress := progress_of(tasks[0])):
@@ -157,10 +182,10 @@ def count_states(states: Sequence[str]) -> str:
 def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
     """Why a task is in its state; "" if that needs no words."""
     last = task.latest
-    if task.state is State.BLOCKED:
-        parents = state.plan.parents_of(step, task.index)
-        stuck = (p.name for p, indices in parents if any(not state.tasks[p.name][i].result for i in indices))
-        return f"{next(stuck, 'a step before it')} did not succeed"
+    if task.note:
+        return task.note
+    if task.state in (State.BLOCKED, State.SKIPPED) or task.is_undecided:
+        return _blame_upstream(step, task)
     if task.state in (State.FAILED, State.CANCELLED):
         end = last.end if last else None
         if end and end.outcome in (Outcome.PAUSED, Outcome.RELEASED) and task.state is State.FAILED:
@@ -184,6 +209,21 @@ def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
     return "waits for its turn in a running job" if last.entry.batch.packed else "its job has started"
 
 
+def _blame_upstream(step: StepPlan, task: TaskState) -> str:
+    group = max((*task.conditions, *task.needs), key=lambda group: group.standing)
+    parent = group.edge.parent
+    if group.standing is Standing.SKIPPED:
+        return f"{parent} was skipped"
+    if group.standing is not Standing.DEAD:
+        return f"is decided once {parent} has ended"
+    if step.tolerate is None or group.is_single or not group.tasks:
+        return f"{parent} did not succeed"
+    failed = sum(other.state in DEAD_ENDS for other in group.tasks)
+    if failed == len(group.tasks):
+        return f"none of its tasks of {parent} succeeded"
+    return f"{failed:,} of {len(group.tasks):,} tasks of {parent} did not succeed, and it tolerates {step.tolerate}"
+
+
 def _why_waiting(reason: str, start: str) -> str:
     words = next((text for prefix, text in _WAITING.items() if reason.startswith(prefix)), reason and "waits")
     words = f"{words} ({reason})" if words and reason not in ("Resources", "Priority", "Dependency") else words
@@ -201,6 +241,14 @@ def _task_json(state: RunState, step: StepPlan, task: TaskState) -> dict[str, An
     # In a large step, all that are blocked are so for the reason that the first one is.
     if task.state is not State.SUCCEEDED and (task.state is not State.BLOCKED or task.index < MAX_DETAILED):
         data["message"] = explain(state, step, task)
+    if step.publish:
+        data["published"] = published_of(state, step.name, task)
+    if step.repeat:
+        data["rounds"] = len(task.rounds) + (task.result is not None)
+    if task.is_tolerated:
+        data["tolerated"] = True
+    if task.result and task.result.freed:
+        data["deleted"] = sorted(task.result.freed)
     if task.latest and (len(step.tasks) <= MAX_DETAILED or task.state in (State.FAILED, State.RUNNING)):
         data |= _details(state, task, task.latest)
     return data

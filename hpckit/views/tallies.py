@@ -12,10 +12,17 @@ from hpckit.model.units import plural
 MAX_HITS_SHOWN = 10
 
 
+def describe_size(step: Mapping[str, Any]) -> str:
+    size = plural(step["tasks"], "task") if step["max_tasks"] is None else f"up to {plural(step['max_tasks'], 'task')}"
+    return size if step["max_rounds"] == 1 else f"{size} of up to {step['max_rounds']:,} rounds"
+
+
 def describe_counts(step: Mapping[str, Any]) -> str:
     counts = [f"{count:,} to run ({reason})" for reason, count in step["reasons"].items()]
     counts += [f"{count:,} {state}" for state, count in step["kept"].items()]
-    return ", ".join(counts)
+    if step["undecided"]:
+        counts.append(f"{step['undecided']:,} decided later")
+    return ", ".join(counts) or step["message"] or "nothing to do"
 
 
 def describe_effects(step: Mapping[str, Any]) -> Iterator[str]:

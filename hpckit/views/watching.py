@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from hpckit.engine.state import RunState
-from hpckit.engine.task import summarise
 from hpckit.views.status import how_far
 
 Watcher = Callable[[RunState], None]
@@ -39,7 +38,7 @@ def watching(lines: bool = True) -> Iterator[Watcher]:
         seen: dict[str, str] = {}
 
         def print_changes(state: RunState) -> None:
-            now = {name: summarise(task.state for task in tasks).value for name, tasks in state.tasks.items()}
+            now = {name: state.state_of(name).value for name in state.tasks}
             now["Slurm"] = "does not answer; still trying" if state.queue.unreachable else "answers"
             for name, line in now.items():
                 if lines and seen.get(name, "answers" if name == "Slurm" else "pending") != line:
@@ -104,8 +103,8 @@ def _live_table(state: RunState) -> Any:
 
     grid = Table.grid(padding=(0, 2))
     for name, tasks in state.tasks.items():
-        word, (done, note) = summarise(task.state for task in tasks), how_far(state, name)
-        grid.add_row(name, Text(word, COLOURS.get(word, "dim")), ProgressBar(len(tasks), done, width=24), Text(note))
+        word, (done, note) = state.state_of(name), how_far(state, name)
+        grid.add_row(name, Text(word, COLOURS.get(word, "dim")), ProgressBar(len(tasks) or 1, done, width=24), Text(note))
     if state.queue.unreachable:
         grid.add_row("", Text("Slurm does not answer; still trying", "yellow"))
     return grid

@@ -144,9 +144,7 @@ class Campaign(RuleBasedStateMachine):
             step = state.plan.steps[name]
             for task in (task for task in tasks if task.state is State.SUCCEEDED):
                 made = self.world.written[f"{task.result.entry.batch.token}.{task.result.position}"]
-                parents = [
-                    state.tasks[p.name][i] for p, indices in state.plan.parents_of(step, task.index) for i in indices
-                ]
+                parents = [parent for group in task.needs for parent in group.tasks]
                 makers = [f"{parent.result.entry.batch.token}.{parent.result.position}" for parent in parents]
                 assert made["version"] == int(step.action.split()[1]), "a result of another recipe is current"
                 assert made["read"] == makers, "a result of a stale parent is current"

@@ -13,7 +13,7 @@ from hpckit.api.submit import start
 from hpckit.backends.allocation import Allocation
 from hpckit.engine import observe, prepare
 from hpckit.engine.advance import advance
-from hpckit.engine.state import assess
+from hpckit.engine.assess import assess
 from hpckit.records.attempt import Start, Workspace
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import read_records

@@ -32,10 +32,10 @@ def report_json(state: RunState) -> dict[str, Any]:
         step, own = state.plan.steps[name], [job for job in jobs if job.step == name]
         ready = [job.ended for job in jobs if job.step in step.parents]
         steps[name] = {
-            "state": summarise(task.state for task in tasks),
+            "state": state.state_of(name),
             "tasks": len(tasks),
             "attempts": sum(task.attempts for task in tasks),
-            "after": list(step.parents),
+            "after": list(step.upstream),
             **_totals(own, rates),
             **(_use(own) if own else {}),
             "suggested": _suggest(step, own) if own and all(task.state == "succeeded" for task in tasks) else None,

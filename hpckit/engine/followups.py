@@ -1,0 +1,45 @@
+"""Whether a batch's job must advance the run, or have a helper behind it, for the run to end with nobody logged in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hpckit.engine.task import TaskState
+from hpckit.model.site import Site
+from hpckit.planning.packing import Pack
+from hpckit.records.layout import BUCKET
+from hpckit.records.plan import RunPlan, StepPlan
+
+
+def decides(plan: RunPlan, step: StepPlan) -> bool:
+    """Whether there is work that cannot be submitted before the step's tasks have ended."""
+    for other in plan.steps.values():
+        if step.name in other.deciders or (other.tolerate and step.name in other.parents):
+            return True
+    return step.repeat is not None
+
+
+def needs_followup(plan: RunPlan, step: StepPlan, pack: Pack, tasks: Sequence[TaskState], site: Site) -> bool:
+    """Whether the run needs a look even if this batch succeeds: to submit more, place a child, publish or tidy up."""
+    temporary = {f"{other.name}.{output}" for other in plan.steps.values() for output in other.temporary}
+    if decides(plan, step) or step.publish or step.temporary or not temporary.isdisjoint(step.reads):
+        return True
+    if plan.needs_standby:
+        return False
+    children = (child for child in plan.steps.values() if step.name in child.parents)
+    spread = any(v.launch != "single" and v.needs.placement != "any" for child in children for v in child.variants)
+    networked = any(topology.kind != "flat" for topology in site.topologies.values())
+    leaves_idle_jobs = pack.share is None and pack.jobs > 1
+    replaces = any(attempt.workspace for task in tasks for attempt in task.history)
+    is_limited = site.max_jobs is not None
+    return (spread and networked) or is_limited or leaves_idle_jobs or replaces or len(tasks) > BUCKET
+
+
+def needs_guard(plan: RunPlan, step: StepPlan, variant: int, pack: Pack) -> bool:
+    """Whether the death of its job would leave work to do."""
+    if plan.backend == "local" or not plan.profile.submit_from_nodes:
+        return False
+    if decides(plan, step) or step.publish or any(plan.steps[name].tolerate for name in plan.descendants(step.name)):
+        return True
+    may_be_preempted = pack.fit.partition.preemptible and step.slices > 1
+    return bool(step.variants[variant].retries or step.checkpoint or may_be_preempted or pack.share != 1)

@@ -1,0 +1,31 @@
+"""Which outputs have yet to be copied to their paths under `publish`. It is pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hpckit.engine.state import Publication, RunState
+from hpckit.planning.scope import Scope
+from hpckit.records.published import REFUSED
+from hpckit.records.recipe import digest, portable
+
+
+def note_publications(state: RunState) -> None:
+    notes = state.records.published
+    pending = [own for own in publications(state) if own.name not in notes]
+    state.refused = [own for own in pending if own.name + REFUSED in notes]
+    state.unpublished = [own for own in pending if own.name + REFUSED not in notes]
+
+
+def publications(state: RunState) -> Iterator[Publication]:
+    """Of every current result."""
+    for step in state.plan.steps.values():
+        for task in state.tasks[step.name] if step.publish else ():
+            result = task.result
+            if result is None or result.workspace is None:
+                continue
+            scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(result.workspace.folder))
+            for output in step.publish:
+                target = scope.published(output)
+                name = f"{digest(portable(target, state.plan.directory))}.{digest([result.result_id, output])}"
+                yield Publication(step.name, scope.output(output), target, name)

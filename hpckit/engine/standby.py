@@ -1,0 +1,94 @@
+"""Standby batches, for a site where jobs may not submit. It is pure.
+
+Work that is not known yet gets its jobs beforehand, as many as it can need, queued behind all that it waits for. When
+that has ended, the first to advance the run gives the batch its tasks, and the jobs that are left over are cancelled.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hpckit.engine.actions import Fill
+from hpckit.engine.batches import with_tasks
+from hpckit.engine.state import RunState
+from hpckit.engine.task import Standing, State
+from hpckit.records.entry import Entry
+from hpckit.records.plan import StepPlan
+from hpckit.records.recipe import digest
+
+
+def stages(state: RunState, step: StepPlan) -> list[Counter[int]]:
+    """The most tasks of each variant that the step can come to need beyond those that are due: a count for each round."""
+    waiting = state.unexpanded.get(step.name)
+    if waiting and step.late:
+        return [Counter({0: step.late.bound})] * step.rounds if waiting.state is State.PENDING else []
+    remaining: Counter[tuple[int, int]] = Counter()
+    for task in state.tasks[step.name]:
+        if task.is_undecided:
+            remaining[task.task.variant, step.rounds] += 1
+        elif task.is_looping:
+            remaining[task.task.variant, step.rounds - len(task.rounds) - 1] += 1
+    counts: list[Counter[int]] = [Counter() for _ in range(max((rounds for _, rounds in remaining), default=0))]
+    for (variant, rounds), count in remaining.items():
+        for stage in counts[:rounds]:
+            stage[variant] += count
+    return counts
+
+
+def definition(step: StepPlan) -> str:
+    """The digest of all that a step's standby jobs were sized by."""
+    size = step.late.bound if step.late else len(step.tasks)
+    return digest(repr([step.variants, step.pack, step.checkpoint, step.max_running, step.rounds, size]))
+
+
+def standing_by(state: RunState, step: StepPlan) -> list[Entry]:
+    """The step's standby batches that are still of use."""
+    entries = _open_entries(state, step.name)
+    if not entries or not (stages(state, step) or any(task.due for task in state.tasks[step.name])):
+        return []
+    ahead = {(name, entry.batch.number) for name in step.upstream for entry in unfinished(state, name)}
+    return [entry for entry in entries if _serves(state, step, entry, ahead)]
+
+
+def unfinished(state: RunState, step: str) -> list[Entry]:
+    return [entry for entry in state.records.ledger(step).entries.values() if not entry.finished]
+
+
+def fillings(state: RunState) -> Iterator[Fill]:
+    """Give tasks to each standby batch whose turn has come, and none to those that are of no use."""
+    for name in state.records.steps:
+        step = None if state.records.cancelled else state.plan.steps.get(name)
+        useful = standing_by(state, step) if step else []
+        closed = {entry: replace(entry.batch, standby=None) for entry in _open_entries(state, name) if entry not in useful}
+        due = [task for task in state.tasks[name] if task.due] if useful else []
+        due = [task for task in due if all(group.standing is Standing.DONE for group in task.needs)]
+        filled = {}
+        for entry in useful:
+            standby = entry.batch.standby
+            if standby and _has_its_turn(state, entry):
+                own = [task for task in due if task.task.variant == standby.variant][: standby.tasks]
+                taken = set(own)
+                due = [task for task in due if task not in taken]
+                filled[entry] = with_tasks(entry.batch, state, own, lambda g: [t.result for t in g.tasks if t.result])
+        if closed or filled:
+            yield Fill(closed | filled)
+
+
+def _open_entries(state: RunState, step: str) -> list[Entry]:
+    return [entry for entry in unfinished(state, step) if entry.batch.standby]
+
+
+def _serves(state: RunState, step: StepPlan, entry: Entry, ahead: set[tuple[str, int]]) -> bool:
+    """`ahead` are the batches that it must not start before."""
+    batch, queue = entry.batch, state.queue
+    if batch.token in queue.covered and not any(job.alive for job in queue.jobs_of(entry)):
+        return False
+    is_behind_them = ahead <= {(wait.step, wait.number) for wait in batch.waits}
+    return is_behind_them and batch.standby is not None and batch.standby.definition == definition(step)
+
+
+def _has_its_turn(state: RunState, entry: Entry) -> bool:
+    before = (state.records.ledger(wait.step).entries.get(wait.number) for wait in entry.batch.waits)
+    return all(other is None or other.finished for other in before)
