@@ -13,6 +13,7 @@ from hpckit.api.run import Run, SiteChoice, profile_of
 from hpckit.backends.slurm.script import render
 from hpckit.engine import revise
 from hpckit.engine.prepare import Options, Proposal, prepare
+from hpckit.model.loading import refuse_while_loading
 from hpckit.model.workflow import Workflow, load
 from hpckit.views.notes import plan_notes
 from hpckit.views.preview import describe_plan, plan_json
@@ -91,6 +92,7 @@ def plan(
 
 def store(prepared: Plan) -> Run:
     """Make a plan its run's own, and submit nothing yet."""
+    refuse_while_loading()
     revise.store(prepared)
     return Run(prepared.state.run, prepared.secrets)
 
@@ -123,6 +125,7 @@ def submit(
 
     It takes a `Plan`, or the arguments of `plan`. With `wait` it follows the run to its end; a local run always does.
     """
+    refuse_while_loading()
     if not isinstance(workflow, Plan):
         workflow = plan(workflow, params, label=label, site=site, local=local, retry=retry, reuse=reuse, resume=resume)
     run = hand_over(workflow)

@@ -74,7 +74,10 @@ def _with_same_params(
         if head is None or head.user != os.getuid() or not is_same_project(root, head.source, source_of(workflow)):
             continue
         plan = find_plan(run)
-        if plan and _is_named_by_params(plan) and portable(conceal(plan.params, {}), plan.directory) == wanted:
+        if plan is None or not _is_named_by_params(plan):
+            continue
+        given = {name: value for name, value in plan.params.items() if name not in workflow.bound_params}
+        if portable(conceal(given, {}), plan.directory) == wanted:
             return run, plan.label
     return None
 

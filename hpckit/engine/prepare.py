@@ -90,6 +90,8 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     run, label = name_run(run_root(profile), workflow, values, options.label)
     records = read_records(run)
     check_owner(records)
+    declared = {**workflow.params, **workflow.bound_params}
+    values |= conceal(resolve_params(workflow.bound_params, {}, workflow.directory, workflow.where), secrets)
 
     base = RunPlan(
         name=workflow.name,
@@ -102,11 +104,11 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         profile=profile,
         python=sys.executable,
         due=_due(records, options.due),
-        secrets=secret_sources(workflow.params, workflow.directory),
+        secrets=secret_sources(declared, workflow.directory),
     )
     stamper = Stamper(f"unknown to {run.name}", options.absent)
     planned, codes = _plan(workflow, base, records, stamper, secrets)
-    paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
+    paths = tuple(name for name, param in declared.items() if param.type == "path")
     inputs = {*stamper.files, *stamper.urls, *(values[name] for name in paths if values[name])}
     backend = open_backend(planned.backend, profile, run.local_jobs)
     site = backend.site()

@@ -7,11 +7,15 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import InitVar, dataclass, field, fields, replace
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from hpckit.model.params import Param, declare
+from hpckit.model.defaults import KINDS, USE_KEYS, apply_defaults, check_output_names, place_of_step
+from hpckit.model.loading import current_file, reading
+from hpckit.model.origin import Defaulted, Used
+from hpckit.model.params import Param, declare, is_url
 from hpckit.model.resources import RESOURCE_KEYS, Resources
 from hpckit.model.units import parse_time
 from hpckit.model.values import plain_json
@@ -26,10 +30,26 @@ STAGED_OUTPUT = {"store": "store.zarr"}
 
 _NAME = re.compile(r"[^\W\d][\w-]{0,63}")
 
+T = TypeVar("T")
 
+
+def _remembers_keywords(model: type[T]) -> type[T]:
+    """Sets `_written`, so that `Step(retries=0)` can be told from `Step()`. `replace` passes it on."""
+    initialise = model.__init__
+
+    @wraps(initialise)
+    def remember(self: T, **keys: Any) -> None:
+        initialise(self, **keys)
+        object.__setattr__(self, "_written", keys.get("_written", frozenset(keys)))
+
+    model.__init__ = remember  # type: ignore[assignment, method-assign]
+    return model
+
+
+@_remembers_keywords
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One step. It has exactly one of `run`, `call` and `stage`; docs/workflows.md describes every key."""
+    """One step. It has exactly one of `run`, `call`, `stage` and `use`; docs/workflows.md describes every key."""
 
     run: str | None = None
     call: str | Callable[..., Any] | None = None
@@ -65,6 +85,26 @@ class Step:
     workdir: str = "workflow"
     temporary: Sequence[str] | str = ()
     publish: Mapping[str, str] = field(default_factory=dict)
+    use: str | os.PathLike[str] | Workflow | None = None
+    with_: Mapping[str, Any] = field(default_factory=dict)
+
+    # These two are no keys, and take no part in comparisons.
+    _written: InitVar[frozenset[str]] = frozenset()
+    _origin: InitVar[Defaulted | Used | None] = None
+
+    def __post_init__(self, _written: frozenset[str], _origin: Defaulted | Used | None) -> None:
+        object.__setattr__(self, "_origin", _origin)
+
+    @property
+    def origin(self) -> Defaulted | Used | None:
+        """Where its keys came from, once it is part of a workflow."""
+        origin: Defaulted | Used | None = vars(self)["_origin"]
+        return origin
+
+
+#: The field for each key of a file. They differ where the key is a keyword of Python.
+STEP_FIELDS = {item.name.removesuffix("_"): item.name for item in fields(Step)}
+_BLANK = Step()
 
 
 @dataclass(frozen=True)
@@ -82,62 +122,124 @@ class Checkpointing:
         return signal.Signals[f"SIG{self.signal}"]
 
 
+def _default_directory() -> Path:
+    file = current_file()
+    return file.parent if file else Path.cwd()
+
+
+def _default_where() -> Where:
+    return Where(str(current_file() or ""))
+
+
 @dataclass(frozen=True)
 class Workflow:
-    """Steps by name. Paths are relative to `directory`, where each task starts."""
+    """Steps by name. Paths are relative to `directory`, where each task starts.
+
+    Once it is made, every step has its `defaults`, and a step NAME with `use` has become the steps NAME.STEP.
+    """
 
     name: str
     steps: Mapping[str, Step]
     params: Mapping[str, Any] = field(default_factory=dict)
     code: Sequence[str] | str = ()
-    directory: Path = field(default_factory=Path.cwd, compare=False)
-    where: Where = field(default_factory=Where, repr=False, compare=False)
+    directory: Path = field(default_factory=_default_directory, compare=False)
+    where: Where = field(default_factory=_default_where, repr=False, compare=False)
     #: Whether its steps take identical results from the user's other runs.
     reuse: bool = field(default=False, kw_only=True)
+    #: Keys for the steps that lack them, as in `Step(retries=2)` or `{"retries": 2}`.
+    defaults: Step | Mapping[str, Any] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         where = self.where
         name = (where / "name").text(self.name)
         if not re.fullmatch(r"\w[\w.-]{0,63}", name):
             raise (where / "name").expected("a name of up to 64 letters, digits, dots, dashes and underscores", name)
-        steps = (where / "steps").mapping(self.steps)
-        if not steps:
+        written = (where / "steps").mapping(self.steps)
+        if not written:
             raise (where / "steps").error("the workflow has no steps", "Add one, as in steps: {hello: {run: echo hi}}.")
         params: dict[str, Param] = {}
         for key, value in (where / "params").mapping(self.params).items():
             params[check_variable(key, where / "params" / key)] = declare(value, where / "params" / key)
+        defaults = _defaults(self.defaults, where / "defaults")
+        steps = {key: _step(key, step, defaults, where) for key, step in written.items()}
+        check_output_names(defaults, {key for step in steps.values() for key in step.outputs}, where / "defaults")
         checked = {
             "name": name,
-            "steps": {
-                _name(key, where / "steps" / key): _step(step, where / "steps" / key) for key, step in steps.items()
-            },
+            "steps": steps,
             "params": params,
             "code": (where / "code").texts(self.code),
             "reuse": (where / "reuse").parse(parse_flag, self.reuse or False),
+            "defaults": defaults,
             "directory": Path(os.path.abspath(self.directory)),
         }
         for key, value in checked.items():
             object.__setattr__(self, key, value)
+        if any(step.use is not None or isinstance(step.origin, Used) for step in steps.values()):
+            from hpckit.model.flatten import flatten
+
+            object.__setattr__(self, "steps", flatten(self, load, _plain))
+
+    @property
+    def bound_params(self) -> dict[str, Param]:
+        """What the steps of used workflows name besides `params`. A user cannot give these, and they name no run."""
+        params: dict[str, Param] = {}
+        for step in self.steps.values():
+            if isinstance(step.origin, Used):
+                params |= step.origin.params
+        return params
 
     def where_of(self, step: str) -> Where:
-        """Where a step was written."""
-        return self.where / "steps" / step
+        """Where a step was written. Going down from there leads to where each key was, such as `defaults`."""
+        origin = self.steps[step].origin
+        if isinstance(origin, Used):
+            return origin.where
+        return place_of_step(self.where, step, origin.inherited if origin else ())
 
     def directory_of(self, step: str) -> Path:
         """The folder that a step's paths are relative to."""
-        return self.directory
+        origin = self.steps[step].origin
+        return origin.directory if isinstance(origin, Used) else self.directory
+
+    def template_of(self, step: str, text: str) -> str:
+        """The text of a step's `{template: FILE}`, with its placeholders rewritten as the step's own were."""
+        origin = self.steps[step].origin
+        if isinstance(origin, Used):
+            for rewrite in origin.rewrites:
+                text = rewrite(text)
+        return text
 
 
 def load(path: str | os.PathLike[str]) -> Workflow:
-    """Read a workflow file."""
+    """Read a workflow file: YAML, or a `.py` that defines `workflow`."""
     file = Path(os.path.abspath(path))
+    with reading(file):
+        if file.suffix == ".py":
+            return _load_python(file)
+        return _load_yaml(file)
+
+
+def _load_yaml(file: Path) -> Workflow:
     data, where = read_yaml(file)
     # Keys that start with x- hold YAML anchors, and mean nothing themselves.
     keys = {key: value for key, value in where.mapping(data).items() if not key.startswith("x-")}
-    where.mapping(keys, ("name", "params", "steps", "code", "reuse"))
+    where.mapping(keys, ("name", "params", "defaults", "steps", "code", "reuse"))
     default_name = re.sub(r"[^\w.-]+", "-", file.stem).strip(".-")[:64] or "workflow"
     keys = {"name": default_name, "steps": {}, **keys}
     return Workflow(**keys, directory=file.parent, where=where)
+
+
+def _load_python(file: Path) -> Workflow:
+    from hpckit.model.pyfile import run_file
+
+    names, where = run_file(file), Where(str(file))
+    if "workflow" not in names:
+        others = [name for name, value in names.items() if isinstance(value, Workflow)]
+        value = others[-1] if others else "hpckit.Workflow(...)"
+        raise where.error("the file defines no `workflow`", f"Add `workflow = {value}` at its top level.")
+    workflow = names["workflow"]
+    if not isinstance(workflow, Workflow):
+        raise (where / "workflow").expected("a hpckit.Workflow", workflow)
+    return workflow
 
 
 def check_variable(name: str, where: Where) -> str:
@@ -173,20 +275,83 @@ def _name(name: str, where: Where) -> str:
     return name
 
 
-def _step(step: object, where: Where) -> Step:
-    """The step with every key in its one plain form."""
-    if not isinstance(step, Step):
+def _step(name: str, step: object, defaults: Mapping[str, Any], workflow: Where) -> Step:
+    """The checked step, with its defaults. It may have been checked before, since `replace` makes a workflow anew."""
+    origin = step.origin if isinstance(step, Step) else None
+    keys = _written_keys(step, workflow / "steps" / name)
+    if isinstance(origin, Used):
+        where = origin.where
+    else:
+        _name(name, workflow / "steps" / name)
+        if origin is None or origin.defaults != defaults:
+            keys, inherited = apply_defaults(name, keys, defaults)
+            origin = Defaulted(defaults, tuple(inherited))
+        where = place_of_step(workflow, name, origin.inherited)
+    built = _from_keys(keys)
+    _check_kind(built, where)
+    return replace(_plain(built, where), _origin=origin, _written=frozenset(STEP_FIELDS[key] for key in keys))
+
+
+def _defaults(defaults: object, where: Where) -> dict[str, Any]:
+    keys = _written_keys(defaults, where)
+    kinds = [key for key in KINDS if keys.get(key) is not None]
+    if len(kinds) > 1:
+        raise where.error(f"the defaults have both {' and '.join(kinds)}", "Keep at most one of them.")
+    plain = _written_keys(_plain(_from_keys(keys), where), where)
+    return {key: plain[key] for key, value in keys.items() if value is not None}
+
+
+def _written_keys(step: object, where: Where) -> dict[str, Any]:
+    """The keys that a step was given, as a file has them."""
+    if isinstance(step, Step):
+        keys = {key: getattr(step, name) for key, name in STEP_FIELDS.items() if _is_written(step, name)}
+    else:
         keys = where.mapping(step)
         for key in keys.keys() & RESOURCE_KEYS:
             raise (where / key).error(f"unknown key '{key}'", f"Move it under resources: {{{key}: ...}}.")
-        where.mapping(keys, (item.name for item in fields(Step)))
-        step = Step(**{key: value for key, value in keys.items() if value is not None})
-    kinds = [key for key in ("run", "call", "stage") if getattr(step, key) is not None]
+        where.mapping(keys, STEP_FIELDS)
+    if isinstance(keys.get("resources"), Resources):
+        keys["resources"] = keys["resources"].given()
+    return keys
+
+
+def _is_written(step: Step, name: str) -> bool:
+    return name in vars(step)["_written"] or _is_set(step, name)
+
+
+def _is_set(step: Step, name: str) -> bool:
+    """Whether a field differs from its built-in default."""
+    value, blank = getattr(step, name), getattr(_BLANK, name)
+    return type(value) is not type(blank) or value != blank
+
+
+def _from_keys(keys: Mapping[str, Any]) -> Step:
+    return Step(**{STEP_FIELDS[key]: value for key, value in keys.items() if value is not None})
+
+
+def _check_kind(step: Step, where: Where) -> None:
+    kinds = [key for key in KINDS if getattr(step, key) is not None]
     if len(kinds) != 1:
         cause = f"this step has both {' and '.join(kinds)}" if kinds else "this step does nothing"
-        raise where.error(cause, "Give it exactly one of run, call and stage.")
+        raise where.error(cause, "Give it exactly one of run, call, stage and use.")
     if step.run is not None and step.args:
         raise (where / "args").error("a run step takes no args", "Put placeholders in the command.")
+    if step.use is None:
+        if step.with_:
+            raise (where / "with").error("only a step with `use` takes `with`", "A call's arguments go under args.")
+        return
+    if step.args:
+        raise (where / "args").error("a step with `use` takes no args", "Give the workflow's params under `with`.")
+    for key, name in STEP_FIELDS.items():
+        if key not in USE_KEYS and _is_set(step, name):
+            remedy = "Set it in the workflow that is used, from a param if it varies."
+            raise (where / key).error(f"a step with `use` takes no {key}, only {', '.join(USE_KEYS[1:])}", remedy)
+
+
+def _plain(step: Step, where: Where) -> Step:
+    """The step with every key in its one plain form."""
+    if step.use is not None and not isinstance(step.use, Workflow):
+        step = replace(step, use=_used_file(step.use, where / "use"))
     if callable(step.call):
         step = replace(step, call=_import_path(step.call, where / "call"))
     texts: dict[str, Any] = {
@@ -205,6 +370,7 @@ def _step(step: object, where: Where) -> Step:
         step,
         **texts | lists,
         args=plain_json((where / "args").mapping(step.args), where / "args"),
+        with_=plain_json((where / "with").mapping(step.with_), where / "with"),
         sweep=plain_json(step.sweep, where / "sweep"),
         inputs=_inputs(step.inputs, where / "inputs"),
         outputs=_outputs(step, where / "outputs"),
@@ -214,12 +380,24 @@ def _step(step: object, where: Where) -> Step:
     )
 
 
+def _used_file(value: object, where: Where) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or is_url(str(value)):
+        raise where.expected("the path of a workflow file", value)
+    if "{{" in str(value):
+        raise where.error("`use` cannot hold a placeholder", "Name the file. To choose one, give two steps a `when`.")
+    return where.text(value)
+
+
 def _import_path(function: Callable[..., Any], where: Where) -> str:
     module, name = function.__module__, getattr(function, "__qualname__", "<callable>")
     if module == "__main__":
         module = Path(getattr(sys.modules[module], "__file__", "<notebook>")).stem
     if "<" in module + name:
         raise where.error(f"a job cannot import {name}", "Define the function at the top level of a .py file.")
+    file = current_file()
+    if file and module == file.stem and not re.fullmatch(r"\w+", module):
+        remedy = "Give the file a name of letters, digits and underscores."
+        raise where.error(f"a job cannot import {name} from {file.name}", remedy)
     return f"{module}:{name}"
 
 

@@ -71,10 +71,11 @@ def add_schedule(
         raise Where("--name").expected("up to 48 letters, digits, dots, dashes and underscores", name)
     folder, via = schedule_dir(name), via or profile.schedule_via or tables.choose()
     old = files.read(folder.record, Schedule)
-    if old and old.file != workflow.where.file and os.path.exists(old.file):
+    path = os.path.abspath(file)
+    if old and old.file != path and os.path.exists(old.file):
         raise InputError(f"the schedule '{name}' runs {old.file}", "Give another --name, or remove that one.")
     schedule = Schedule(
-        *(name, workflow.where.file, os.getcwd(), dict(params or {}), cron, timezone, via, os.uname().nodename, policy),
+        *(name, path, os.getcwd(), dict(params or {}), cron, timezone, via, os.uname().nodename, policy),
         since=time.time(),
         env=_environment(env, profile),
         site=profile.file,
@@ -83,7 +84,7 @@ def add_schedule(
     if conceal(stored := [schedule.params, schedule.env, policy.notify_webhook, policy.notify_command], {}) != stored:
         remedy = "Put it in a file that only you can read, and give that file or let the task read it."
         raise InputError("a schedule is stored, so it cannot hold a credential", remedy)
-    for param in workflow.params.values():
+    for param in (*workflow.params.values(), *workflow.bound_params.values()):
         if param.env in schedule.env:
             remedy = "Keep it in a file that only you can read: {type: secret, file: PATH}."
             raise InputError(f"a schedule is stored, so it cannot hold the secret in {param.env}", remedy, "--env")
