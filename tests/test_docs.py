@@ -59,6 +59,10 @@ def test_every_key_and_name_is_documented_and_every_link_leads_somewhere():
 
 def test_every_workflow_and_profile_shown_or_shipped_loads_and_meets_the_schema(tmp_path):
     shown = [block for page in PAGES for block in blocks(page, "yaml")]
+    for text in shown:
+        if named := re.match(r"# (\S+\.yaml)\n", text):  # another example uses it
+            (tmp_path / named[1]).parent.mkdir(exist_ok=True)
+            (tmp_path / named[1]).write_text(text)
     for text in (*shown, *(file.read_text() for file in REPOSITORY.glob("workflows/*.yaml"))):
         (file := tmp_path / "flow.yaml").write_text(text)
         if "steps:" in text:
