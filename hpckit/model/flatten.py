@@ -148,7 +148,7 @@ class _Flattener:
             wanted = ".".join(reference.split(".")[1:3])
             raise where.error(f"{{{{ {reference} }}}} names no step of '{first}'", suggest(wanted, steps))
         output = reference.removeprefix(f"steps.{name}").removeprefix(".").partition(".")[0]
-        offered = [*steps[name].outputs, "value"]
+        offered = [*steps[name].outputs, "value", "params"]
         if output not in offered:
             raise where.error(f"the step '{name}' has no output '{output}'", suggest(output, offered))
         return name
