@@ -102,6 +102,8 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     run, label = name_run(run_root(profile), workflow, values, options.label)
     records = read_records(run)
     check_owner(records)
+    declared = {**workflow.params, **workflow.bound_params}
+    values |= conceal(resolve_params(workflow.bound_params, {}, workflow.directory, workflow.where), secrets)
 
     base = RunPlan(
         name=workflow.name,
@@ -115,12 +117,12 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         profile=profile,
         python=sys.executable,
         due=_due(records, options.due),
-        secrets=secret_sources(workflow.params, workflow.directory),
+        secrets=secret_sources(declared, workflow.directory),
     )
     stamper = Stamper.of_run(run, absent=options.absent)
     steps = _plan(workflow, base, records, stamper, secrets)
     planned = steps.plan
-    paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
+    paths = tuple(name for name, param in declared.items() if param.type == "path")
     inputs = {*steps.inputs, *stamper.files, *stamper.urls, *(values[name] for name in paths if values[name])}
     backend = open_backend(planned.backend, profile, run.local_jobs)
     site = backend.site()
@@ -160,6 +162,7 @@ def _plan(
     earlier = records.plan
     private = {source.file for source in base.secrets.values() if source.file}
     if secrets:
+        private.update(workflow.where_of(name).file for name in workflow.steps)
         private.add(workflow.where.file)
     outside = Outside(
         table=lambda path: _concealed_table(read_table(path), secrets),

@@ -21,6 +21,7 @@ from hpckit.system import durable
 from hpckit.views.status import alerts_of
 
 _RUN_STATES = ("pending", "running", "succeeded", "failed", "cancelled", "blocked", "unknown")
+_TASK_STATES = (*_RUN_STATES, "skipped")
 _SCHEDULE_STATES = ("active", "paused", "overdue", "disabled")
 _HELP = {
     "run_state": "1 for the state that the run is in.",
@@ -60,7 +61,7 @@ class _Metrics:
             self.set("run_state", state.state == word, **own, state=word)
         for name, step in report_json(state)["steps"].items():
             counts, used = Counter(task.state.value for task in state.tasks[name]), step.get("used", {})
-            for word in _RUN_STATES:
+            for word in _TASK_STATES:
                 self.set("run_tasks", counts[word], **own, step=name, state=word)
             self.set("run_attempts", step["attempts"], **own, step=name)
             self.set("run_gpu_seconds", step["gpu_hours"], 3600, **own, step=name)

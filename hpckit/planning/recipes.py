@@ -10,6 +10,8 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import reduce
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +118,7 @@ def _stamp(stamp: Stamp, location: str, where: Where, keys: tuple[str, ...]) -> 
     try:
         return stamp(location)
     except OSError as error:
-        place = str(replace(where, keys=(*where.keys, *keys)))
+        place = str(reduce(truediv, keys, where))
         if isinstance(error, FileNotFoundError):
             raise missing_file(Path(location), place) from None
         raise InputError(f"cannot read {location}: {error.strerror}", "Check its permissions.", place) from None
