@@ -161,7 +161,9 @@ class Run:
             pass
         return advance(self._dir, self._backend, self._secrets, may_submit=not self.is_local).state.value
 
-    def retry(self, steps: Collection[str] = (), resources: Resources | None = None, tasks: Collection[int] = ()) -> int:
+    def retry(
+        self, steps: Collection[str] = (), resources: Resources | None = None, tasks: Collection[int] = ()
+    ) -> int:
         """Run the failed and cancelled tasks again, and give how many.
 
         Args:
@@ -174,7 +176,9 @@ class Run:
         state = self._own_state()
         if not state.records.has_plan:
             raise state.records.damage[-1]
-        count = revise.retry(state, Choice(_names(steps), tasks), resources or Resources(), self._backend, self._secrets)
+        count = revise.retry(
+            state, Choice(_names(steps), tasks), resources or Resources(), self._backend, self._secrets
+        )
         if count:
             self.advance()
         return count
@@ -210,7 +214,11 @@ class Run:
         """
         state = self.observe(shared=True)
         rows = []
-        for name in [step] if step else [name for name, own in state.plan.steps.items() if own.kind == "call" or own.writes_value]:
+        for name in (
+            [step]
+            if step
+            else [name for name, own in state.plan.steps.items() if own.kind == "call" or own.writes_value]
+        ):
             for task in state.tasks_of(name):
                 row = {"step": name, "index": task.index, "state": task.state.value, **task.task.params}
                 value = results.read_value(self._dir, task.success) if task.success else None

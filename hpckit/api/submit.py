@@ -133,7 +133,18 @@ def submit(
     """
     refuse_while_loading()
     if not isinstance(workflow, Plan):
-        workflow = plan(workflow, params, label=label, site=site, local=local, retry=retry, reuse=reuse, resume=resume, until=until, force=force)
+        workflow = plan(
+            workflow,
+            params,
+            label=label,
+            site=site,
+            local=local,
+            retry=retry,
+            reuse=reuse,
+            resume=resume,
+            until=until,
+            force=force,
+        )
     run = hand_over(workflow)
     if wait or run.is_local:
         run.wait()

@@ -21,7 +21,13 @@ from hpckit.model.units import plural
 @site_option
 @json_option
 def retry(
-    run: str | None, steps: tuple[str, ...], tasks: tuple[int, ...], wait: bool, site: str | None, as_json: bool, **resources: Any
+    run: str | None,
+    steps: tuple[str, ...],
+    tasks: tuple[int, ...],
+    wait: bool,
+    site: str | None,
+    as_json: bool,
+    **resources: Any,
 ) -> int:
     """Run failed and cancelled tasks again, optionally with other resources.
 

@@ -28,7 +28,12 @@ MAX_LOOKS = 200
 
 
 def advance(
-    run: RunDir, backend: Backend, secrets: Mapping[str, str] | None = None, site: Site | None = None, now: float = 0, may_submit: bool = True
+    run: RunDir,
+    backend: Backend,
+    secrets: Mapping[str, str] | None = None,
+    site: Site | None = None,
+    now: float = 0,
+    may_submit: bool = True,
 ) -> RunState:
     """Gives the state that it leaves.
 

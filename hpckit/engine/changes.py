@@ -230,7 +230,9 @@ class _Explainer:
         if last.number not in self._common:
             self._common[last.number] = self._changed_parts(last)
         changed = list(self._common[last.number])
-        changed += dict.fromkeys(f"the step {own.edge.parent}" for own in task.needs if self._consumed_others(last, own))
+        changed += dict.fromkeys(
+            f"the step {own.edge.parent}" for own in task.needs if self._consumed_others(last, own)
+        )
         if last.recipe != task.task.recipe and last.entry.batch.step_recipe == self.step.recipe.digest:
             changed.insert(0, "an input")
         if not changed:

@@ -21,8 +21,8 @@ from hpckit.engine.actions import (
     Seal,
     Submit,
 )
-from hpckit.engine.snapshot import Queue
 from hpckit.engine.assess import assess
+from hpckit.engine.snapshot import Queue
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
 from hpckit.records.attempt import End, Outcome, Reason

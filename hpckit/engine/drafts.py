@@ -114,7 +114,9 @@ class Drafter:
                 tasks = [self.state.tasks[step.name][index] for index in pack.indices]
                 waits = [self._wait(pack, tasks, parent) for parent in group.parents]
                 waits += [Wait(Dependency.ANY, step.name, earlier) for earlier in group.outdated]
-                batch = with_tasks(self._batch(step, group.variant, pack, waits, tasks), self.state, tasks, self._pinned)
+                batch = with_tasks(
+                    self._batch(step, group.variant, pack, waits, tasks), self.state, tasks, self._pinned
+                )
                 self._note_drafted(batch)
                 yield self._add(batch, pack)
         sources = self._sources[step.name]

@@ -16,8 +16,8 @@ from hpckit.records.finding import list_runs, place_run
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 from hpckit.records.recipe import digest, portable
-from hpckit.records.tasks import slug
 from hpckit.records.revisions import find_head, find_plan
+from hpckit.records.tasks import slug
 
 _MADE_FROM_PARAMS = re.compile(r"[\w-]*-[0-9a-f]{8}")
 

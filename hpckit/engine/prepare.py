@@ -27,6 +27,7 @@ from hpckit.engine.state import RunState
 from hpckit.engine.targets import check_targets
 from hpckit.model import VERSION
 from hpckit.model.errors import InputError, suggest
+from hpckit.model.numbers import spellings_of
 from hpckit.model.params import resolve_params, secret_sources
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Resources
@@ -34,7 +35,6 @@ from hpckit.model.secrets import conceal, conceal_rows
 from hpckit.model.site import Site
 from hpckit.model.table import Table, read_table
 from hpckit.model.textfile import read_text
-from hpckit.model.numbers import spellings_of
 from hpckit.model.units import MIB
 from hpckit.model.workflow import Step, Workflow
 from hpckit.planning.steps import Outside, Planned, plan_steps
@@ -156,9 +156,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     )
 
 
-def _plan(
-    workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper, secrets: dict[str, str]
-) -> Planned:
+def _plan(workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper, secrets: dict[str, str]) -> Planned:
     earlier = records.plan
     private = {source.file for source in base.secrets.values() if source.file}
     if secrets:
@@ -180,7 +178,9 @@ def _plan(
         stamper.ask_servers(earlier.url_stamps, secrets, base.secrets)
         steps = plan_steps(workflow, base, records.run, outside)
     planned = replace(steps.plan, url_stamps={url: stamp for url, stamp in stamper.urls.items() if stamp})
-    return replace(steps, plan=keep_fingerprints(planned, steps.written, steps.codes, records.run, earlier.fingerprints))
+    return replace(
+        steps, plan=keep_fingerprints(planned, steps.written, steps.codes, records.run, earlier.fingerprints)
+    )
 
 
 def _named(words: Collection[str], steps: Collection[str], flag: str) -> list[str]:

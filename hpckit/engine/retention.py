@@ -9,7 +9,9 @@ from hpckit.records.entry import Attempt
 def holders(task: TaskState) -> list[Attempt]:
     """The attempts that have ended and still take up space. A loop's earlier rounds belong to its result."""
     rounds = set(task.rounds)
-    return [attempt for attempt in _owners(task) if attempt.holds_files and not attempt.removed and attempt not in rounds]
+    return [
+        attempt for attempt in _owners(task) if attempt.holds_files and not attempt.removed and attempt not in rounds
+    ]
 
 
 def removed(task: TaskState) -> list[Attempt]:

@@ -167,7 +167,13 @@ def _offers(run: RunDir, name: str, step: StepPlan) -> list[Offer]:
         if end and end.outcome in (Outcome.PAUSED, Outcome.SUCCEEDED):
             held = batch.shape.gpus_per_node * batch.shape.nodes * end.seconds / 3600
             hours[line] = hours.get(line, 0) + (batch.reused[attempt.position].gpu_hours if batch.reused else held)
-        if end and end.workspace and attempt.has_result and attempt.number > floor and not acts_elsewhere(attempt, step):
+        if (
+            end
+            and end.workspace
+            and attempt.has_result
+            and attempt.number > floor
+            and not acts_elsewhere(attempt, step)
+        ):
             offers.append(Offer(run, attempt, end, end.workspace, hours.pop(line)))
     return offers
 

@@ -47,15 +47,15 @@ def store(proposal: Proposal) -> None:
     _commit(state)
 
 
-def retry(
-    state: RunState, choice: Choice, resources: Resources, backend: Backend, secrets: Mapping[str, str]
-) -> int:
+def retry(state: RunState, choice: Choice, resources: Resources, backend: Backend, secrets: Mapping[str, str]) -> int:
     """Give the chosen tasks another chance, if they failed or were cancelled. Gives how many there are."""
     given = resources.given()
     changes = {key: value for key, value in vars(parse_needs(given, Where())).items() if key in given}
     records, stops, count = state.records, dict(state.head.stops), 0
     for name, tasks in choice.tasks(state).items():
-        again = [task for task in tasks if task.state is State.CANCELLED or (task.state is State.FAILED and task.counted)]
+        again = [
+            task for task in tasks if task.state is State.CANCELLED or (task.state is State.FAILED and task.counted)
+        ]
         if not again and (name not in state.unexpanded or state.state_of(name) is not State.CANCELLED):
             continue
         count += max(len(again), 1)
@@ -117,7 +117,9 @@ def _commit(state: RunState) -> None:
             ours = restarts.setdefault(step, {})
             ours |= {key: own for key, own in theirs.items() if key not in ours or own.after > ours[key].after}
         last_cancel = max(head.last_cancel, rival.last_cancel)
-        floors = {step: max(head.floors.get(step, 0), rival.floors.get(step, 0)) for step in (*head.floors, *rival.floors)}
+        floors = {
+            step: max(head.floors.get(step, 0), rival.floors.get(step, 0)) for step in (*head.floors, *rival.floors)
+        }
         revision = revisions.last_revision(run) + 1
         head = replace(head, revision=revision, last_cancel=last_cancel, restarts=restarts, floors=floors)
 

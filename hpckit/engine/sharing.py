@@ -32,7 +32,9 @@ def reused_entry(state: RunState, step: StepPlan, hits: Sequence[Hit], token: st
         own = replace(own, has_files=offer.workspace.has_files, has_checkpoint=offer.workspace.has_checkpoint)
         value = rebased(offer.end.value, offer.folder, state.run.absolute(own.folder))
         end = replace(offer.end, workspace=own, value=value)
-        reused.append(Reused(offer.run.name, offer.attempt.result_id, end, offer.gpu_hours, tuple(sorted(offer.attempt.freed))))
+        reused.append(
+            Reused(offer.run.name, offer.attempt.result_id, end, offer.gpu_hours, tuple(sorted(offer.attempt.freed)))
+        )
     batch = Batch(
         step=step.name,
         number=state.records.next_number(step.name),
@@ -83,7 +85,9 @@ def _link(state: RunState, step: StepPlan, hit: Hit, own: Workspace) -> bool:
         for theirs, ours in pairs:
             run.make(Path(run.absolute(ours)).parent)
             shutil.copytree(offer.run.absolute(theirs), run.absolute(ours), symlinks=True, copy_function=_link_file)
-        is_whole = not any(inspect(Scope(run, state.plan, step, hit.task.index, run.absolute(own.folder)), offer.standing))
+        is_whole = not any(
+            inspect(Scope(run, state.plan, step, hit.task.index, run.absolute(own.folder)), offer.standing)
+        )
     except OSError:
         is_whole = False
     if not is_whole:

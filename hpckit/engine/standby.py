@@ -61,7 +61,9 @@ def fillings(state: RunState) -> Iterator[Fill]:
     for name in state.records.steps:
         step = None if state.records.cancelled else state.plan.steps.get(name)
         useful = standing_by(state, step) if step else []
-        closed = {entry: replace(entry.batch, standby=None) for entry in _open_entries(state, name) if entry not in useful}
+        closed = {
+            entry: replace(entry.batch, standby=None) for entry in _open_entries(state, name) if entry not in useful
+        }
         due = [task for task in state.tasks[name] if task.due] if useful else []
         due = [task for task in due if all(group.standing is Standing.DONE for group in task.needs)]
         filled = {}

@@ -105,7 +105,9 @@ class TaskState:
     def own(self) -> list[Attempt]:
         """All its attempts at its present provenance, and at those of its earlier rounds."""
         provenances = {self.provenance, *(attempt.provenance for attempt in self.rounds)}
-        return [attempt for attempt in self.history if attempt.provenance in provenances and attempt.number > self.floor]
+        return [
+            attempt for attempt in self.history if attempt.provenance in provenances and attempt.number > self.floor
+        ]
 
     @property
     def live(self) -> Attempt | None:

@@ -24,7 +24,9 @@ def served(state: RunState) -> Iterator[Free]:
             for task in state.tasks[step.name]:
                 for result in (*task.rounds, task.result) if task.result and task not in needed else ():
                     if result.workspace and output not in result.freed:
-                        scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(result.workspace.folder))
+                        scope = Scope(
+                            state.run, state.plan, step, task.index, state.run.absolute(result.workspace.folder)
+                        )
                         yield Free(result, output, scope.output(output), state.head.revision)
 
 

@@ -17,7 +17,9 @@ from hpckit.planning.requests import helper_fit, helper_request
 MAX_TRIALS = 3
 
 
-def try_jobs(drafts: Sequence[Draft], site: Site, backend: Backend, where: Callable[[str], Where]) -> dict[tuple[str, int], Estimate]:
+def try_jobs(
+    drafts: Sequence[Draft], site: Site, backend: Backend, where: Callable[[str], Where]
+) -> dict[tuple[str, int], Estimate]:
     """When each would start, by step and batch number. `where` gives a step's place."""
     estimates = {}
     tried: Counter[str] = Counter()

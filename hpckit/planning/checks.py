@@ -132,7 +132,12 @@ def publish_targets(sample: Sample) -> Iterator[tuple[str, Where]]:
     for output, template in sample.step.publish.items():
         where = sample.where / "publish" / output
         axes = tasks.axes_of(sample.names(template))
-        same = [name for number, axis in enumerate(tasks.axes) if number not in axes and len(axis) > 1 for name in axis.names]
+        same = [
+            name
+            for number, axis in enumerate(tasks.axes)
+            if number not in axes and len(axis) > 1
+            for name in axis.names
+        ]
         for scope in sample.combinations(template):
             target = scope.published(output)
             if is_url(target) or not scope.text(template):

@@ -38,7 +38,9 @@ def expand(
         raise (where / "max_tasks").error(cause, "Raise max_tasks, and submit again.")
     for name in late.expected if len(tasks) else ():
         if name not in tasks.names:
-            raise (where / "sweep").error(f"the step uses {{{{ {name} }}}}, which its sweep lacks", suggest(name, tasks.names))
+            raise (where / "sweep").error(
+                f"the step uses {{{{ {name} }}}}, which its sweep lacks", suggest(name, tasks.names)
+            )
     if not len(tasks):
         return tasks
     sample = checks.Sample(run, plan, replace(step, tasks=tasks), where)

@@ -78,7 +78,9 @@ def check_names(written: Written, variables: Collection[str]) -> None:
                 continue
             if stem in running or section == "steps":
                 raise at.error(f"{{{{ {used} }}}} cannot be used here", "Use a param, or a name from the sweep.")
-            similar = [name for name in sorted(known - {"steps"}) if head_of(name) == section or section not in RESERVED]
+            similar = [
+                name for name in sorted(known - {"steps"}) if head_of(name) == section or section not in RESERVED
+            ]
             remedy = suggest(used, similar) if similar else f"Declare it under the step's {section}."
             raise at.error(f"{{{{ {used} }}}} is not defined", remedy)
 

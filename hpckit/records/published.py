@@ -92,4 +92,6 @@ def _beside(target: str, ending: str) -> str:
 
 def _ownership(run: RunDir, target: str, content: str) -> Path:
     extent = results.measure(content)
-    return run.path.parent / ".published" / digest([os.path.basename(target), extent.files, extent.size, extent.modified])
+    return (
+        run.path.parent / ".published" / digest([os.path.basename(target), extent.files, extent.size, extent.modified])
+    )

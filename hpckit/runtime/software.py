@@ -115,7 +115,12 @@ def _container(task: Task) -> list[str]:
     command = [next(filter(shutil.which, ("apptainer", "singularity")), "apptainer"), "exec"]
     if task.batch.shape.gpus_per_node:
         command.append("--rocm" if os.path.exists("/dev/kfd") else "--nv")
-    for folder in (task.run.path, *dict.fromkeys([task.plan.directory, task.home]), _package().resolve(), *filter(None, [os.environ.get(SCRATCH)])):
+    for folder in (
+        task.run.path,
+        *dict.fromkeys([task.plan.directory, task.home]),
+        _package().resolve(),
+        *filter(None, [os.environ.get(SCRATCH)]),
+    ):
         command += ["--bind", str(folder)]
     return command
 

@@ -75,7 +75,9 @@ class Task:
         index, results = self.batch.indices[self.position], partial(self.parents.results, self.plan, self.position)
         scope = Scope(self.run, self.plan, self.step, index, folder, checkpoint, results)
         if self.key in self.batch.rounds:
-            return replace(scope, round=self.batch.rounds[self.key].number, previous=self.parents.previous(self.position))
+            return replace(
+                scope, round=self.batch.rounds[self.key].number, previous=self.parents.previous(self.position)
+            )
         return scope
 
     @property

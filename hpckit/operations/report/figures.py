@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 from hpckit.engine.state import RunState
-from hpckit.engine.task import summarise
 from hpckit.model.resources import Needs
 from hpckit.model.units import MIB, human_time, plural, slurm_size
 from hpckit.operations.report.jobs import JobUse, jobs_of
