@@ -12,6 +12,7 @@ import click
 
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.model.resources import RESOURCE_KEYS, Resources
+from hpckit.model.values import strict_json
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -107,10 +108,14 @@ def _run_names(begun: str) -> list[str]:
 
 
 def _due(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
+    if not text:
+        return None
     try:
-        return datetime.fromisoformat(text) if text else None
-    except ValueError:
+        due = datetime.fromisoformat(text)
+        due.astimezone()  # this fails in the first and last days that a date can have
+    except (ValueError, OverflowError, OSError):
         raise InputError(f"got {text!r}", "Give a time such as 2026-03-01T02:00.", "--due") from None
+    return due
 
 
 def say(text: str) -> None:
@@ -119,7 +124,7 @@ def say(text: str) -> None:
 
 
 def print_json(data: object) -> None:
-    click.echo(json.dumps(data, indent=2 if sys.stdout.isatty() else None))
+    click.echo(json.dumps(strict_json(data), indent=2 if sys.stdout.isatty() else None))
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

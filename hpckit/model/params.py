@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import suggest
+from hpckit.model.numbers import is_number, read_number, spelled, text_of, unspelled
 from hpckit.model.secrets import SecretSource
+from hpckit.model.values import MAX_DEPTH, plain_json
 from hpckit.model.where import Where, parse_flag
 from hpckit.model.yamlfile import plain_value
 
@@ -123,38 +125,74 @@ def _convert(kind: str, value: Any, where: Where, like: Any = None) -> Any:
     return where.parse({"int": _int, "float": _float, "bool": parse_flag}[kind], value)
 
 
-def _int(value: object) -> int:
-    if not re.fullmatch(r"[-+]?\d{1,30}(\.0*)?", text := str(value).strip()):
+def _typed(value: object) -> str:
+    if is_number(value):
+        return text_of(value)
+    return str(value).strip()
+
+
+def _int(value: object) -> float:
+    """`007` keeps its spelling. `7.0` and `1e3` do not, since a command that wants a whole number would refuse them."""
+    text = _typed(value)
+    if re.fullmatch(r"[-+]?\d{1,30}", text):
+        return spelled(int(text), text)
+    plain = str(value).strip()
+    if not re.fullmatch(r"[-+]?\d{1,30}\.0*", plain):
         raise ValueError("a whole number")
-    return int(text.partition(".")[0])
+    return int(plain.partition(".")[0])
 
 
 def _float(value: object) -> float:
+    text = _typed(value)
     try:
-        number = float(str(value))
+        number = float(text)
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
         raise ValueError("a number")
-    return number
+    if number == 0 and re.match(r"[^eE]*[1-9]", text):
+        raise ValueError("a number that a float can hold")
+    if "_" in text:
+        return number  # only Python reads 1_000
+    return spelled(number, text)
 
 
 def _list(value: object, where: Where, like: Any) -> list[Any]:
     """From `a,b,c` or JSON. Items stay text if the default's are text, and must be numbers if those are."""
-    if isinstance(value, list | tuple):
-        return list(value)
+    if isinstance(value, str) and value.startswith("["):
+        value = _json_list(value, where)
     if not isinstance(value, str):
-        raise where.expected("a list", value)
-    if value.startswith("["):
-        try:
-            return list(json.loads(value))
-        except ValueError:
-            raise where.expected('a list, as a,b,c or ["a", "b"]', value) from None
+        given = plain_json(value, where)
+        if not isinstance(given, list):
+            raise where.expected("a list", value)
+        return given
     items = [item.strip() for item in value.split(",")] if value else []
-    kinds = {type(item) for item in like or ()}
+    kinds = {type(item) for item in unspelled(like or [])}
     if str in kinds:
         return items
+    if kinds == {float}:
+        return [where.parse(_float, item) for item in items]
     if kinds and kinds <= {int, float}:
-        numbers = [where.parse(_float, item) for item in items]
-        return [int(n) if int in kinds and n.is_integer() else n for n in numbers]
+        return [where.parse(_whole_if_possible, item) for item in items]
     return [item if plain_value(item) is None else plain_value(item) for item in items]
+
+
+def _whole_if_possible(text: str) -> float:
+    try:
+        return _int(text)
+    except ValueError:
+        number = _float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _json_list(text: str, where: Where) -> Any:
+    def number(word: str) -> float:
+        found = read_number(word)
+        return _float(word) if found is None else found
+
+    try:
+        return json.loads(text, parse_float=number)
+    except RecursionError:
+        raise where.error(f"nested deeper than the limit of {MAX_DEPTH} levels", "Flatten the value.") from None
+    except ValueError:
+        raise where.expected('a list, as a,b,c or ["a", "b"]', text) from None

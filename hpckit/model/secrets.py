@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import InputError
+from hpckit.model.numbers import ArrayList, is_number, spelled, text_of
 
 _PLACEHOLDER = r"\{\{[^{}\n]{0,200}\}\}"
 _URL = re.compile(
@@ -83,15 +84,17 @@ def conceal(value: Any, vault: dict[str, str], name: str = "") -> Any:
         if (is_credential or is_token) and value and "{{" not in value:
             return _keep(value, name, vault)
         return _URL.sub(lambda match: _conceal_url(match, vault), value)
-    if is_credential and type(value) in (int, float):
+    if is_credential and is_number(value):
         return _keep_scalar(value, name, vault)
     if is_credential and isinstance(value, list | tuple):
-        return type(value)(_conceal_item(item, vault, name) for item in value)
+        return _like(value, [_conceal_item(item, vault, name) for item in value])
     return _walk(value, lambda item, key: conceal(item, vault, key))
 
 
 def conceal_rows(rows: list[dict[str, Any]], vault: dict[str, str]) -> list[dict[str, Any]]:
     """As `conceal`, for a table. A credential is known by the rest of its row, where that is unlike any other."""
+    if not rows:
+        return []
     secret = [column for column in rows[0] if _is_credential(column)]
     plain = [conceal([row[column] for column in row if column not in secret], vault) for row in rows]
     counts = Counter(map(repr, plain)) if secret else Counter[str]()
@@ -99,7 +102,7 @@ def conceal_rows(rows: list[dict[str, Any]], vault: dict[str, str]) -> list[dict
     for row, cells in zip(rows, plain, strict=True):
         own = dict(zip((column for column in row if column not in secret), cells, strict=True))
         for column in secret:
-            if counts[repr(cells)] == 1 and type(row[column]) in (str, int, float) and row[column] != "":
+            if counts[repr(cells)] == 1 and _is_scalar(row[column]) and row[column] != "":
                 own[column] = _keep_scalar(row[column], f"{column} {cells!r}", vault)
             else:
                 own[column] = _conceal_item(row[column], vault, column)
@@ -109,16 +112,20 @@ def conceal_rows(rows: list[dict[str, Any]], vault: dict[str, str]) -> list[dict
 
 def _conceal_item(item: Any, vault: dict[str, str], name: str) -> Any:
     """Nothing but its value tells a swept credential from the others, so its marker comes from a slow hash of that."""
-    if type(item) not in (str, int, float) or item == "" or "{{" in str(item) or _MARKER.fullmatch(str(item)):
+    if not _is_scalar(item) or item == "" or "{{" in str(item) or _MARKER.fullmatch(str(item)):
         return conceal(item, vault)
     slow = hashlib.pbkdf2_hmac("sha256", os.fsencode(str(item)), os.fsencode(name), _HASH_ROUNDS)
     return _keep_scalar(item, f"{name} {slow.hex()}", vault)
 
 
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, str) or is_number(value)
+
+
 def _keep_scalar(secret: str | float, identity: str, vault: dict[str, str]) -> str:
     if isinstance(secret, str):
         return _keep(secret, identity, vault)
-    return _keep(json.dumps(secret), identity, vault, kind="N")
+    return _keep(text_of(secret), identity, vault, kind="N")
 
 
 def without_markers(name: str) -> str:
@@ -165,7 +172,8 @@ def reveal(value: Any) -> Any:
         return _walk(value, lambda item, _: reveal(item))
     revealed = _MARKER.sub(_from_environment, value)
     if value.startswith(f"{_PREFIX}N") and _MARKER.fullmatch(value):
-        return json.loads(revealed)
+        number = int(revealed) if revealed.lstrip("+-").isdecimal() else float(revealed)
+        return spelled(number, revealed)
     return revealed
 
 
@@ -185,8 +193,15 @@ def _walk(value: Any, visit: Callable[[Any, str], Any]) -> Any:
     if isinstance(value, Mapping):
         return {key: visit(item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(visit(item, "") for item in value)
+        return _like(value, [visit(item, "") for item in value])
     return value
+
+
+def _like(original: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    """A sequence of the same kind. An array in which a marker stands is a list, since its dtype may not hold that."""
+    if isinstance(original, ArrayList):
+        return original if items == original else items
+    return type(original)(items)
 
 
 def _conceal_url(match: re.Match[str], vault: dict[str, str]) -> str:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from hpckit.model.numbers import Spelled
+from hpckit.model.numbers import ArrayList, Spelled, spelled_json
 from hpckit.model.where import Where
 
 Lookup = Callable[[str], Any]
@@ -34,7 +33,7 @@ class Placeholder:
         if self.filter == "file":
             return lookup(self.name + AS_FILE)
         if self.filter == "json":
-            return json.dumps(lookup(self.name), ensure_ascii=False, separators=(",", ":"))
+            return spelled_json(lookup(self.name))
         return lookup(self.name)
 
 
@@ -77,7 +76,7 @@ def as_text(value: object) -> str:
         return value.text
     if isinstance(value, list | tuple):
         return " ".join(map(as_text, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else spelled_json(value, ", ", ": ")
 
 
 def fill(value: Any, lookup: Lookup) -> Any:
@@ -89,6 +88,8 @@ def fill(value: Any, lookup: Lookup) -> Any:
         return "".join(part if isinstance(part, str) else as_text(part.value(lookup)) for part in parts)
     if isinstance(value, Mapping):
         return {key: fill(item, lookup) for key, item in value.items()}
+    if isinstance(value, ArrayList):
+        return value
     if isinstance(value, list | tuple):
         return [fill(item, lookup) for item in value]
     return value

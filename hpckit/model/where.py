@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hpckit.model.errors import InputError, suggest
+from hpckit.model.numbers import Spelled, is_number, text_of
 
 T = TypeVar("T")
 Keys = tuple[str | int, ...]
@@ -20,7 +21,7 @@ class Where:
     file: str = ""
     keys: Keys = ()
     lines: Mapping[Keys, int] = field(default_factory=dict, repr=False, compare=False)
-    #: Numbers and booleans as they were typed, for keys that want text: `1.10` is not `1.1`.
+    #: Booleans as they were typed, for keys that want text.
     spellings: Mapping[Keys, str] = field(default_factory=dict, repr=False, compare=False)
 
     def __truediv__(self, key: str | int) -> Where:
@@ -37,6 +38,8 @@ class Where:
 
     def expected(self, wanted: str, value: object) -> InputError:
         shown = "nothing" if value is None else repr(value)
+        if isinstance(value, Spelled):
+            shown = value.text
         shown = shown if len(shown) <= 60 else shown[:57] + "..."
         return self.error(f"got {shown}", f"Give {wanted}.")
 
@@ -48,7 +51,9 @@ class Where:
             raise self.expected(str(error), value) from None
 
     def text(self, value: object) -> str:
-        if isinstance(value, bool | int | float):
+        if is_number(value):
+            return text_of(value)
+        if isinstance(value, bool):
             return self.spellings.get(self.keys, str(value))
         if hasattr(value, "__fspath__"):
             return str(value)
@@ -110,4 +115,6 @@ def parse_line(value: object) -> str:
     """Text for an #SBATCH line, where a line break cannot be escaped."""
     if not isinstance(value, str | int | float) or not str(value).strip() or not str(value).isprintable():
         raise ValueError("one line of text")
+    if is_number(value):
+        return text_of(value)
     return str(value)

@@ -14,7 +14,7 @@ from typing import Any
 from hpckit.model.params import Param, declare
 from hpckit.model.resources import RESOURCE_KEYS, Resources
 from hpckit.model.units import parse_time
-from hpckit.model.values import plain_json
+from hpckit.model.values import plain_json, plain_sweep
 from hpckit.model.where import Where, parse_count, parse_flag
 from hpckit.model.yamlfile import read_yaml
 
@@ -205,7 +205,7 @@ def _step(step: object, where: Where) -> Step:
         step,
         **texts | lists,
         args=plain_json((where / "args").mapping(step.args), where / "args"),
-        sweep=plain_json(step.sweep, where / "sweep"),
+        sweep=plain_sweep(step.sweep, where / "sweep"),
         inputs=_inputs(step.inputs, where / "inputs"),
         outputs=_outputs(step, where / "outputs"),
         publish={name: (where / "publish" / name).text(path) for name, path in published.items()},

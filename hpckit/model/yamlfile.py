@@ -2,27 +2,26 @@
 
 Values are built from the parser's events, so no tag runs code, aliases are counted before they are expanded, and
 only `true`, `false`, `null` and plain decimal numbers are anything but text: `no` is a word, `12:00:00` is a time.
+A number keeps its spelling.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import InputError
+from hpckit.model.numbers import read_number
 from hpckit.model.textfile import read_text
 from hpckit.model.units import MIB
+from hpckit.model.values import MAX_DEPTH
 from hpckit.model.where import Keys, Where
 
 MAX_BYTES = 1 * MIB
 #: Characters, plus one for each value, once every alias is expanded.
 MAX_EXPANDED = 2_000_000
-MAX_DEPTH = 50
 
-_INT = re.compile(r"[-+]?(0|[1-9]\d{0,30})")
-_FLOAT = re.compile(r"[-+]?((0|[1-9]\d{0,30})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
 _QUOTE_IT = 'Put a value that starts with a placeholder in quotes: "{{ name }}".'
 
 
@@ -32,9 +31,8 @@ def plain_value(text: str) -> str | int | float | bool | None:
         return None
     if text in ("true", "True", "TRUE", "false", "False", "FALSE"):
         return text.lower() == "true"
-    if _INT.fullmatch(text):
-        return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else text
+    number = read_number(text)
+    return text if number is None else number
 
 
 def read_yaml(path: Path) -> tuple[Any, Where]:
@@ -124,7 +122,7 @@ class _Builder:
     def scalar(self, event: Any, keys: Keys) -> Any:
         self.size += len(event.value)
         value = event.value if event.style or event.tag else plain_value(event.value)
-        if not isinstance(value, str):
+        if isinstance(value, bool):
             self.spellings[keys] = event.value
         return value
 
