@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hpckit.model.cells import number_in, read_column
 from hpckit.model.errors import InputError
+from hpckit.model.rows import Row, check_size, name_of, split_rows
 from hpckit.model.textfile import read_text
-from hpckit.model.units import MIB
-from hpckit.model.yamlfile import plain_value
+from hpckit.model.totals import without_totals
+from hpckit.model.units import MIB, plural
 
 MAX_BYTES = 64 * MIB
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.' \u00a0\u202f]\d{3})+([.,]\d+)?")
-
-#: The minus sign, and the full-width forms of East Asian keyboards.
-_ASCII = {0x2212: "-", **{code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}}
-_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)|Err:\d+")
-
-Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -30,120 +23,94 @@ class Table:
     columns: tuple[str, ...]
     #: One mapping for each row, keyed by the header. There may be none.
     rows: list[dict[str, Any]]
-    #: Sentences on how it was read, for `plan` to show.
+    #: Sentences on how it was read, for `plan` to show. Each starts with its place.
     notes: tuple[str, ...] = ()
 
 
-def read_table(path: Path) -> Table:
-    text = read_text(path, MAX_BYTES, fallback="cp1252")
-    delimiter, rows = _split(text, path)
-    rows = _drop_title(rows)
+def read_table(path: Path, used: Collection[str] = ()) -> Table:
+    """`used` are the names in the step's placeholders. They tell the header of a single column from a title."""
+    notes: list[str] = []
+    delimiter, rows = split_rows(read_text(path, MAX_BYTES, fallback="cp1252"), path, used, notes)
     if not rows:
         raise InputError("the table is empty", "Give a header line, then one line for each task.", str(path))
-    (line, header), body = rows[0], rows[1:]
-    if body:
-        _refuse_units(body, delimiter, path)
-    used = {index for _, cells in body for index, cell in enumerate(cells) if cell}
-    columns: dict[str, list[Any]] = {}
-    for index in sorted(used | {index for index, title in enumerate(header) if title}):
-        title = header[index] if index < len(header) else ""
-        name = re.sub(r"\W+", "_", title).strip("_")
+    header = rows[0]
+    body = _without_further_headers(header, rows[1:], path, notes)
+    names = _column_names(header, body, delimiter, path)
+    check_size(len(body), len(body) * len(names), path)
+    body = without_totals(body, delimiter, path, notes)
+    _refuse_units(body, delimiter, path)
+    notes += _on_shape(header, body, names, path)
+    columns = []
+    for index, name in names.items():
+        values, is_kept_apart = read_column(body, index, delimiter, path)
+        columns.append(values)
+        if is_kept_apart:
+            notes.append(f"{path.name}: the column {name} is text, since it spells one number in two ways")
+    titles = tuple(names.values())
+    return Table(titles, [dict(zip(titles, row, strict=True)) for row in zip(*columns, strict=True)], tuple(notes))
+
+
+def _column_names(header: Row, body: list[Row], delimiter: str, path: Path) -> dict[int, str]:
+    """By position."""
+    for row in body:
+        for index, cell in enumerate(row.cells):
+            if cell and not header.cell(index):
+                remedy = (
+                    f"Name the column on line {header.line}, or quote a value that holds '{delimiter}'. "
+                    f"If line {header.line} is not the header, remove it."
+                )
+                raise InputError(f"column {index + 1} has a value but no name", remedy, f"{path}:{row.line}")
+    positions: dict[str, int] = {}
+    for index, title in enumerate(header.cells):
         if not title:
-            at = next(number for number, cells in body if index < len(cells) and cells[index])
-            remedy = f"Name the column on line {line}, or quote a value that holds '{delimiter}'."
-            raise InputError(f"column {index + 1} has a value but no name", remedy, f"{path}:{at}")
-        if not name.isidentifier() or name in columns:
-            cause = f"'{title}' is given twice" if name in columns else f"'{title}' cannot name a column"
-            raise InputError(cause, "Start the table with a header of distinct words.", f"{path}:{line}")
-        cells = [(number, cells[index] if index < len(cells) else "") for number, cells in body]
-        columns[name] = _column(cells, delimiter, path)
-    values = zip(*columns.values(), strict=True)
-    return Table(tuple(columns), [dict(zip(columns, row, strict=True)) for row in values])
+            continue
+        name = name_of(title)
+        if not name.isidentifier() or name in positions:
+            cause = f"'{title}' is given twice" if name in positions else f"'{title}' cannot name a column"
+            raise InputError(cause, "Start the table with a header of distinct words.", f"{path}:{header.line}")
+        positions[name] = index
+    return {index: name for name, index in positions.items()}
+
+
+def _without_further_headers(header: Row, body: list[Row], path: Path, notes: list[str]) -> list[Row]:
+    """Joining files with `cat` repeats the header. In a single column, the same word may well be a value."""
+    repeats = {row.line for row in body if [row.cells[0].lstrip("\ufeff"), *row.cells[1:]] == header.cells}
+    if not repeats:
+        return body
+    if header.filled == 1:
+        notes.append(f"{path.name}:{min(repeats)}: this row repeats the header, and is a task")
+        return body
+    notes.append(f"{path.name}:{min(repeats)}: this row repeats the header, and is left out")
+    return [row for row in body if row.line not in repeats]
 
 
 def _refuse_units(body: list[Row], delimiter: str, path: Path) -> None:
     """A row of units under the header would become a task."""
-    (line, first), rest = body[0], [cells for _, cells in body[1:50]]
-    numeric = [
-        i for i in range(len(first)) if all(_number("".join(row[i : i + 1]), delimiter) is not None for row in rest)
-    ]
-    if len(rest) > 1 and len(numeric) > 1 and all(first[i] and _number(first[i], delimiter) is None for i in numeric):
-        remedy = "Remove the row if it holds units; if it is a task, move it further down."
-        raise InputError("this row has words in every column of numbers", remedy, f"{path}:{line}")
+    if len(body) < 3:
+        return
+    first, rest = body[0], body[1:50]
+    numeric = [i for i in range(len(first.cells)) if all(number_in(row.cell(i), delimiter) is not None for row in rest)]
+    if len(numeric) > 1 and all(first.cells[i] and number_in(first.cells[i], delimiter) is None for i in numeric):
+        remedy = "Remove the row if it holds units, or what is above it if it is the header. Move a task further down."
+        raise InputError("this row has words in every column of numbers", remedy, f"{path}:{first.line}")
 
 
-def _split(text: str, path: Path) -> tuple[str, list[Row]]:
-    candidates = ";\t,|"
-    if hint := re.match(r'"?sep=(.)"?\n', text):
-        candidates, text = hint[1], "\n" + text[hint.end() :]
-    sample = "\n".join(text.split("\n", 200)[:200])
-
-    def width(delimiter: str) -> int:
-        """Columns in the header, if it is as wide as any row."""
-        rows = _drop_title(_rows(sample, delimiter, path, strict=False))
-        return len(rows[0][1]) if rows and len(rows[0][1]) >= max(_filled(cells) for _, cells in rows) else 0
-
-    best = max(candidates, key=width)
-    delimiter = best if width(best) > 1 or len(candidates) == 1 else ","
-    return delimiter, _rows(text, delimiter, path, strict=True)
-
-
-def _rows(text: str, delimiter: str, path: Path, strict: bool) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise InputError(f"not valid CSV: {error}", "Check the quotes.", f"{path}:{reader.line_num}") from None
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("```")]
+def _on_shape(header: Row, body: list[Row], names: dict[int, str], path: Path) -> list[str]:
+    """Notes on rows that are read as tasks, and may not be meant so."""
+    if len(names) == 1:
+        ((index, name),) = names.items()
+        words = len(header.cell(index).split())
+        if words > 1 and body and all(_is_spaced(row.cell(index), words) for row in body):
+            return [f"{path.name}: spaces do not separate columns, so there is one, named {name}"]
+        return []
+    short = [row for row in body if len(row.cells) <= max(names)]
+    if short:
+        count = plural(len(short), "row has", "rows have")
+        return [f"{path.name}:{short[0].line}: {count} fewer cells than the header; the rest are empty text"]
+    if len(names) > 2 and len(body) > 2 and body[-1].filled == 1 and all(row.filled > 1 for row in body[:-1]):
+        return [f"{path.name}:{body[-1].line}: the last row has one cell, as a footnote does, and is a task"]
+    return []
 
 
-def _filled(cells: list[str]) -> int:
-    return max(index for index, cell in enumerate(cells) if cell) + 1
-
-
-def _drop_title(rows: list[Row]) -> list[Row]:
-    """Skip one-cell lines above a header of several words."""
-    for index, (_, cells) in enumerate(rows[:10]):
-        if sum(map(bool, cells)) > 1:
-            is_header = all(re.match(r"[^\W\d]", cell) for cell in cells if cell)
-            return rows[index:] if is_header else rows
-    return rows
-
-
-def _column(cells: list[tuple[int, str]], delimiter: str, path: Path) -> list[Any]:
-    for line, text in cells:
-        if _ERROR.fullmatch(text):
-            raise InputError(f"the spreadsheet's error {text} stands here", "Mend that formula.", f"{path}:{line}")
-    texts = [text for _, text in cells]
-    numbers = [_number(text, delimiter) for text in texts]
-    if all(
-        number is not None or not text or _GROUPED.fullmatch(text) for text, number in zip(texts, numbers, strict=True)
-    ):
-        for (line, text), number in zip(cells, numbers, strict=True):
-            # 1,500 is 1.5 or 1500, and so is 1.500 where the separator hints at a decimal comma.
-            if _GROUPED.fullmatch(text) and (number is None or delimiter == ";" or "," in text):
-                if _settled(text, texts):
-                    continue
-                remedy = "Save numbers with a decimal point and no thousands separator."
-                raise InputError(f"'{text}' could be read as more than one number", remedy, f"{path}:{line}")
-        return [number if text else "" for text, number in zip(texts, numbers, strict=True)]
-    if all(text.lower() in ("true", "false") for text in texts):
-        return [text.lower() == "true" for text in texts]
-    if any(number is None and text[:1].isdecimal() for text, number in zip(texts, numbers, strict=True)):
-        return list(texts)  # names, such as 007 and 8
-    # A stray word does not turn its neighbours into text, but a number that would lose its spelling stays as typed.
-    return [n if n is not None and str(n) == text else text for text, n in zip(texts, numbers, strict=True)]
-
-
-def _settled(text: str, column: list[str]) -> bool:
-    """Whether another cell shows that this one's only separator is the decimal one."""
-    marks = re.findall(r"[^\d+-]", text)
-    return len(marks) == 1 and any(
-        marks[0] in other and marks[0] in ".," and not _GROUPED.fullmatch(other) for other in column
-    )
-
-
-def _number(text: str, delimiter: str) -> int | float | None:
-    text = text.translate(_ASCII)
-    value = plain_value(text.replace(",", ".") if delimiter != "," and _DECIMAL_COMMA.fullmatch(text) else text)
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+def _is_spaced(text: str, words: int) -> bool:
+    return len(text.split()) == words and re.search(r"\d", text) is not None

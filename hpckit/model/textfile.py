@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import codecs
-import re
 from pathlib import Path
 
 from hpckit.model.errors import InputError, suggest
 from hpckit.model.units import human_size
+
+#: How .xlsx and .ods files start, and how .xls files do.
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def missing_file(path: Path, place: str = "") -> InputError:
@@ -33,6 +35,9 @@ def read_text(path: Path, limit: int, fallback: str | None = None) -> str:
             "Check that it is the right file. A long sweep belongs in a CSV file or a range.",
             str(path),
         )
+    if data.startswith(_WORKBOOKS):
+        remedy = "Save it as text. A spreadsheet calls that CSV."
+        raise InputError("this is not a text file, but a workbook or an archive", remedy, str(path))
     try:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -42,4 +47,4 @@ def read_text(path: Path, limit: int, fallback: str | None = None) -> str:
         text = data.decode(fallback, errors="replace")
     if "\0" in text:
         raise InputError("this is not a text file", "Save the file as UTF-8 text.", str(path))
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

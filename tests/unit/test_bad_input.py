@@ -95,7 +95,7 @@ def test_a_file_that_is_no_workflow_exits_with_2(local, content, cause):
 @pytest.mark.parametrize(
     ("words", "message"),
     [(["-p", "flg=1"], "Did you mean 'flag'?"), (["-p", "flag"], "-p flag=VALUE"), (["--label", "../x"], "cannot name a run"),
-     (["--site", "nowhere"], "no site profile")],
+     (["--due", "0001-01-01"], "--due: got"), (["--due", "9999-12-31T23:59-12:00"], "--due: got"), (["--site", "nowhere"], "no site profile")],
 )  # fmt: skip
 def test_wrong_options_exit_with_2(local, words, message):
     local.write("flow.yaml", GOOD)
@@ -146,7 +146,7 @@ def test_a_wrong_profile_is_refused(tmp_path, text, message):
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "t.csv").write_bytes(content)
-    assert read_table(tmp_path / "t.csv") == [
+    assert read_table(tmp_path / "t.csv").rows == [
         {"id": "007", "depth_km": 2.5, "note": "é"},
         {"id": "8", "depth_km": 10, "note": "a, b"},
     ]
@@ -155,7 +155,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
 @pytest.mark.parametrize(
     ("text", "message"),
     [("a;b\n1,500;2\n", r"t\.csv:2.*more than one number"), ("a,b\n1,2,3\n", r"t\.csv:2.*no name"), ("a,a\n1,2", "twice"),
-     ("a,b\n", "no rows"), ("1,2\n3,4", "cannot name"), ('a,b\n1,"2\n', "not valid CSV")],
+     ("\n,\n", "is empty"), ("1,2\n3,4", "cannot name"), ('a,b\n1,"2\n', "not valid CSV")],
 )  # fmt: skip
 def test_a_doubtful_table_is_refused(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)

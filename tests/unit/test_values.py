@@ -12,6 +12,7 @@ from hpckit.model.params import declare, resolve_params
 from hpckit.model.secrets import conceal, reveal
 from hpckit.model.table import read_table
 from hpckit.model.units import GIB, MIB, parse_size, parse_time, slurm_size, slurm_time
+from hpckit.model.values import as_argument
 from hpckit.model.where import Where
 from hpckit.placement import hostlist
 from hpckit.records.queue import Job, SharedAnswer
@@ -59,7 +60,7 @@ def resolve(default, given=None):
      ({"type": "path"}, "s3://b/../k", "s3://b/../k")],
 )  # fmt: skip
 def test_a_param_takes_its_type(default, given, value):
-    result = resolve(default, given)
+    result = as_argument(resolve(default, given))
     assert result == value and type(result) is type(value)
 
 
@@ -163,4 +164,4 @@ def test_a_stray_cell_changes_no_other(tmp_path, text, expected):
         with pytest.raises(InputError, match=expected):
             read_table(tmp_path / "t.csv")
     else:
-        assert read_table(tmp_path / "t.csv") == expected
+        assert read_table(tmp_path / "t.csv").rows == expected
