@@ -3,39 +3,60 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Iterable
 
 MAX_HOSTS = 1_000_000
+MAX_NAME = 255
 
-_ITEM = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
+_ITEM = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
 
 
 def expand(text: str) -> list[str]:
     """Every name, in the order given."""
-    if _ITEM.sub("", text).replace(",", "").strip():
-        raise ValueError(f"the brackets of '{text[:60]}' do not match")
+    count(text)
     names: list[str] = []
     for item in _ITEM.findall(text):
         pieces = [_numbers(piece) if index % 2 else [piece] for index, piece in enumerate(re.split(r"[\[\]]", item))]
-        if len(names) + math.prod(map(len, pieces)) > MAX_HOSTS:
-            raise ValueError(f"'{text[:60]}' names more than the limit of {MAX_HOSTS:,} hosts")
         names += map("".join, itertools.product(*pieces))
     return names
 
 
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for part in ranges.split(","):
+def count(text: str) -> int:
+    """How many names there are, without making them. Raises ValueError, as `expand` does."""
+    if _ITEM.sub("", text).replace(",", "").strip():
+        raise ValueError(f"the brackets of '{text[:60]}' do not match")
+    total = 0
+    for item in _ITEM.findall(text):
+        names, length = 1, 0
+        for index, piece in enumerate(re.split(r"[\[\]]", item)):
+            if index % 2 == 0:
+                length += len(piece)
+                continue
+            ranges = _ranges(piece)
+            names *= sum(last - first + 1 for first, last, _ in ranges)
+            length += max(max(width, len(str(last))) for _, last, width in ranges)
+            if total + names > MAX_HOSTS:
+                raise ValueError(f"'{text[:60]}' names more than the limit of {MAX_HOSTS:,} hosts")
+        if names > 1 and length > MAX_NAME:
+            raise ValueError(f"the names of '{item[:60]}' are longer than the limit of {MAX_NAME} characters")
+        total += names
+    return total
+
+
+def _ranges(text: str) -> list[tuple[int, int, int]]:
+    """The first and last number of each, and the digits that it is padded to."""
+    ranges = []
+    for part in text.split(","):
         match = re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip())
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"'{part}' is not a number or a rising range")
-        first, last = int(match[1]), int(match[2] or match[1])
-        if len(numbers) + last - first >= MAX_HOSTS:
-            raise ValueError(f"[{ranges[:60]}] names more than the limit of {MAX_HOSTS:,} hosts")
-        numbers += (str(number).zfill(len(match[1])) for number in range(first, last + 1))
-    return numbers
+            raise ValueError(f"'{part[:60]}' is not a number or a rising range")
+        ranges.append((int(match[1]), int(match[2] or match[1]), len(match[1])))
+    return ranges
+
+
+def _numbers(text: str) -> list[str]:
+    return [str(number).zfill(width) for first, last, width in _ranges(text) for number in range(first, last + 1)]
 
 
 def compress(names: Iterable[str]) -> str:

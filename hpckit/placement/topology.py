@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hpckit.model.errors import InputError, suggest
@@ -19,6 +20,42 @@ _KEYS = (
     *("BlockName", "AggregatedBlock", "BlockIndex", "BlockSize", "BlockSizes", "BlockLevels"),
 )
 _FORMATS = "Give the output of `scontrol show topology`, a topology.conf or a topology.yaml."
+
+MAX_ENTRIES = 100_000
+#: Names in the different host lists of a file, and nodes when each counts once for every switch or block above it.
+MAX_NAMES = 2_000_000
+MAX_MEMBERS = 20_000_000
+_TOO_LARGE = "Check the ranges, or give the part of the network that you use."
+
+
+@dataclass
+class _HostLists:
+    """Expands the host lists of one file. Upper switches repeat a list, which is then expanded and held once."""
+
+    known: dict[str, list[str]] = field(default_factory=dict)
+    names: int = 0
+    members: int = 0
+
+    def expand(self, text: str, place: str) -> list[str]:
+        if text == "(null)":
+            return []
+        if text not in self.known:
+            try:
+                self.names += hostlist.count(text)
+            except ValueError as error:
+                raise InputError(str(error), "Write a host list, such as gpu[01-04].", place) from None
+            if self.names > MAX_NAMES:
+                raise InputError(f"the lists up to here pass the limit of {MAX_NAMES:,} names", _TOO_LARGE, place)
+            self.known[text] = hostlist.expand(text)
+        self.members += len(self.known[text])
+        _check_members(self.members, place)
+        return self.known[text]
+
+
+def _check_members(members: int, place: str) -> None:
+    if members > MAX_MEMBERS:
+        cause = f"its switches and blocks together hold more than the limit of {MAX_MEMBERS:,} nodes"
+        raise InputError(cause, _TOO_LARGE, place)
 
 
 @dataclass(frozen=True)
@@ -54,17 +91,21 @@ def _from_lines(text: str, file: str) -> Topology:
     blocks: list[_Entry] = []
     groups: list[_Entry] = []
     sizes: list[int] = []
+    lists = _HostLists()
     for number, line in _logical_lines(text):
         place = f"{file}:{number}"
+        if len(switches) + len(blocks) + len(groups) >= MAX_ENTRIES:
+            raise InputError(f"there are more switches or blocks than the limit of {MAX_ENTRIES:,}", _TOO_LARGE, place)
         keys = _pairs(line, place)
-        nodes = _expand(keys.get("nodes", ""), place)
+        nodes = lists.expand(keys.get("nodes", ""), place)
         if "switchname" in keys:
-            children = _expand(keys.get("switches", ""), place)
+            children = lists.expand(keys.get("switches", ""), place)
             switches.append(_Entry(keys["switchname"], nodes, children, place, level=_number(keys, "level", place)))
         elif "blockname" in keys:
             blocks.append(_Entry(keys["blockname"], nodes, [], place, size=_number(keys, "blocksize", place)))
         elif name := keys.get("aggregatedblock"):
-            groups.append(_Entry(name, nodes, _expand(name, place), place, size=_number(keys, "blocksize", place)))
+            members = lists.expand(name, place)
+            groups.append(_Entry(name, nodes, members, place, size=_number(keys, "blocksize", place)))
         elif listed := keys.get("blocksizes") or keys.get("blocklevels"):
             sizes = [Where(place).parse(parse_count, size) for size in listed.split(",")]
         else:
@@ -106,13 +147,6 @@ def _number(keys: Mapping[str, str], key: str, place: str) -> int:
     return Where(place).parse(lambda value: parse_count(value, least=0), keys.get(key, "0"))
 
 
-def _expand(text: str, place: str) -> list[str]:
-    try:
-        return [] if text == "(null)" else hostlist.expand(text)
-    except ValueError as error:
-        raise InputError(str(error), "Write a host list, such as gpu[01-04].", place) from None
-
-
 def _by_name(entries: Sequence[_Entry]) -> dict[str, _Entry]:
     named: dict[str, _Entry] = {}
     for entry in entries:
@@ -138,8 +172,10 @@ def _without_uplinks(named: Mapping[str, _Entry]) -> dict[str, _Entry]:
 def _tree(entries: Sequence[_Entry]) -> Topology:
     named = _without_uplinks(_by_name(entries))
     domains: dict[str, Domain] = {}
+    members = 0
 
     def build(entry: _Entry, above: tuple[str, ...]) -> Domain:
+        nonlocal members
         if entry.name in above or len(above) > 100:
             loop = " -> ".join((*above, entry.name)[-8:])
             raise InputError(f"the switches form a loop: {loop}", "Remove one of those links.", entry.place)
@@ -149,7 +185,9 @@ def _tree(entries: Sequence[_Entry]) -> Topology:
                 if child not in named and not entry.nodes:
                     raise InputError(f"the switch '{child}' is not defined", suggest(child, named), entry.place)
             below = [build(named[child], (*above, entry.name)) for child in entry.children if child in named]
-            nodes = dict.fromkeys([*(node for child in below for node in child.nodes), *entry.nodes])
+            nodes = dict.fromkeys(itertools.chain(*(child.nodes for child in below), entry.nodes))
+            members += len(nodes)
+            _check_members(members, entry.place)
             level = max([entry.level, *(child.level + 1 for child in below)])
             domains[entry.name] = Domain(entry.name, level, tuple(nodes), tuple(child.name for child in below))
         return domains[entry.name]
@@ -162,6 +200,8 @@ def _blocks(blocks: Sequence[_Entry], groups: Sequence[_Entry], sizes: Sequence[
     _by_name(blocks)
     sizes = sorted(set(sizes or [entry.size for entry in (*blocks, *groups) if entry.size]))
     base = sizes[0] if sizes else min((len(block.nodes) for block in blocks if block.nodes), default=1)
+    if blocks:
+        _check_members(sum(len(block.nodes) for block in blocks) * len(sizes), blocks[0].place)
     if not groups:
         # Slurm joins neighbouring base blocks, in the order of the file, into each larger size.
         groups = [
@@ -193,17 +233,18 @@ def _from_yaml(text: str, file: str) -> list[Topology]:
     if not isinstance(data, list):
         raise where.expected("a list of topologies, each starting with `- topology: NAME`", data)
     found = []
+    lists = _HostLists()
     for index, item in enumerate(data):
         at = where / index
         keys = at.mapping(item, ("topology", "cluster_default", "tree", "block", "flat"))
         if keys.get("tree"):
             tree = (at / "tree").mapping(keys["tree"], ("switches",))
-            topology = _tree(_yaml_entries(tree.get("switches"), "switch", at / "tree" / "switches"))
+            topology = _tree(_yaml_entries(tree.get("switches"), "switch", at / "tree" / "switches", lists))
         elif keys.get("block"):
             block = (at / "block").mapping(keys["block"], ("blocks", "block_sizes"))
             listed = (at / "block" / "block_sizes").texts(block.get("block_sizes"))
             sizes = [(at / "block" / "block_sizes").parse(parse_count, size) for size in listed]
-            topology = _blocks(_yaml_entries(block.get("blocks"), "block", at / "block" / "blocks"), [], sizes)
+            topology = _blocks(_yaml_entries(block.get("blocks"), "block", at / "block" / "blocks", lists), [], sizes)
         else:
             topology = Topology()
         is_default = (at / "cluster_default").parse(parse_flag, keys.get("cluster_default", False))
@@ -211,13 +252,15 @@ def _from_yaml(text: str, file: str) -> list[Topology]:
     return [topology for _, topology in sorted(found, key=lambda pair: pair[0])]
 
 
-def _yaml_entries(items: Any, kind: str, where: Where) -> list[_Entry]:
+def _yaml_entries(items: Any, kind: str, where: Where, lists: _HostLists) -> list[_Entry]:
     if not isinstance(items, list):
         raise where.expected(f"a list, each item starting with `- {kind}: NAME`", items)
     entries = []
     for index, item in enumerate(items):
         at = where / index
         keys = at.mapping(item, (kind, "nodes", "children"))
-        nodes, children = (_expand(",".join((at / k).texts(keys.get(k))), str(at / k)) for k in ("nodes", "children"))
+        nodes, children = (
+            lists.expand(",".join((at / k).texts(keys.get(k))), str(at / k)) for k in ("nodes", "children")
+        )
         entries.append(_Entry((at / kind).text(keys.get(kind)), nodes, children, str(at)))
     return entries

@@ -226,3 +226,20 @@ def test_the_topology_command_reads_a_file(local):
         ("b[0-1]", 1, 8),
         ("b[2-3]", 1, 8),
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"SwitchName=s{n} Nodes=r{n}n[1-60000]\n" for n in range(2000)),
+        "".join(f"SwitchName=s{n} Nodes=n[1-60000]\n" for n in range(2000)),
+        "SwitchName=leaf Nodes=n[1-60000]\n" + "".join(f"SwitchName=s{n} Switches=leaf\n" for n in range(2000)),
+        "BlockName=b Nodes=n[1-60000]\nBlockSizes=" + ",".join(map(str, range(1, 2000))),
+        "SwitchName=s Nodes=n" + "[1-999999]" * 2000,
+        "SwitchName=s Nodes=" + "n" * 100_000 + "[1-999999]",
+    ],
+    ids=["different", "same", "above", "sizes", "product", "long"],
+)
+def test_a_topology_past_the_limits_is_refused(text):
+    with pytest.raises(InputError, match=r"big\.conf:\d+: .*limit"):
+        parse_topologies(text, "big.conf")
