@@ -65,9 +65,9 @@ def test_an_entry_whose_end_mark_was_deleted_takes_no_other_line():
 
 
 class Hourly:
-    def __init__(self, step="run: 'echo {{ run.due }} >> ran; test ! -e broken'", **policy):
+    def __init__(self, step="run: 'echo {{ run.due }} >> ran; test ! -e broken'", params="", **policy):
         with open("flow.yaml", "w") as file:
-            file.write(f"steps: {{a: {{{step}}}}}")
+            file.write(f"params: {{{params}}}\nsteps: {{a: {{{step}}}}}")
         options = {"timezone": "Asia/Kolkata", "via": "none", "local": True, "policy": Policy(**policy)}
         self.folder = manage.add_schedule("flow.yaml", "30 * * * *", **options)
         self.first = (time.time() // HOUR + 1) * HOUR
@@ -116,6 +116,40 @@ def test_a_run_waits_for_its_inputs_to_arrive_or_change(tmp_path):
     hourly.tick(1), hourly.tick(2)
     (tmp_path / "in/b.dat").touch()
     assert hourly.tick(3) == ["skipped", "succeeded", "skipped", "succeeded"]
+
+
+PATHS = "data: {type: path, default: data}, out: {type: path, default: out}"
+APPEND = "run: 'cat {{ data }} >> {{ out }}'"
+
+
+@pytest.mark.parametrize("step", [APPEND, APPEND + ", inputs: ['{{ data }}']"])
+def test_a_path_that_the_workflow_writes_is_neither_waited_for_nor_a_change(tmp_path, step):
+    hourly = Hourly(step, PATHS, if_changed=True)
+    hourly.tick(0)
+    (tmp_path / "data").write_text("a\n")
+    hourly.tick(1), hourly.tick(2)
+    (tmp_path / "data").write_text("b\n")
+    hourly.tick(3)
+    assert hourly.tick(4) == ["skipped", "succeeded", "skipped", "succeeded", "skipped"]
+    assert lines("out") == ["a", "b"]
+
+
+def test_a_path_that_changes_during_one_run_may_be_an_input_and_during_two_is_an_output(tmp_path):
+    (tmp_path / "data").write_text("a\n")
+    (tmp_path / "out").touch()
+    hourly = Hourly(APPEND, PATHS, if_changed=True)
+    hourly.tick(0), hourly.tick(1)
+    assert hourly.tick(2) == ["succeeded", "succeeded", "skipped"]
+
+
+def test_a_launch_that_has_only_one_digest_is_still_compared(tmp_path):
+    (tmp_path / "data").touch()
+    hourly = Hourly("run: 'cat {{ data }}'", "data: {type: path, default: data}", if_changed=True)
+    hourly.tick(0)
+    record = hourly.folder.mark(int(hourly.first), "launch")
+    launch = json.loads(record.read_text())
+    record.write_text(json.dumps({key: launch[key] for key in ("format", "run", "gpu_hours", "inputs")}))
+    assert hourly.tick(1) == ["succeeded", "skipped"]
 
 
 def test_failures_pause_it_and_each_notice_goes_out_once(tmp_path, monkeypatch):

@@ -75,6 +75,9 @@ class Launch(_Record):
     #: The most GPU-hours that its plan could use, and a digest of the inputs that it saw.
     gpu_hours: float
     inputs: str
+    #: The same for its declared inputs alone, and the stamp of each other `path` param.
+    declared: str = ""
+    undeclared: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Result(_Record):
     time: float
     message: str = ""
     gpu_hours: float = 0.0
+    #: After a success, the stamps of its launch's `undeclared` paths as the run left them.
+    undeclared: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

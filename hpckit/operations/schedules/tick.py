@@ -19,11 +19,10 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from hpckit.api.run import Run
-from hpckit.model.errors import HpckitError, InputError, UnreachableError
-from hpckit.model.params import is_url
+from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.model.units import human_time
 from hpckit.operations.report.jobs import gpu_hours
-from hpckit.operations.schedules import notices
+from hpckit.operations.schedules import notices, watched
 from hpckit.operations.schedules.records import (
     Beat,
     Decision,
@@ -94,7 +93,11 @@ class _Tick:
 
     def close(self, due: Due, state: str, message: str = "", used: float = 0) -> None:
         mark = self.folder.mark(due.time, "result")
-        files.claim(mark, Result(state, self.now, message, used))
+        left = {}
+        if state == "succeeded" and due.launch:
+            with contextlib.suppress(HpckitError, OSError):  # without them, the next due time may run once more
+                left = watched.stamps_of(due.launch.undeclared)
+        files.claim(mark, Result(state, self.now, message, used, left))
         due.result = files.read(mark, Result)
 
     def spent(self, but: Due) -> float:
@@ -196,22 +199,28 @@ class _Tick:
                 due=moment,
                 absent=absent if policy.if_changed else None,
             )
-            inputs = watched_digest(policy.watch or prepared.state.plan.inputs, absent) if policy.if_changed else ""
+            seen = watched.look((), ())
+            if policy.watch:
+                seen = watched.look(policy.watch, ())
+            elif policy.if_changed:
+                planned = prepared.state.plan
+                seen = watched.look(planned.inputs, watched.undeclared_paths(workflow, planned.params))
+            absent += seen.missing
             if absent:
                 self.close(due, "skipped", f"its inputs have not arrived: there is no {absent[0]}")
                 return
-            done = [d.launch for d in self.history if d.launch and d.result and d.result.state == "succeeded"]
             cap, spent = policy.max_gpu_hours, self.spent(but=due)
             # A run that exists was started by a tick that died or is racing, and has passed these checks.
             if not prepared.state.run.exists:
-                if policy.if_changed and done and done[-1].inputs == inputs:
+                if policy.if_changed and watched.is_unchanged(seen, self.history):
                     self.close(due, "skipped", "its inputs have not changed")
                     return
                 if cap is not None and spent + prepared.gpu_hours > cap:
                     cause = f"it could use {prepared.gpu_hours:.3g} GPU-hours, and {spent:.3g} of {cap:g} are spent"
                     raise HpckitError(cause, "Raise --max-gpu-hours, or lower the steps' time.")
             run = store(prepared)
-            files.claim(self.folder.mark(due.time, "launch"), Launch(str(run.dir), prepared.gpu_hours, inputs))
+            launch = Launch(str(run.dir), prepared.gpu_hours, seen.digest, seen.declared, seen.undeclared)
+            files.claim(self.folder.mark(due.time, "launch"), launch)
             due.launch = files.read(self.folder.mark(due.time, "launch"), Launch)
             run.advance(prepared.site)
         if run.is_local:
@@ -249,22 +258,6 @@ class _Tick:
             counts = policy.max_gpu_hours is not None and due.launch and due.time > self.now - policy.per
             if due.result and not counts and due not in launched and not (policy.keep and due in with_runs):
                 self.folder.forget(due.time)
-
-
-def watched_digest(locations: tuple[str, ...], absent: list[str]) -> str:
-    """A URL is judged by what its server says of it. What does not exist is added to `absent`."""
-    from hpckit.records.recipe import digest
-    from hpckit.records.stamps import remote_listing, stamp
-
-    stamps: list[object] = []
-    for location in locations:
-        try:
-            stamps.append(remote_listing(location) if is_url(location) else stamp(location, coarse=True))
-        except FileNotFoundError:
-            absent.append(location)
-        except InputError as error:
-            raise InputError(error.cause, "Watch something else, with --watch.") from None
-    return digest(stamps)
 
 
 def _run_of(launch: Launch) -> Run:
