@@ -21,9 +21,11 @@ from hpckit.model.errors import HpckitError, InputError, require, suggest
 from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources
 from hpckit.model.site import Site
+from hpckit.model.values import value_row
 from hpckit.records import finding, results, revisions
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import read_records, read_request
+from hpckit.runtime.reentry import refuse_own_run
 from hpckit.system.durable import is_disk_full
 from hpckit.views.status import failure, logs_of, outputs_of, status_json
 from hpckit.views.watching import Watcher, watching
@@ -110,6 +112,7 @@ class Run:
         """
         from hpckit.api.following import exiting_on_signals, follow
 
+        refuse_own_run(self.dir)
         with exiting_on_signals() if self.is_local else nullcontext():
             try:
                 with nullcontext(watcher) if watcher else watching(lines=False) as show:
@@ -182,7 +185,7 @@ class Run:
     def values(self, step: str | None = None) -> list[dict[str, Any]]:
         """A row for each task of the `call` steps: its step, state, params and value. `pandas.DataFrame` takes it.
 
-        A value that is a mapping gives a column for each of its keys, unless one of them is taken.
+        A value that is a mapping gives a column for each of its keys; `value.KEY` if another value has that name.
         """
         state = self.observe(shared=True)
         rows = []
@@ -190,10 +193,7 @@ class Run:
             for task in state.tasks_of(name):
                 row = {"step": name, "index": task.index, "state": task.state.value, **task.task.params}
                 value = results.read_value(self._dir, task.success) if task.success else None
-                if isinstance(value, dict) and row.keys().isdisjoint(value):
-                    rows.append(row | value)
-                else:
-                    rows.append(row | {"value": value})
+                rows.append(value_row(row, value))
         return rows
 
     def logs(self, step: str, index: int = 0) -> str:

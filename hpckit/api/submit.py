@@ -14,6 +14,7 @@ from hpckit.backends.slurm.script import render
 from hpckit.engine import revise
 from hpckit.engine.prepare import Options, Proposal, prepare
 from hpckit.model.workflow import Workflow, load
+from hpckit.runtime.reentry import refuse_endless_runs
 from hpckit.views.notes import plan_notes
 from hpckit.views.preview import describe_plan, plan_json
 
@@ -91,6 +92,7 @@ def plan(
 
 def store(prepared: Plan) -> Run:
     """Make a plan its run's own, and submit nothing yet."""
+    refuse_endless_runs(prepared.state.run.path, (step.action for step in prepared.state.plan.steps.values()))
     revise.store(prepared)
     return Run(prepared.state.run, prepared.secrets)
 

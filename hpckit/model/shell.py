@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from hpckit.model.errors import InputError
+from hpckit.model.numbers import SpelledInt, unspelled
 from hpckit.model.template import Lookup, Placeholder, as_text, split
 
 _SLOT = "\0"
@@ -30,6 +31,16 @@ _CLOSERS = {
     "double": '"',
     "term": ")",
 }
+#: Says which line ended the script, and is silent where a failure ends nothing. In a function or a sourced file, the
+#: line is that of the outermost call. Outside the script, it was the last command that gave the exit code.
+_ON_ERROR = (
+    "_hpckit_code=$? _hpckit_at=$LINENO; "
+    "if [[ $- == *e* && $BASH_SUBSHELL == 0 ]]; then "
+    '_hpckit_calls=(${BASH_LINENO[@]+"${BASH_LINENO[@]}"}); '
+    "case ${#_hpckit_calls[@]} in 0) _hpckit_at=0;; 1) ;; *) _hpckit_at=${_hpckit_calls[-2]};; esac; "
+    'printf "hpckit: exit code %s from %s\\n" $_hpckit_code "${_hpckit_lines[_hpckit_at]-the command}" >&2; '
+    "fi"
+)
 _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 
 
@@ -43,27 +54,56 @@ class _Spot:
     terminator: str = ""
 
 
-def fill_command(command: str, lookup: Lookup) -> str:
-    """A bash script that does what `command` says."""
+def fill_command(command: str, lookup: Lookup, name_failed_line: bool = False) -> str:
+    """A bash script that does what `command` says.
+
+    Args:
+        name_failed_line: a command of several lines then says which one failed. Run it with `script_arguments`.
+    """
     parts = split(command)
     spots = iter(_scan("".join(part if isinstance(part, str) else _SLOT for part in parts)))
     assignments: list[str] = []
     body = ""
+    # For each line of the script, its number in the command. A pasted value may add lines.
+    origins = [1]
     for part in parts:
         if not isinstance(part, Placeholder):
             body += part
+            origins += range(origins[-1] + 1, origins[-1] + 1 + part.count("\n"))
             continue
         spot, value = next(spots), part.value(lookup)
         if (pasted := _pasted(part.name, value, spot)) is not None:
             body += pasted
+            origins += [origins[-1]] * pasted.count("\n")
             continue
         variable = f"_hpckit_{len(assignments)}"
         if isinstance(value, list | tuple):
-            assignments.append(f"{variable}=({' '.join(shlex.quote(as_text(item)) for item in value)})")
+            assignments.append(f"{variable}=({' '.join(_quote(as_text(item)) for item in value)})")
         else:
-            assignments.append(f"{variable}={shlex.quote(as_text(value))}")
+            assignments.append(f"{variable}={_quote(as_text(value))}")
         body += _reference(variable, isinstance(value, list | tuple), spot)
+    # A command that sets a trap of its own must not have it inherited by functions.
+    if name_failed_line and "\n" in command.strip() and not re.search(r"\btrap\b.*\bERR\b", command, re.DOTALL):
+        assignments.append(_error_trap(command, origins))
     return "".join(f"{assignment}; " for assignment in assignments) + body
+
+
+def script_arguments(path: str) -> list[str]:
+    """The arguments with which bash runs a filled command from a file."""
+    # bash runs the script's trap for a failed last command, such as `a && b`, only if one was set before the script.
+    return ["-euo", "pipefail", "-c", f"trap : ERR; . {shlex.quote(path)}"]
+
+
+def _quote(text: str) -> str:
+    """On one line, so that bash counts the script's lines as they stand in the command."""
+    return shlex.quote(text).replace("\n", "'$'\\n''")
+
+
+def _error_trap(command: str, origins: list[int]) -> str:
+    lines = command.split("\n")
+    last = len(command.rstrip().split("\n"))
+    described = (_quote(f"line {number}: {lines[number - 1].strip()[:200]}") for number in (last, *origins))
+    return f"_hpckit_lines=({' '.join(described)}); set -E; trap {shlex.quote(_ON_ERROR)} ERR"
 
 
 def _pasted(name: str, value: object, spot: _Spot) -> str | None:
@@ -74,6 +114,10 @@ def _pasted(name: str, value: object, spot: _Spot) -> str | None:
             raise InputError(cause, "Choose another word to end it.")
         return text
     is_range = spot.context in ("code", "tick") and (spot.before.endswith("..") or spot.after.startswith(".."))
+    if isinstance(value, SpelledInt) and (spot.context == "math" or _is_operand(spot)):
+        return as_text(unspelled(value))  # bash would read 010 as eight
+    if isinstance(value, SpelledInt) and is_range:
+        text = text.removeprefix("+")
     if _INTEGER.fullmatch(text) and (is_range or spot.context == "math"):
         return text
     # In arithmetic, bash would run a command substitution that it finds in a variable's value.

@@ -96,11 +96,14 @@ class End:
     workspace: Workspace | None = None
     outputs: Mapping[str, Extent] = field(default_factory=dict)
     value: Any = None
+    #: The version of the Python that ran a function, where the step has software of its own.
+    python: str | None = None
 
 
 @dataclass(frozen=True)
 class Value:
     value: Any
+    python: str | None = None
 
 
 @dataclass(frozen=True)

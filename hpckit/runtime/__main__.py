@@ -5,11 +5,16 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from hpckit.model.errors import HpckitError
+from hpckit.model.errors import HpckitError, InputError
 from hpckit.records.layout import RunDir
 
+#: How many arguments follow the directory, where that is not three. hpckit adds a job's last one as it submits.
+_ARGUMENTS = {"elastic": 1, "advance": 1}
 
-def main(role: str, directory: str, *rest: str) -> int:
+
+def main(role: str = "", directory: str = "", *rest: str) -> int:
+    if len(rest) != _ARGUMENTS.get(role, 3):
+        raise _started_by_hand()
     if role == "elastic":
         from hpckit.runtime.elastic import run_elastic_job
 
@@ -27,6 +32,13 @@ def main(role: str, directory: str, *rest: str) -> int:
     from hpckit.runtime.task import Task
 
     return play(role, Task.open(run, rest[0], int(rest[1]), int(rest[2])))
+
+
+def _started_by_hand() -> InputError:
+    return InputError(
+        "a job's script cannot be started by hand, with bash or with sbatch: it is kept as a record",
+        "Run its tasks with `hpckit submit` or `hpckit retry`. For a script of your own, see `hpckit script`.",
+    )
 
 
 if __name__ == "__main__":

@@ -81,7 +81,8 @@ def success(task: Task) -> End:
         has_checkpoint=keeps_checkpoint and results.has_checkpoint(run, task.workspace),
     )
     outputs = {name: results.measure(path) for name, path in paths.items()}
-    return End(Outcome.SUCCEEDED, time.time(), workspace=workspace, outputs=outputs, value=value)
+    python = returned.python if returned else None
+    return End(Outcome.SUCCEEDED, time.time(), workspace=workspace, outputs=outputs, value=value, python=python)
 
 
 def finish(task: Task, end: End | None, is_quiet: bool) -> bool:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
-import json
-import os
+import pickle
 import signal
 import sys
 from functools import reduce
 from typing import Any
 
 from hpckit.model.errors import InputError
-from hpckit.model.secrets import reveal
+from hpckit.model.numbers import unspelled
+from hpckit.model.secrets import held_secrets, reveal
 from hpckit.model.template import fill
-from hpckit.model.units import MIB, human_size
+from hpckit.model.values import as_argument, plain_result
+from hpckit.model.where import Where
 from hpckit.node.context import Context
 from hpckit.planning.transfers import is_transfer
-from hpckit.runtime.software import import_folders
+from hpckit.runtime.reentry import import_step_module
+from hpckit.runtime.software import has_own_python, import_folders
 from hpckit.runtime.task import Task
 from hpckit.runtime.transfers import transfer
 
-MAX_VALUE = 1 * MIB
+#: In the attempt's folder: a function's value that JSON cannot hold.
+RESCUE_FILE = "value.pickle"
 
 
 def open_imports(task: Task) -> None:
@@ -41,15 +43,20 @@ def call(task: Task, client: Any = None) -> None:
     context.client = client
     arguments = fill(reveal(task.step.args), task.lookup)
     if is_transfer(task.step):
-        transfer(task, context, arguments)
+        transfer(task, context, unspelled(arguments))
         return
     module, _, name = task.text(task.step.action).partition(":")
-    function: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+    function: Any = reduce(getattr, name.split("."), import_step_module(module))
+    if module.startswith("hpckit."):
+        arguments = unspelled(arguments)  # these functions take lists, as a workflow file gives them
+    else:
+        arguments = as_argument(arguments)
     if _takes_context(function):
         arguments["ctx"] = context
     value = function(**arguments)
-    if value is not None and context.rank == 0:
-        task.report_value(_plain(value))
+    python = sys.version.split()[0] if has_own_python(task) else None
+    if context.rank == 0 and (value is not None or python):
+        task.report_value(_plain(value, context), python)
 
 
 def _takes_context(function: Any) -> bool:
@@ -59,20 +66,22 @@ def _takes_context(function: Any) -> bool:
         return False
 
 
-def _plain(value: Any) -> Any:
-    def convert(item: Any) -> Any:
-        if isinstance(item, os.PathLike):
-            return str(item)
-        if hasattr(item, "tolist"):
-            return item.tolist()
-        raise TypeError(f"it holds a {type(item).__name__}")
-
+def _plain(value: Any, context: Context) -> Any:
     try:
-        text = json.dumps(value, default=convert)
-        if len(text) > MAX_VALUE:
-            raise ValueError(f"it is over the limit of {human_size(MAX_VALUE)}")
-    except (TypeError, ValueError) as error:
-        remedy = "Write the result to an output, and return JSON or nothing."
-        raise InputError(f"the function's value cannot be kept: {error}", remedy) from None
-    # JSON has no NaN and no infinity.
-    return json.loads(text, parse_constant=lambda _: None)
+        return plain_result(value, Where(keys=("value",)))
+    except InputError as error:
+        cause = f"the function's value cannot be kept as JSON: {error.place}: {error.cause}"
+        raise InputError(cause, f"{error.remedy} {_rescue(value, context)}".strip()) from None
+
+
+def _rescue(value: Any, context: Context) -> str:
+    """Save what may have taken hours, and give a sentence that says where. A secret in it could not be masked."""
+    if held_secrets():
+        return ""
+    try:
+        data = pickle.dumps(value)
+        path = context.directory / RESCUE_FILE
+        path.write_bytes(data)
+    except Exception:  # an object may raise anything as it is pickled
+        return ""
+    return f"This attempt's value is saved in {path}."

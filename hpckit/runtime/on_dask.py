@@ -46,7 +46,7 @@ def serve(task: Task) -> int:
     shape = task.batch.shape
 
     def prepare() -> None:
-        software.set_environment(task)
+        software.set_environment(task, again=True)
         call.heed_termination(task)
 
     crew = workers.Crew(

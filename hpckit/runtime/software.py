@@ -16,7 +16,8 @@ from typing import NoReturn
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url, locate
 from hpckit.model.secrets import reveal
-from hpckit.model.shell import fill_command
+from hpckit.model.shell import fill_command, script_arguments
+from hpckit.model.variables import fill_variable, variables_in
 from hpckit.runtime.task import SCRATCH, Task
 
 # A job has the `module` function only if the submitting shell exported it, and cron's does not.
@@ -35,8 +36,12 @@ def has_own_python(task: Task) -> bool:
     return bool(step.python or step.container or step.env or _modules(task))
 
 
-def set_environment(task: Task) -> None:
-    os.environ.update({name: task.text(template) for name, template in task.step.env.items()})
+def set_environment(task: Task, again: bool = False) -> None:
+    """`again` is for a process that has inherited it, where `/x:$PATH` must not grow a second time."""
+    for name, template in task.step.env.items():
+        if again and not variables_in(template).isdisjoint(task.step.env):
+            continue
+        os.environ[name] = fill_variable(name, template, task.lookup, os.environ)
     for folder in reversed(import_folders(task)):
         _extend_python_path(folder)
 
@@ -72,10 +77,19 @@ def bash_command(task: Task) -> Iterator[tuple[list[str], int]]:
         os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", os.defpath)
     # The script may hold credentials and be longer than an argument can, so it lives in a file with no name.
     with tempfile.TemporaryFile() as script:
-        script.write(os.fsencode(_trap(task) + fill_command(reveal(task.step.action), task.lookup) + "\n"))
+        filled = fill_command(reveal(task.step.action), task.lookup, name_failed_line=True)
+        script.write(os.fsencode(_trap(task) + filled + "\n"))
         script.seek(0)
         os.set_inheritable(script.fileno(), True)
-        yield ["bash", "-euo", "pipefail", "-c", f". /dev/fd/{script.fileno()}", task.step.name], script.fileno()
+        bash = "bash" if task.step.container else _bash()
+        yield [bash, *script_arguments(f"/dev/fd/{script.fileno()}"), task.step.name], script.fileno()
+
+
+def _bash() -> str:
+    """A step's `env` may set a PATH that leads to no bash."""
+    if shutil.which("bash"):
+        return "bash"
+    return shutil.which("bash", path=os.defpath) or "bash"
 
 
 def _trap(task: Task) -> str:
@@ -101,7 +115,7 @@ def _exec(task: Task, command: Sequence[str]) -> NoReturn:
 
 
 def with_modules(modules: Sequence[str], command: Sequence[str]) -> list[str]:
-    return ["bash", "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
+    return [_bash(), "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
 
 
 def _modules(task: Task) -> list[str]:

@@ -133,9 +133,9 @@ class Task:
         """Tell the job's runner why the attempt does not succeed. Of several reports the first is kept."""
         files.claim(self.mark(Mark.FAULT), End(outcome, time.time(), reason, redact(message), node))
 
-    def report_value(self, value: Any) -> None:
+    def report_value(self, value: Any, python: str | None = None) -> None:
         """It is not synced, since the job's runner copies it into the attempt's end."""
-        files.publish(self.mark(Mark.VALUE), Value(redact_value(value)), sync=False)
+        files.publish(self.mark(Mark.VALUE), Value(redact_value(value), python), sync=False)
 
     def start_sampler(self, job: int, node: str) -> int:
         variable = "HPCKIT_LOCAL_JOB" if self.plan.backend == "local" else "SLURM_JOB_ID"

@@ -222,6 +222,8 @@ def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, An
         data["ended"] = end.time
         if task.state is State.SUCCEEDED:
             data |= _value(state, attempt, end)
+        if end.python:
+            data["python"] = end.python
         if task.state is State.FAILED:
             data |= {"reason": end.reason.value, "log_tail": tail(logs[-1], LOG_LINES) if logs else ""}
     if progress := progress_of(task):

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpckit import InputError
-from hpckit.model.shell import fill_command
+from hpckit.model.numbers import spelled
+from hpckit.model.shell import fill_command, script_arguments
 
 PIECES = [
     "'",
@@ -68,6 +69,38 @@ def test_a_list_gives_one_word_an_item():
 
 def test_numbers_work_in_arithmetic_and_ranges_and_not_as_redirections():
     assert bash("echo $(( {{ n }} * 2 )) {1..{{ n }}} {{ n }}>&1", n=3) == "6 1 2 3 3\n"
+
+
+def test_a_padded_number_is_a_label_in_words_and_decimal_in_arithmetic():
+    command = "echo {{ n }} $(( {{ n }} + 1 )) {009..{{ n }}}; [[ {{ n }} -gt 9 ]] && echo more"
+    assert bash(command, n=spelled(10, "010")) == "010 11 009 010\nmore\n"
+
+
+def test_json_is_one_word():
+    value = [1, spelled(0.001, "1e-3"), spelled(0.5, ".5"), "it's é", {"a": None}]
+    word = """[1,1e-3,0.5,"it's é",{"a":null}]"""
+    assert bash("printf '<%s>' sizes={{ v | json }} '{{ v|json }}'", v=value) == f"<sizes={word}><{word}>"
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("true\nsh -c 'exit 3' {{ v }}\ntrue", "3 from line 2: sh -c 'exit 3' {{ v }}"),
+        ("cat <<'END'\n{{ v }}\nEND\nfalse | cat\ntrue", "1 from line 4: false | cat"),
+        ("f() {\n  false\n}\nf\ntrue", "1 from line 4: f"),
+        ("true\nx=$(false)\ntrue", "1 from line 2: x=$(false)"),
+        ("true\nfalse && true\n", "1 from line 2: false && true"),
+        ("false || true\nset +e\nfalse\nset -e\necho $(false)", None),
+        ("trap 'true' ERR\nfalse", None),
+        ("false\n", None),
+    ],
+)
+def test_a_command_of_several_lines_names_the_one_that_failed(tmp_path, command, said):
+    (tmp_path / "script").write_text(fill_command(command, {"v": "a\nb\nc"}.__getitem__, name_failed_line=True))
+    words = ["bash", *script_arguments("./script")]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.stderr == (f"hpckit: exit code {said}\n" if said else "")
+    assert said is None or done.returncode == int(said[0])
 
 
 def test_two_braces_can_be_written():
