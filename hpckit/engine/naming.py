@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import InputError
+from hpckit.model.numbers import unspelled
 from hpckit.model.params import resolve_params
 from hpckit.model.secrets import conceal, markers_in
 from hpckit.model.workflow import Workflow
@@ -64,7 +65,7 @@ def _with_same_params(
     root: Path, workflow: Workflow, values: Mapping[str, Any], label: str
 ) -> tuple[RunDir, str] | None:
     """A run whose label came from these same params, when the project lay elsewhere or a secret went unrecognised."""
-    wanted = portable(dict(values), str(workflow.directory))
+    wanted = portable(unspelled(values), str(workflow.directory))
     prefix = f"{workflow.name}."
     if not markers_in(values):
         prefix += label.rpartition("-")[0]  # the words of a label hold no folder
@@ -76,7 +77,7 @@ def _with_same_params(
         if plan is None or not _is_named_by_params(plan):
             continue
         given = {name: value for name, value in plan.params.items() if name not in workflow.bound_params}
-        if portable(conceal(given, {}), plan.directory) == wanted:
+        if portable(unspelled(conceal(given, {})), plan.directory) == wanted:
             return run, plan.label
     return None
 

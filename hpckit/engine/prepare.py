@@ -163,7 +163,7 @@ def _plan(workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper,
         private.update(workflow.where_of(name).file for name in workflow.steps)
         private.add(workflow.where.file)
     outside = Outside(
-        table=lambda path: _concealed_table(read_table(path), secrets),
+        table=lambda path, used: _concealed_table(read_table(path, used), secrets),
         text=lambda path: read_text(path, MAX_TEMPLATE),
         stamp=stamper,
         source=module_source,
@@ -201,7 +201,7 @@ def _limit(state: RunState, until: Collection[str], force: Collection[str]) -> N
 
 
 def _concealed_table(table: Table, secrets: dict[str, str]) -> Table:
-    return replace(table, rows=conceal_rows(table.rows, secrets)) if table.rows else table
+    return replace(table, rows=conceal_rows(table.rows, secrets))
 
 
 def _concealed(step: Step, secrets: dict[str, str]) -> Step:

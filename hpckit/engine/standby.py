@@ -20,7 +20,7 @@ from hpckit.records.recipe import digest
 
 
 def stages(state: RunState, step: StepPlan) -> list[Counter[int]]:
-    """The most tasks of each variant that the step can come to need beyond those that are due: a count for each round."""
+    """For each round to come, the most tasks of each variant that the step can need beyond those that are due."""
     waiting = state.unexpanded.get(step.name)
     if waiting and step.late:
         return [Counter({0: step.late.bound})] * step.rounds if waiting.state is State.PENDING else []

@@ -18,7 +18,7 @@ from hpckit.model.origin import Defaulted, Used
 from hpckit.model.params import Param, declare, is_url
 from hpckit.model.resources import RESOURCE_KEYS, Resources
 from hpckit.model.units import parse_time
-from hpckit.model.values import plain_json
+from hpckit.model.values import plain_json, plain_sweep
 from hpckit.model.where import Where, parse_count, parse_flag
 from hpckit.model.yamlfile import read_yaml
 
@@ -371,7 +371,7 @@ def _plain(step: Step, where: Where) -> Step:
         **texts | lists,
         args=plain_json((where / "args").mapping(step.args), where / "args"),
         with_=plain_json((where / "with").mapping(step.with_), where / "with"),
-        sweep=plain_json(step.sweep, where / "sweep"),
+        sweep=plain_sweep(step.sweep, where / "sweep"),
         inputs=_inputs(step.inputs, where / "inputs"),
         outputs=_outputs(step, where / "outputs"),
         publish={name: (where / "publish" / name).text(path) for name, path in published.items()},

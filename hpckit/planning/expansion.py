@@ -56,7 +56,7 @@ def _axes(run: RunDir, plan: RunPlan, step: StepPlan, sources: Sources, where: W
     if late.sweep is None or not len(base):
         return base.axes
     inheriting, at = replace(step, tasks=base), where / "sweep"
-    reader = SweepReader(step.name, Scope(run, plan, step, 0).home)
+    reader = SweepReader(step.name, Scope(run, plan, step, 0).home, late.expected)
 
     def own(index: int) -> list[Axis] | None:
         results = sources(inheriting, index)

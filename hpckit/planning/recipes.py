@@ -36,7 +36,7 @@ Stamp = Callable[[str], str]
 def shared_recipe(written: Written, scope: Scope, code: str | None, versions: Mapping[str, str]) -> Recipe:
     """`code` is the digest of the step's code, and `versions` are those of the installed packages that it calls."""
     step, plan = scope.step, scope.plan
-    command = [step.kind, step.action, step.args, step.inputs, step.outputs, written.step.launch]
+    command: list[object] = [step.kind, step.action, step.args, step.inputs, step.outputs, written.step.launch]
     command += [step.templates, step.in_task_folder, step.directory]
     software = [step.env, step.modules, step.container, step.python]
     parts: dict[str, object] = {

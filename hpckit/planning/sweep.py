@@ -29,7 +29,9 @@ class SweepReader:
     #: The step that has the sweep, and the folder that its paths are relative to.
     owner: str
     directory: Path
-    table: Callable[[Path], Table] = read_table
+    #: The names that the step uses, by which a table's header is known.
+    used: Collection[str]
+    table: Callable[[Path, Collection[str]], Table] = read_table
     #: What it has to tell the user, and the patterns that it has matched.
     notes: list[str] = field(default_factory=list)
     patterns: list[str] = field(default_factory=list)
@@ -37,7 +39,7 @@ class SweepReader:
     def axes(self, sweep: Any, where: Where) -> list[Axis]:
         if isinstance(sweep, str):
             with where.blame():
-                table = self.table(Path(locate(sweep, self.directory)))
+                table = self.table(Path(locate(sweep, self.directory)), self.used)
             self.notes += table.notes
             return [self._table(table.columns, table.rows, where)]
         if isinstance(sweep, list) and all(isinstance(row, Mapping) and row for row in sweep):

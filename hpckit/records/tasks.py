@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from hpckit.model.numbers import respell, spellings_of
+from hpckit.model.numbers import respell, spellings_of, unspelled
 from hpckit.model.secrets import without_markers
 from hpckit.model.template import as_text
 from hpckit.records.recipe import digest, portable
@@ -224,8 +224,7 @@ def slug(values: Mapping[str, Any]) -> str:
 
     How a number was spelled plays no part in it.
     """
-    if spellings_of(values):
-        values = json.loads(json.dumps(values))
+    values = unspelled(values)
     plain = ",".join(f"{name}={as_text(value)}" for name, value in values.items())
     if re.fullmatch(r"[\w.,=-]{1,64}", plain, re.ASCII):
         return without_markers(plain)

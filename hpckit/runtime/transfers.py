@@ -14,6 +14,7 @@ from hpckit.model.where import Where
 from hpckit.node.context import Context
 from hpckit.planning.scope import Scope
 from hpckit.planning.transfers import is_path, locations, names_of
+from hpckit.records.joins import Reach
 from hpckit.runtime.task import Task
 from hpckit.store.manifest import WORK
 from hpckit.store.options import parse_options, with_profile
@@ -59,7 +60,8 @@ def _progress(context: Context) -> Progress:
 
 def check_stores(task: Task, passed: set[str]) -> None:
     """Refuse an incomplete store among what the task reads. `passed` spares a job's later tasks the same checks."""
-    references = [name for name in names_of(task.step) if name.startswith("steps.") and is_path(name)]
+    references = [name for name in names_of(task.step) if name.startswith("steps.") and is_path(name, task.plan)]
+    wholes = tuple(f"steps.{edge.label}." for edge in task.step.edges if edge.reach is Reach.ALL)
     for name in {*references, *(f"inputs.{name}" for name in task.step.inputs)} - passed:
         for path in locations(value := task.scope(name)):
             if path not in passed and not is_url(path) and not os.path.isfile(path):
@@ -67,7 +69,7 @@ def check_stores(task: Task, passed: set[str]) -> None:
 
                 require_whole(path)
             passed.add(path)
-        if name in references and isinstance(value, list):
+        if name.startswith(wholes) and isinstance(value, list):
             passed.add(name)  # a whole sweep's outputs, which are the same for every task and slow to list
 
 
