@@ -30,6 +30,8 @@ class Used:
     params: Mapping[str, Param]
     #: Each rewrites a template for the next workflow out. The innermost is first.
     rewrites: tuple[Callable[[str], str], ...]
+    #: Whether a step that uses its file has a sweep, which it then shares with the file's other steps.
+    is_swept: bool = False
 
 
 @dataclass(frozen=True)

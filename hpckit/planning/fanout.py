@@ -61,7 +61,7 @@ class FanOut:
         has_sweep = self.written.step.sweep is not None
         if self.parent:
             return None if has_sweep or self.by is not None else self.parent.family
-        return self.written.name if has_sweep and not self.is_late else None
+        return self.written.name if has_sweep and not (self.is_late or self.written.shares_a_sweep) else None
 
     def edges(self) -> tuple[Edge, ...]:
         edges = []

@@ -14,7 +14,6 @@ from hpckit.code import Code, CodeRequest, use_copies
 from hpckit.model.errors import InputError
 from hpckit.model.flow import parse_repetition, parse_tolerance
 from hpckit.model.numbers import spellings_of
-from hpckit.model.origin import Used
 from hpckit.model.params import locate
 from hpckit.model.secrets import markers_in
 from hpckit.model.table import Table
@@ -245,8 +244,8 @@ class _StepPlanner:
 
     def unused(self, draft: StepPlan) -> list[str]:
         """The names that the step itself sweeps over several values, and that nothing uses. A range only counts."""
-        if isinstance(self.step.origin, Used):
-            return []  # it has the sweep of the step that uses its file
+        if self.written.shares_a_sweep:
+            return []  # another step of its file may use them
         inherited = self.fan_out.parent.tasks.names if self.fan_out.parent else ()
         several = [name for axis in draft.tasks.axes if len(axis.rows) > 1 for name in axis.names]
         return [name for name in draft.tasks.names if name in several and name not in (*inherited, *self.used_below)]

@@ -10,6 +10,7 @@ from typing import Any
 
 from hpckit.model.errors import suggest
 from hpckit.model.fields import pick
+from hpckit.model.origin import Used
 from hpckit.model.resources import Resources
 from hpckit.model.template import fill, names_in
 from hpckit.model.where import Where
@@ -57,6 +58,10 @@ class Written:
     def heads(self) -> set[str]:
         """The first word of each of its placeholders, under any key."""
         return {head_of(name) for name, _ in self.placeholders((*PLANNED, *RUNNING, "when", "sweep"))}
+
+    @property
+    def shares_a_sweep(self) -> bool:
+        return isinstance(self.step.origin, Used) and self.step.origin.is_swept
 
     @property
     def has_value(self) -> bool:
