@@ -219,7 +219,8 @@ class _Inliner:
             directory=self.directory,
             params=self.bindings.params,
             rewrites=(*rewrites, partial(self.rewriter.template, where=self.where / "inputs")),
-            is_swept=self.use.step.sweep is not None or (isinstance(earlier, Used) and earlier.is_swept),
+            is_swept=bool(self.use.step.sweep or self.use.step.each)
+            or (isinstance(earlier, Used) and earlier.is_swept),
         )
         return replace(self.step, **self.keys, _origin=origin)
 

@@ -151,6 +151,17 @@ def publish_targets(sample: Sample) -> Iterator[tuple[str, Where]]:
             yield target, where
 
 
+def check_late_targets(sample: Sample) -> None:
+    """Of a step whose tasks are not known yet."""
+    late, tasks = sample.step.late, sample.step.tasks
+    for output, template in sample.step.publish.items() if late and late.bound > 1 else ():
+        if not tasks.axes_of(sample.names(template)):
+            names = " and ".join(f"{{{{ {name} }}}}" for name in tasks.names) or "a swept name"
+            raise (sample.where / "publish" / output).error(
+                "all its tasks would have this path", f"Put {names} into it."
+            )
+
+
 def check_length(sample: Sample) -> None:
     """A program cannot be started with all the paths of a large gather."""
     step, before = sample.step, ""

@@ -161,13 +161,14 @@ class FanOut:
         return groups * count_tasks(own)
 
     def _inherited(self) -> tuple[Axis, ...]:
+        by = self.by
         if self.parent is None:
             return ()
         tasks = self.parent.tasks
         if self.parent.late and self.parent.late.is_open:
-            tasks = replace(tasks, axes=(*tasks.axes, _unknown([n for n in self.by or () if n not in tasks.names])))
+            tasks = replace(tasks, axes=(*tasks.axes, _unknown([n for n in by or () if n not in tasks.names])))
             tasks = replace(tasks, axes=tuple(axis for axis in tasks.axes if axis.names) or tasks.axes[:1])
-        return shape.inherited_axes(tasks, self.by, self.where / "by")
+        return shape.inherited_axes(tasks, by, self.where / "by")
 
     def _guessed(self, names: Collection[str], is_open: bool) -> list[str]:
         """The names that the step uses and that nothing declares. They must be among the columns that come later."""

@@ -142,6 +142,7 @@ class _StepPlanner:
         checks.check_outputs_named(draft, self.where)
         checks.check_values(sample)
         checks.check_length(sample)
+        checks.check_late_targets(sample)
         self.check_templates(sample)
         code = self.code(sample)
         variants, chosen = plan_variants(self.written, sample)
