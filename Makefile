@@ -33,6 +33,7 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/staging.py
 	$(BIN)/python benchmarks/kernels.py
