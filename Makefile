@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests of the mini cluster mostly wait, so they take one process and all others a second.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install demo test test-full lint bench
+.PHONY: install gromacs demo test test-full lint bench
 
 install: .venv/installed
 
@@ -11,6 +12,18 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[apps,cuda,nvidia,dev]'
 	touch $@
+
+# For the tests of workflows/md.yaml. It lies in the checkout, which the mini cluster's nodes mount.
+gromacs: .gromacs/installed
+
+.gromacs/installed:
+ifeq ($(CONDA),)
+	@echo "GROMACS needs micromamba, mamba or conda to install it; its tests will be skipped" >&2
+else
+	rm -rf .gromacs
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.gromacs" --override-channels --channel conda-forge 'gromacs=*=nompi_h*'
+	touch $@
+endif
 
 demo: install
 	@$(BIN)/hpckit submit workflows/wave.yaml --local --wait --label demo >&2
@@ -20,7 +33,7 @@ demo: install
 test: install
 	$(PYTEST)
 
-test-full: install
+test-full: install gromacs
 	$(PYTEST) -m ''
 	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m cluster
 	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster
