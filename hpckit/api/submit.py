@@ -13,7 +13,9 @@ from hpckit.api.run import Run, SiteChoice, profile_of
 from hpckit.backends.slurm.script import render
 from hpckit.engine import revise
 from hpckit.engine.prepare import Options, Proposal, prepare
+from hpckit.model.loading import refuse_while_loading
 from hpckit.model.workflow import Workflow, load
+from hpckit.runtime.reentry import refuse_endless_runs
 from hpckit.views.notes import plan_notes
 from hpckit.views.preview import describe_plan, plan_json
 
@@ -95,6 +97,8 @@ def plan(
 
 def store(prepared: Plan) -> Run:
     """Make a plan its run's own, and submit nothing yet."""
+    refuse_while_loading()
+    refuse_endless_runs(prepared.state.run.path, (step.action for step in prepared.state.plan.steps.values()))
     revise.store(prepared)
     return Run(prepared.state.run, prepared.secrets)
 
@@ -129,8 +133,20 @@ def submit(
 
     It takes a `Plan`, or the arguments of `plan`. With `wait` it follows the run to its end; a local run always does.
     """
+    refuse_while_loading()
     if not isinstance(workflow, Plan):
-        workflow = plan(workflow, params, label=label, site=site, local=local, retry=retry, reuse=reuse, resume=resume, until=until, force=force)
+        workflow = plan(
+            workflow,
+            params,
+            label=label,
+            site=site,
+            local=local,
+            retry=retry,
+            reuse=reuse,
+            resume=resume,
+            until=until,
+            force=force,
+        )
     run = hand_over(workflow)
     if wait or run.is_local:
         run.wait()

@@ -18,7 +18,8 @@ Sources = Callable[[Group], Sequence[Attempt]]
 
 def with_tasks(batch: Batch, state: RunState, tasks: Sequence[TaskState], sources: Sources) -> Batch:
     step = state.plan.steps[batch.step]
-    pins, ids = {}, {}
+    pins: dict[str, Pins] = {}
+    ids: dict[Group, str] = {}
     for place, edge in enumerate(step.edges):
         numbers: dict[Group, int] = {}
         groups = tuple(numbers.setdefault(task.needs[place], len(numbers)) for task in tasks)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import InputError
+from hpckit.model.numbers import unspelled
 from hpckit.model.params import resolve_params
 from hpckit.model.secrets import conceal, markers_in
 from hpckit.model.workflow import Workflow
@@ -16,8 +17,8 @@ from hpckit.records.finding import list_runs, place_run
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 from hpckit.records.recipe import digest, portable
-from hpckit.records.tasks import slug
 from hpckit.records.revisions import find_head, find_plan
+from hpckit.records.tasks import slug
 
 _MADE_FROM_PARAMS = re.compile(r"[\w-]*-[0-9a-f]{8}")
 
@@ -64,7 +65,7 @@ def _with_same_params(
     root: Path, workflow: Workflow, values: Mapping[str, Any], label: str
 ) -> tuple[RunDir, str] | None:
     """A run whose label came from these same params, when the project lay elsewhere or a secret went unrecognised."""
-    wanted = portable(dict(values), str(workflow.directory))
+    wanted = portable(unspelled(values), str(workflow.directory))
     prefix = f"{workflow.name}."
     if not markers_in(values):
         prefix += label.rpartition("-")[0]  # the words of a label hold no folder
@@ -73,7 +74,10 @@ def _with_same_params(
         if head is None or head.user != os.getuid() or not is_same_project(root, head.source, source_of(workflow)):
             continue
         plan = find_plan(run)
-        if plan and _is_named_by_params(plan) and portable(conceal(plan.params, {}), plan.directory) == wanted:
+        if plan is None or not _is_named_by_params(plan):
+            continue
+        given = {name: value for name, value in plan.params.items() if name not in workflow.bound_params}
+        if portable(unspelled(conceal(given, {})), plan.directory) == wanted:
             return run, plan.label
     return None
 

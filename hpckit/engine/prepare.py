@@ -27,6 +27,7 @@ from hpckit.engine.state import RunState
 from hpckit.engine.targets import check_targets
 from hpckit.model import VERSION
 from hpckit.model.errors import InputError, suggest
+from hpckit.model.numbers import spellings_of
 from hpckit.model.params import resolve_params, secret_sources
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Resources
@@ -34,7 +35,6 @@ from hpckit.model.secrets import conceal, conceal_rows
 from hpckit.model.site import Site
 from hpckit.model.table import Table, read_table
 from hpckit.model.textfile import read_text
-from hpckit.model.numbers import spellings_of
 from hpckit.model.units import MIB
 from hpckit.model.workflow import Step, Workflow
 from hpckit.planning.steps import Outside, Planned, plan_steps
@@ -102,6 +102,8 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     run, label = name_run(run_root(profile), workflow, values, options.label)
     records = read_records(run)
     check_owner(records)
+    declared = {**workflow.params, **workflow.bound_params}
+    values |= conceal(resolve_params(workflow.bound_params, {}, workflow.directory, workflow.where), secrets)
 
     base = RunPlan(
         name=workflow.name,
@@ -115,12 +117,12 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         profile=profile,
         python=sys.executable,
         due=_due(records, options.due),
-        secrets=secret_sources(workflow.params, workflow.directory),
+        secrets=secret_sources(declared, workflow.directory),
     )
     stamper = Stamper.of_run(run, absent=options.absent)
     steps = _plan(workflow, base, records, stamper, secrets)
     planned = steps.plan
-    paths = tuple(name for name, param in workflow.params.items() if param.type == "path")
+    paths = tuple(name for name, param in declared.items() if param.type == "path")
     inputs = {*steps.inputs, *stamper.files, *stamper.urls, *(values[name] for name in paths if values[name])}
     backend = open_backend(planned.backend, profile, run.local_jobs)
     site = backend.site()
@@ -154,15 +156,14 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     )
 
 
-def _plan(
-    workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper, secrets: dict[str, str]
-) -> Planned:
+def _plan(workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper, secrets: dict[str, str]) -> Planned:
     earlier = records.plan
     private = {source.file for source in base.secrets.values() if source.file}
     if secrets:
+        private.update(workflow.where_of(name).file for name in workflow.steps)
         private.add(workflow.where.file)
     outside = Outside(
-        table=lambda path: _concealed_table(read_table(path), secrets),
+        table=lambda path, used: _concealed_table(read_table(path, used), secrets),
         text=lambda path: read_text(path, MAX_TEMPLATE),
         stamp=stamper,
         source=module_source,
@@ -177,7 +178,9 @@ def _plan(
         stamper.ask_servers(earlier.url_stamps, secrets, base.secrets)
         steps = plan_steps(workflow, base, records.run, outside)
     planned = replace(steps.plan, url_stamps={url: stamp for url, stamp in stamper.urls.items() if stamp})
-    return replace(steps, plan=keep_fingerprints(planned, steps.written, steps.codes, records.run, earlier.fingerprints))
+    return replace(
+        steps, plan=keep_fingerprints(planned, steps.written, steps.codes, records.run, earlier.fingerprints)
+    )
 
 
 def _named(words: Collection[str], steps: Collection[str], flag: str) -> list[str]:
@@ -198,7 +201,7 @@ def _limit(state: RunState, until: Collection[str], force: Collection[str]) -> N
 
 
 def _concealed_table(table: Table, secrets: dict[str, str]) -> Table:
-    return replace(table, rows=conceal_rows(table.rows, secrets)) if table.rows else table
+    return replace(table, rows=conceal_rows(table.rows, secrets))
 
 
 def _concealed(step: Step, secrets: dict[str, str]) -> Step:

@@ -20,7 +20,7 @@ from hpckit.records.recipe import digest
 
 
 def stages(state: RunState, step: StepPlan) -> list[Counter[int]]:
-    """The most tasks of each variant that the step can come to need beyond those that are due: a count for each round."""
+    """For each round to come, the most tasks of each variant that the step can need beyond those that are due."""
     waiting = state.unexpanded.get(step.name)
     if waiting and step.late:
         return [Counter({0: step.late.bound})] * step.rounds if waiting.state is State.PENDING else []
@@ -61,7 +61,9 @@ def fillings(state: RunState) -> Iterator[Fill]:
     for name in state.records.steps:
         step = None if state.records.cancelled else state.plan.steps.get(name)
         useful = standing_by(state, step) if step else []
-        closed = {entry: replace(entry.batch, standby=None) for entry in _open_entries(state, name) if entry not in useful}
+        closed = {
+            entry: replace(entry.batch, standby=None) for entry in _open_entries(state, name) if entry not in useful
+        }
         due = [task for task in state.tasks[name] if task.due] if useful else []
         due = [task for task in due if all(group.standing is Standing.DONE for group in task.needs)]
         filled = {}

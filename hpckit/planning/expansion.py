@@ -38,7 +38,9 @@ def expand(
         raise (where / "max_tasks").error(cause, "Raise max_tasks, and submit again.")
     for name in late.expected if len(tasks) else ():
         if name not in tasks.names:
-            raise (where / "sweep").error(f"the step uses {{{{ {name} }}}}, which its sweep lacks", suggest(name, tasks.names))
+            raise (where / "sweep").error(
+                f"the step uses {{{{ {name} }}}}, which its sweep lacks", suggest(name, tasks.names)
+            )
     if not len(tasks):
         return tasks
     sample = checks.Sample(run, plan, replace(step, tasks=tasks), where)
@@ -54,7 +56,7 @@ def _axes(run: RunDir, plan: RunPlan, step: StepPlan, sources: Sources, where: W
     if late.sweep is None or not len(base):
         return base.axes
     inheriting, at = replace(step, tasks=base), where / "sweep"
-    reader = SweepReader(step.name, Scope(run, plan, step, 0).home)
+    reader = SweepReader(step.name, Scope(run, plan, step, 0).home, late.expected)
 
     def own(index: int) -> list[Axis] | None:
         results = sources(inheriting, index)

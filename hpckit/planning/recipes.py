@@ -10,6 +10,8 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import reduce
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,7 @@ Stamp = Callable[[str], str]
 def shared_recipe(written: Written, scope: Scope, code: str | None, versions: Mapping[str, str]) -> Recipe:
     """`code` is the digest of the step's code, and `versions` are those of the installed packages that it calls."""
     step, plan = scope.step, scope.plan
-    command = [step.kind, step.action, step.args, step.inputs, step.outputs, written.step.launch]
+    command: list[object] = [step.kind, step.action, step.args, step.inputs, step.outputs, written.step.launch]
     command += [step.templates, step.in_task_folder, step.directory]
     software = [step.env, step.modules, step.container, step.python]
     parts: dict[str, object] = {
@@ -116,7 +118,7 @@ def _stamp(stamp: Stamp, location: str, where: Where, keys: tuple[str, ...]) -> 
     try:
         return stamp(location)
     except OSError as error:
-        place = str(replace(where, keys=(*where.keys, *keys)))
+        place = str(reduce(truediv, keys, where))
         if isinstance(error, FileNotFoundError):
             raise missing_file(Path(location), place) from None
         raise InputError(f"cannot read {location}: {error.strerror}", "Check its permissions.", place) from None

@@ -37,7 +37,7 @@ from hpckit.records.tasks import NO_TASKS, TaskSet
 class Outside:
     """The ways in which planning learns of files, apart from matching a pattern."""
 
-    table: Callable[[Path], Table]
+    table: Callable[[Path, Collection[str]], Table]
     text: Callable[[Path], str]
     stamp: Callable[[str], str]
     source: Callable[[Path, str], ast.Module | None]
@@ -69,9 +69,10 @@ def plan_steps(workflow: Workflow, base: RunPlan, run: RunDir, outside: Outside)
     codes, room = [], MAX_TASKS
     inputs = [path for own in written.values() for path, _ in own.templates.values()]
     for name, links in order.items():
-        reader = SweepReader(name, written[name].directory, outside.table)
+        used = _used_below(name, written, order)
+        reader = SweepReader(name, written[name].directory, used, outside.table)
         fan_out = FanOut(written[name], links, plan, reader, room)
-        step, code = _StepPlanner(workflow, fan_out, _used_below(name, written, order), run, outside).build()
+        step, code = _StepPlanner(workflow, fan_out, used, run, outside).build()
         steps[name] = step
         codes.append(code)
         inputs += reader.patterns
@@ -243,6 +244,8 @@ class _StepPlanner:
 
     def unused(self, draft: StepPlan) -> list[str]:
         """The names that the step itself sweeps over several values, and that nothing uses. A range only counts."""
+        if self.written.shares_a_sweep:
+            return []  # another step of its file may use them
         inherited = self.fan_out.parent.tasks.names if self.fan_out.parent else ()
         several = [name for axis in draft.tasks.axes if len(axis.rows) > 1 for name in axis.names]
         return [name for name in draft.tasks.names if name in several and name not in (*inherited, *self.used_below)]

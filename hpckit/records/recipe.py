@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from hpckit.model.numbers import Spelled
+from hpckit.model.numbers import ArrayList, Spelled
 
 #: Raise it when a part changes its meaning, so that no recipe is taken for an older one.
 RECIPE_VERSION = 1
@@ -83,6 +83,8 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
+    if isinstance(value, ArrayList):
+        return {"\0array": value.layout, "items": list(value)}
     if isinstance(value, list | tuple):
         return [map_text(item, change) for item in value]
     if isinstance(value, Spelled):
