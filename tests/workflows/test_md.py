@@ -100,6 +100,11 @@ def test_the_liquids_are_plotted_without_the_broken_system(local, gmx, monkeypat
     monkeypatch.setenv("PATH", f"{local.dir}/bin", prepend=os.pathsep)
     check_results(local, local.json("submit", "md.yaml", "--wait", *SMALL))
 
+    # A third replica makes another run, which takes the first two from this one.
+    more = local.json("submit", "md.yaml", "--wait", "-p", "temperatures=120", "-p", "replicas=3")
+    assert ["reused_from" in task for task in tasks_of(more, "simulate", "argon")] == [True, True, False]
+    assert [task["value"]["replicas"] for task in tasks_of(more, "average", "argon")] == [3]
+
 
 @pytest.mark.slow
 def test_mdrun_is_cut_by_its_time_limit_and_goes_on_from_its_restart_file(gmx, mini):
