@@ -72,5 +72,5 @@ if __name__ == "__main__":
             measure()
     else:
         subprocess.run([CLUSTER, "up"], check=True)
-        inside = [CLUSTER, "exec", "python", "/opt/hpckit/benchmarks/planning.py", "--inside"]
+        inside = [str(CLUSTER), "exec", "python", "/opt/hpckit/benchmarks/planning.py", "--inside"]
         sys.exit(subprocess.run(inside, stdin=subprocess.DEVNULL, check=False).returncode)

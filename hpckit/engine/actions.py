@@ -94,6 +94,14 @@ class Expand:
 
 
 @dataclass(frozen=True)
+class Reuse:
+    """Take other runs' results for a step's tasks that were undecided at the plan."""
+
+    state: RunState
+    step: str
+
+
+@dataclass(frozen=True)
 class Fill:
     """Give each standby batch its tasks, which may be none."""
 
@@ -124,5 +132,5 @@ class Drop:
 
 Action = (
     RecordReceipt | GiveUp | CancelJobs | Link | Restore | Remove | Seal | Place | Submit | Guard
-    | Expand | Fill | Publish | Free | Drop
+    | Expand | Reuse | Fill | Publish | Free | Drop
 )  # fmt: skip

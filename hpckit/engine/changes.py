@@ -22,6 +22,7 @@ from hpckit.records.layout import RunDir
 from hpckit.records.ledger import StepLedger
 from hpckit.records.plan import Restart, StepPlan
 from hpckit.records.recipe import Part, Recipe
+from hpckit.records.tasks import Expansion
 
 
 @dataclass
@@ -68,7 +69,7 @@ def compare(state: RunState, request: Request) -> Changes:
             state.tasks[name], state.unexpanded[name] = [], Unexpanded(State.PENDING, "new")
             continue
         derive_step(state, name)
-        _expand(state, name, request.where(name))
+        _expand(state, name, request.where(name), changes)
         step = state.plan.steps[name]
         _refuse_mismatch(state, step, request.where(name))
         why[name] = _check_results(state, step, changes)
@@ -93,13 +94,22 @@ def compare(state: RunState, request: Request) -> Changes:
     return changes
 
 
-def _expand(state: RunState, name: str, where: Where) -> None:
+def _expand(state: RunState, name: str, where: Where, changes: Changes) -> None:
     """A late step whose sweep can be read already gets its tasks in the plan itself."""
     waiting = state.unexpanded.get(name)
-    if waiting and waiting.identity:
-        step = state.records.plan.steps[name].expanded(waiting.identity, list_tasks(state, name, where))
-        state.records.plan = state.records.plan.with_step(step)
-        derive_step(state, name)
+    if waiting is None or not waiting.identity:
+        return
+    hits = (hit for other in state.plan.steps[name].deciders for hit in changes.hits.get(other, ()))
+    offers = {hit.offer.attempt.result_id: hit.offer for hit in hits}
+    tasks = list_tasks(state, name, where, offers)
+    if offers:
+        # Its paths name the other run, so it is not stored. The first advance lists the same tasks again.
+        state.records.expansions[name, waiting.name] = Expansion(tasks)
+    else:
+        state.records.plan = state.records.plan.with_step(
+            state.records.plan.steps[name].expanded(waiting.identity, tasks)
+        )
+    derive_step(state, name)
 
 
 def _refuse_mismatch(state: RunState, step: StepPlan, where: Where) -> None:

@@ -18,6 +18,7 @@ from hpckit.engine.actions import (
     RecordReceipt,
     Remove,
     Restore,
+    Reuse,
     Seal,
     Submit,
 )
@@ -42,10 +43,11 @@ def decide(records: Records, queue: Queue, now: float) -> list[Action]:
         return list(_settle(state))
     reshaping = _reshape(state)
     if reshaping:
-        return [*_settle(state), *reshaping]
+        return [*_settle(state), *_reuse(state), *reshaping]
     wanted = wanted_attempts(state)
     return [
         *_settle(state),
+        *_reuse(state),
         *withdraw(state, wanted, now),
         *_cancel(_needless_jobs(state, wanted), state),
         *_link_results(state),
@@ -57,6 +59,14 @@ def decide(records: Records, queue: Queue, now: float) -> list[Action]:
 
 def wanted_attempts(state: RunState) -> set[Attempt]:
     return {task.live for task in state.all_tasks() if task.live}
+
+
+def _reuse(state: RunState) -> Iterator[Action]:
+    plan = state.plan
+    decided = plan.descendants(*(name for name, step in plan.steps.items() if step.deciders))
+    for name in (name for name, step in plan.steps.items() if step.reuse and name in decided):
+        if any(task.due and task.provenance and not task.counted for task in state.tasks[name]):
+            yield Reuse(state, name)
 
 
 def _reshape(state: RunState) -> list[Action]:

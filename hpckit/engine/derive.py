@@ -16,7 +16,7 @@ from hpckit.model.flow import is_true
 from hpckit.model.template import fill, names_in
 from hpckit.model.units import plural
 from hpckit.model.where import Where
-from hpckit.planning.scope import Scope
+from hpckit.planning.scope import Result, Scope
 from hpckit.records import files
 from hpckit.records.attempt import VALUE_FILE
 from hpckit.records.entry import Attempt, attempts_by_key
@@ -93,13 +93,18 @@ def _condition(state: RunState, step: StepPlan, index: int, groups: Sequence[Gro
         return standing, "no task of the step in its `when` has its swept values"
     if standing is not Standing.DONE:
         return max(standing, Standing.UNDECIDED), ""
-    results = results_of(state.run, groups, partial(_value, state))
+    results = results_of(groups, partial(_result, state))
     try:
         value = fill(step.when, Scope(state.run, state.plan, step, index, results=results))
         holds = Where(keys=("when",)).parse(is_true, value)
     except InputError as error:
         return Standing.UNMATCHED, f"its `when` cannot be read: {error.cause}. {error.remedy}"
     return (Standing.DONE, "") if holds else (Standing.SKIPPED, "its `when` is false")
+
+
+def _result(state: RunState, index: int, result: Attempt) -> Result:
+    assert result.workspace is not None
+    return Result(index, state.run.absolute(result.workspace.folder), partial(_value, state, result))
 
 
 def _value(state: RunState, result: Attempt) -> Any:

@@ -6,9 +6,10 @@ import contextlib
 from collections import Counter
 from collections.abc import Mapping
 
-from hpckit.engine import actions
+from hpckit.engine import actions, sharing
 from hpckit.engine.expanding import record_expansion
 from hpckit.engine.pools import place_waiting_jobs
+from hpckit.engine.reuse import Finder
 from hpckit.engine.state import Publication
 from hpckit.engine.submitter import Submitter
 from hpckit.records import files, ledger, published, results, revisions
@@ -48,6 +49,9 @@ def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: floa
         case actions.Expand(state, step):
             record_expansion(state, step)
             return False
+        case actions.Reuse(state, step):
+            hits = Finder(state).hits(state.plan.steps[step])
+            return not sharing.take(state, state.plan.steps[step], hits)
         case actions.Fill(batches):
             all(files.claim(entry.dir.filling, batch) for entry, batch in batches.items())
             return False

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from functools import cache, partial
 
 from hpckit.engine.derive import grouper
+from hpckit.engine.reuse import Offer
 from hpckit.engine.stamping import Stamper
 from hpckit.engine.state import RunState
 from hpckit.engine.task import Standing
@@ -12,23 +14,24 @@ from hpckit.engine.upstream import Grouper, results_of
 from hpckit.model.errors import HpckitError
 from hpckit.model.where import Where
 from hpckit.planning.expansion import expand
-from hpckit.planning.scope import Results
+from hpckit.planning.scope import Result, Results
 from hpckit.records import files, results
 from hpckit.records.entry import Attempt
 from hpckit.records.plan import StepPlan
 from hpckit.records.tasks import NO_TASKS, Expansion, TaskSet
 
 
-def list_tasks(state: RunState, name: str, where: Where) -> TaskSet:
-    """Raises HpckitError. `where` is the step."""
+def list_tasks(state: RunState, name: str, where: Where, offers: Mapping[str, Offer]) -> TaskSet:
+    """Raises HpckitError. `where` is the step. `offers` are by id the results that have yet to come from other runs."""
     groupers: list[Grouper] = []
-    values: dict[str, Any] = {}
 
-    def read(result: Attempt) -> Any:
-        assert result.end is not None
-        if result.result_id not in values:
-            values[result.result_id] = results.read_value(state.run, result.end)
-        return values[result.result_id]
+    @cache
+    def result(index: int, attempt: Attempt) -> Result:
+        offer = offers.get(attempt.result_id)
+        run, end = (offer.run, offer.end) if offer else (state.run, attempt.end)
+        assert end is not None
+        assert end.workspace is not None
+        return Result(index, run.absolute(end.workspace.folder), cache(partial(results.read_value, run, end)))
 
     def sources(step: StepPlan, index: int) -> Results | None:
         if not groupers and step.late:
@@ -36,7 +39,7 @@ def list_tasks(state: RunState, name: str, where: Where) -> TaskSet:
         groups = [group(index) for group in groupers]
         if any(group.standing is not Standing.DONE for group in groups):
             return None
-        return results_of(state.run, groups, read)
+        return results_of(groups, result)
 
     known = {key for entry in state.records.ledger(name).entries.values() for key in entry.batch.keys}
     stamper = Stamper.of_run(state.run, urls=dict(state.plan.url_stamps))
@@ -47,7 +50,7 @@ def list_tasks(state: RunState, name: str, where: Where) -> TaskSet:
 def record_expansion(state: RunState, name: str) -> None:
     """Of callers that race, one is believed. A damaged record is replaced."""
     try:
-        expansion = Expansion(list_tasks(state, name, Where(keys=("steps", name))))
+        expansion = Expansion(list_tasks(state, name, Where(keys=("steps", name)), {}))
     except HpckitError as error:
         expansion = Expansion(NO_TASKS, " ".join(f"{error.place}: {error.cause}. {error.remedy}".split()))
     path = state.run.expansion(name, state.unexpanded[name].name)

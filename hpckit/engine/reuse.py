@@ -185,6 +185,8 @@ def _swept_values(offer: Offer) -> Mapping[str, Any] | None:
         tasks = revisions.read_plan_of(offer.run, batch).steps[batch.step].tasks
     except HpckitError:
         return None
+    if not len(tasks):
+        return None  # it was reused before the step was expanded
     return tasks.params(batch.indices[offer.attempt.position])
 
 

@@ -55,12 +55,12 @@ def reused_entry(state: RunState, step: StepPlan, hits: Sequence[Hit], token: st
     return Entry(state.run.batch(step.name, batch.number), batch, ends=ends)
 
 
-def take(state: RunState, step: StepPlan, hits: Sequence[Hit]) -> None:
-    """Link the files, and then record the results with one claim. One that has gone meanwhile is computed."""
+def take(state: RunState, step: StepPlan, hits: Sequence[Hit]) -> bool:
+    """Link the files, and then record the results with one claim. Gives False if all have gone meanwhile."""
     run, token = state.run, state.run.new_token()
     linked = [hit for hit in hits if _link(state, step, hit, _workspace(step, hit, token))]
     if not linked:
-        return
+        return False
     batch = reused_entry(state, step, linked, token).batch
     restarts = state.head.restarts.get(step.name, {}).values()
     number = max(ledger.read_step(run, step.name).last_number, *(restart.after for restart in restarts), 0)
@@ -68,7 +68,7 @@ def take(state: RunState, step: StepPlan, hits: Sequence[Hit]) -> None:
         number += 1
         run.make(run.batch(step.name, number).path)
         if files.claim(run.batch(step.name, number).record, replace(batch, number=number)):
-            return
+            return True
 
 
 def _workspace(step: StepPlan, hit: Hit, token: str) -> Workspace:

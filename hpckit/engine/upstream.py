@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 from hpckit.engine.task import DEAD_ENDS, Standing, State, TaskState
 from hpckit.model.flow import Tolerance
 from hpckit.planning.scope import Result, Results
 from hpckit.records.entry import Attempt
 from hpckit.records.joins import Edge, Join
-from hpckit.records.layout import RunDir
 from hpckit.records.recipe import combine
 
 
@@ -85,18 +82,14 @@ def keep_in_step(groupers: Sequence[Grouper]) -> None:
         own.failed_beside = {task.index for other in beside for task in other.parents if task.state in DEAD_ENDS}
 
 
-def results_of(run: RunDir, groups: Sequence[Group], read: Callable[[Attempt], Any]) -> Results:
-    """For the placeholders of a `when` or a sweep. The groups must be done, and `read` gives a result's value."""
+def results_of(groups: Sequence[Group], result: Callable[[int, Attempt], Result]) -> Results:
+    """For the placeholders of a `when` or a sweep. The groups must be done, and `result` takes a task's index."""
     by_parent: Mapping[str, Group] = {group.edge.parent: group for group in groups}
-
-    def result(task: TaskState) -> Result:
-        assert task.result is not None
-        assert task.result.workspace is not None
-        return Result(task.index, run.absolute(task.result.workspace.folder), partial(read, task.result))
 
     def results(parent: str) -> Result | list[Result]:
         group = by_parent[parent]
-        return result(group.tasks[0]) if group.is_single else [result(task) for task in group.tasks]
+        found = [result(task.index, task.result) for task in group.tasks if task.result]
+        return found[0] if group.is_single else found
 
     return results
 

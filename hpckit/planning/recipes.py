@@ -23,6 +23,7 @@ from hpckit.planning import transfers
 from hpckit.planning.checks import Sample
 from hpckit.planning.scope import Scope, split_reference
 from hpckit.planning.written import Written, head_of
+from hpckit.records.layout import within_result
 from hpckit.records.plan import StepPlan
 from hpckit.records.recipe import Part, Recipe, digest, map_text, portable
 from hpckit.records.tasks import TaskSet, Varying
@@ -66,7 +67,9 @@ def with_recipes(sample: Sample, used: Collection[str], stamp: Stamp) -> TaskSet
         image = _image(scope)
         if image:
             found.append((("container",), image))
-        stamped = [(keys, location, _stamp(stamp, location, sample.where, keys)) for keys, location in found]
+        stamped = [
+            (keys, within_result(location), _stamp(stamp, location, sample.where, keys)) for keys, location in found
+        ]
         stamps.append(digest(portable(sorted(stamped, key=lambda file: file[0]), project)))
     counted = [name for name in step.tasks.names if name in heads] + [name for name in used if name == "task.index"]
     return replace(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -218,6 +219,11 @@ def new_workspace(step: str, key: str, label: str, token: str) -> Workspace:
     """The token keeps it apart from any other, even if a purge has taken the records that numbered the batches."""
     group = f"{label}-{token[-8:]}"
     return Workspace(task_folder("attempts", step, key, group), task_folder("checkpoints", step, key, group))
+
+
+def within_result(path: str) -> str:
+    """A path without the run and the attempt, if it lies in an attempt's folder."""
+    return re.sub(r"^/.*/attempts/[^/]+/\w+-[0-9a-f]{8}/", "\0result/", path)
 
 
 def displaced_folder(step: str, key: str) -> str:

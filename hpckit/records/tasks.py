@@ -16,6 +16,7 @@ from typing import Any
 from hpckit.model.numbers import respell, spellings_of, unspelled
 from hpckit.model.secrets import without_markers
 from hpckit.model.template import as_text
+from hpckit.records.layout import within_result
 from hpckit.records.recipe import digest, portable
 
 #: Task folders side by side. Parallel filesystems slow down on many thousand.
@@ -123,7 +124,7 @@ class TaskSet:
     def names(self) -> tuple[str, ...]:
         return tuple(name for name in self.columns if not name.startswith(HIDDEN))
 
-    @property
+    @cached_property
     def files(self) -> tuple[str, ...]:
         return tuple(name for axis in self.axes for name in axis.files)
 
@@ -204,6 +205,7 @@ class TaskSet:
         if self.recipes:
             return self.recipes[index]
         values = {name: index if name == "task.index" else params[name] for name in self.used}
+        values |= {name: within_result(params[name]) for name in self.files if name in values}
         return digest([self.step_recipe, portable(values, self.project), self._at(self.stamps, rows)])
 
 

@@ -58,7 +58,7 @@ def step(*lines):
         (step("call: lib:mian"), 3, "no function 'mian'", "'main'"),
         (step("call: lib:main", "args: {size: 1, mod: 2}"), 4, "no argument 'mod'", "'mode'"),
         (step("call: lib:main"), 2, "needs the argument 'size'", "args"),
-        (step("run: x", "sweep: {i: []}"), 4, "no values", "at least one"),
+        (step("run: x", "sweep: {i: 3}"), 4, "got 3", "a list"),
         (step("run: x", "sweep: {task: [1]}"), 4, "reserved", "other than"),
         (step("run: x", "sweep: {i: {range: 99999}, j: {range: 999999999}}"), 4, "limit of 200,000", "split"),
         (step("run: x", "sweep: gone.csv"), 4, "no such file", ""),

@@ -283,3 +283,24 @@ def test_a_pattern_that_matches_nothing_is_an_empty_sweep_with_a_note(flow):
     )
     assert "read: no file matches in/*.txt" in flow.json("plan", "flow.yaml")["notes"]
     assert values(flow.finish(), "all") == [[]]
+
+
+def test_the_files_of_a_result_are_swept_by_name_and_content_in_any_run(flow):
+    text = """
+        reuse: true
+        params: {second: 2, k: [1]}
+        steps:
+          split:
+            run: mkdir {{ outputs.parts }}; cd {{ outputs.parts }}; echo 1 > x; echo {{ second }} > y
+            outputs: {parts: parts}
+          part:
+            sweep: {p: {glob: "{{ steps.split.parts }}/*"}, i: "{{ k }}"}
+            run: echo {{ p.name }}{{ i }} >> ran.log; cat {{ p }} > {{ task.value }}
+          twice: {each: part, run: "echo $((2 * $(cat {{ p }}))) > {{ task.value }}"}
+    """
+    flow.finish(text)
+    assert ran(flow) == ["x1", "y1"]
+    status = flow.finish(None, "-p", "k=1,2")
+    assert values(status, "twice") == [2, 2, 4, 4] and ran(flow) == ["x2", "y2"]
+    assert params(status, "twice")[0]["p"].startswith(status["dir"])
+    assert values(flow.finish(None, "-p", "second=5"), "twice") == [2, 10] and ran(flow) == ["y1"]
