@@ -65,3 +65,13 @@ def test_the_cap_of_a_schedule_counts_the_work_that_is_not_known_yet(mini):
     mini.write("flow.yaml", CAMPAIGN)
     words = ("add", "flow.yaml", "--cron", "0 2 * * *", "--max-gpu-hours", "0.14")
     assert "one run could use 0.15 GPU-hours" in mini.hpckit("schedule", *words, check=2).stderr
+
+
+def test_standby_jobs_need_no_command_of_slurm_s_on_the_nodes(mini):
+    mini.profile(submit_from_nodes=False)
+    for command in ("sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol"):
+        mini.wrap(command, f'[ -z "$SLURM_JOB_ID" ] || {{ echo "{command}: not here" >&2; exit 127; }}; real "$@"')
+    mini.write("tools.py", TOOLS)
+    mini.write("flow.yaml", CAMPAIGN)
+    mini.hpckit("submit", "flow.yaml")
+    assert mini.unattended(240)["state"] == "succeeded" and mini.read("results/all.txt") == "[0.5,0.75] []\n"
