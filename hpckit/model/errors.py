@@ -48,7 +48,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     import difflib
 
     names = list(known)
-    if close := difflib.get_close_matches(word, names, n=1, cutoff=0.6):
+    in_another_case = [name for name in names if name.lower() == word.lower()]
+    if close := in_another_case or difflib.get_close_matches(word, names, n=1, cutoff=0.6):
         return f"Did you mean '{close[0]}'?"
     if not names:
         return "There is none to choose from."

@@ -38,7 +38,7 @@ def read_table(path: Path, used: Collection[str] = ()) -> Table:
     names = _column_names(header, body, delimiter, path)
     check_size(len(body), len(body) * len(names), path)
     body = without_totals(body, delimiter, path, notes)
-    _refuse_units(body, delimiter, path)
+    _check_units(body, delimiter, path, notes)
     notes += _on_shape(header, body, names, path)
     columns = []
     for index, name in names.items():
@@ -84,15 +84,18 @@ def _without_further_headers(header: Row, body: list[Row], path: Path, notes: li
     return [row for row in body if row.line not in repeats]
 
 
-def _refuse_units(body: list[Row], delimiter: str, path: Path) -> None:
+def _check_units(body: list[Row], delimiter: str, path: Path, notes: list[str]) -> None:
     """A row of units under the header would become a task."""
     if len(body) < 3:
         return
     first, rest = body[0], body[1:50]
     numeric = [i for i in range(len(first.cells)) if all(number_in(row.cell(i), delimiter) is not None for row in rest)]
-    if len(numeric) > 1 and all(first.cells[i] and number_in(first.cells[i], delimiter) is None for i in numeric):
+    if len(numeric) < 2 or any(number_in(first.cells[i], delimiter) is not None for i in numeric):
+        return
+    if all(first.cells[i] for i in numeric):
         remedy = "Remove the row if it holds units, or what is above it if it is the header. Move a task further down."
         raise InputError("this row has words in every column of numbers", remedy, f"{path}:{first.line}")
+    notes.append(f"{path.name}:{first.line}: this row has no number, and is a task; remove it if it holds units")
 
 
 def _on_shape(header: Row, body: list[Row], names: dict[int, str], path: Path) -> list[str]:

@@ -64,6 +64,7 @@ def plan(folder, *lines):
         (["repeat: {until: done, max: 3}"], "6: steps.b.repeat.until", "no value"),
         (["repeat: {until: 'x < 1', max: 3}"], "6: steps.b.repeat.until", "name of a field"),
         (["repeat: 0"], "6: steps.b.repeat", "from 1 to"),
+        (["sweep: {LR: [1]}", "run: echo {{ lr }}"], "7: steps.b.run", "Did you mean 'LR'?"),
         (["max_running: 0"], "6: steps.b.max_running", "1 or more"),
         (["max_failures: many"], "6: steps.b.max_failures", "1 or more"),
         (["workdir: tasks"], "6: steps.b.workdir", "Did you mean 'task'?"),
