@@ -83,4 +83,4 @@ def test_what_is_refused(read, content, message):
 
 def test_units_under_only_some_columns_get_a_note(tmp_path):
     (file := tmp_path / "t.csv").write_text("name,lr,size\n,,mm\na,0.1,12\nb,0.2,7\n")
-    assert read_table(file).notes == ["t.csv:2: this row has no number, and is a task; remove it if it holds units"]
+    assert read_table(file).notes == ("t.csv:2: this row has no number, and is a task; remove it if it holds units",)
