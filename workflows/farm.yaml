@@ -11,6 +11,8 @@ params:
   samples: 32    # paths to a pixel
   variant: auto  # Mitsuba's back end; auto is cuda_ad_rgb on a real GPU, and else scalar_rgb
 
+defaults: {workdir: task}  # each task starts in a folder of its own
+
 steps:
   frame:
     sweep: {frame: {range: "{{ frames }}"}}

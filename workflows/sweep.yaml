@@ -5,6 +5,8 @@ reuse: true  # take identical results from your other runs; --no-reuse computes 
 params:
   samples: 200000
 
+defaults: {workdir: task}  # each task starts in a folder of its own
+
 steps:
   estimate:
     sweep: {seed: {range: 12}}

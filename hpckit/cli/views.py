@@ -18,6 +18,7 @@ from hpckit.views.status import count_states, describe_progress, status_json
 from hpckit.views.watching import COLOURS, watching
 
 MAX_FAILURES = 3
+LONGEST_PATH = 50
 
 
 def coloured(state: str) -> str:
@@ -116,8 +117,15 @@ def _remark(tasks: Sequence[dict[str, Any]]) -> str:
 
 
 def task_title(step: str, index: int, params: dict[str, Any]) -> str:
-    values = ", ".join(f"{name}={as_text(value)}" for name, value in params.items())
+    values = ", ".join(f"{name}={_abridged(as_text(value))}" for name, value in params.items())
     return f"{step}[{index}] ({values})" if params else step
+
+
+def _abridged(text: str) -> str:
+    """A long path is known by its end."""
+    if len(text) > LONGEST_PATH and text.startswith("/") and text.count("/") > 2:
+        return "/".join(["...", *text.split("/")[-2:]])
+    return text
 
 
 def _failure(step: str, task: dict[str, Any]) -> list[str]:

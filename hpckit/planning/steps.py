@@ -251,12 +251,22 @@ class _StepPlanner:
         several = [name for axis in draft.tasks.axes if len(axis.rows) > 1 for name in axis.names]
         return [name for name in draft.tasks.names if name in several and name not in (*inherited, *self.used_below)]
 
+    def unnamed_outputs(self, draft: StepPlan) -> list[str]:
+        """Those of a command that is given no path of its task's folder."""
+        is_told = any(name == "task.dir" or head_of(name) == "outputs" for name in self.written.named)
+        if draft.kind != "run" or draft.in_task_folder or is_told or "HPCKIT_TASK_DIR" in draft.action:
+            return []
+        return list(draft.outputs.values())
+
     def notes(self, draft: StepPlan) -> list[str]:
         notes, unused = list(self.fan_out.reader.notes), self.unused(draft)
         if unused and "params" not in self.used_below:
             notes.append(f"nothing uses the swept {', '.join(unused[:5])}, which only labels the tasks")
         if not len(draft.tasks) and not notes:
             notes.append("its sweep is empty, so it has no tasks")
+        unnamed = self.unnamed_outputs(draft)
+        if unnamed:
+            notes.append(f"nothing tells it where to write {unnamed[0]}; `workdir: task` starts it in that folder")
         if draft.late and draft.late.sources and not draft.late.is_stated:
             notes.append(f"it is costed at {draft.late.bound:,} tasks, and fails with more; `max_tasks` sets that")
         return notes

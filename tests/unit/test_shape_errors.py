@@ -9,7 +9,7 @@ from hpckit.records.tasks import TaskSet
 HEAD = """\
 params: {n: 2, key: {type: secret, env: HOME}}
 steps:
-  a: {sweep: {x: [1, 2], cfg: [{lr: 1}]}, run: "echo {{ x }} {{ cfg.lr }} > {{ task.value }}", outputs: {o: o, t: t}, temporary: t}
+  a: {sweep: {x: [1, 2], cfg: [{lr: 1}]}, run: "echo {{ x }} {{ cfg.lr }} {{ outputs.o }} > {{ task.value }}", outputs: {o: o, t: t}, temporary: t}
   quiet: {run: "true"}
   b:
 """
@@ -112,3 +112,9 @@ def test_a_large_product_is_planned_without_listing_its_tasks(monkeypatch, comma
     listed = TaskSet._listed.func
     monkeypatch.setattr(TaskSet, "_listed", property(lambda tasks: listed(tasks) if len(tasks) < 9 else 1 / 0))
     assert "make: 20,000 tasks, 20,000 to run (new)" in str(large(command))
+
+
+def test_a_command_that_is_not_told_where_to_write_gets_a_note(folder):
+    (note,) = plan(folder, "run: solver", "outputs: {log: md.log}").notes
+    assert note == "b: nothing tells it where to write md.log; `workdir: task` starts it in that folder"
+    assert plan(folder, "run: solver", "outputs: {log: md.log}", "workdir: task").notes == []
