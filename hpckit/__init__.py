@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from hpckit.model import VERSION
 
 if TYPE_CHECKING:
+    from hpckit.api.debugging import Debugged
     from hpckit.api.run import Run, open_run, runs
+    from hpckit.api.show import show
     from hpckit.api.submit import Plan, plan, submit
     from hpckit.domain.domain import Domain
     from hpckit.domain.grid import Block, Grid, rim
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from hpckit.store.writer import StoreWriter
     from hpckit.system.cpus import usable_cpus
     from hpckit.system.durable import atomic_write
+    from hpckit.views.account import Account
 
 __version__ = VERSION
 __all__ = [
@@ -78,9 +81,12 @@ __all__ = [
 ]  # fmt: skip
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
 __all__ += ["Block", "atomic_write", "parse_size", "rim", "suggest", "unpack", "usable_cpus", "worker_memory"]
+__all__ += ["Account", "Debugged", "show"]
 
 _HOMES = {
+    "api.debugging": "Debugged",
     "api.run": "Run open_run runs",
+    "api.show": "show",
     "api.submit": "Plan plan submit",
     "domain.domain": "Domain",
     "domain.grid": "Block Grid rim",
@@ -109,6 +115,7 @@ _HOMES = {
     "store.writer": "StoreWriter",
     "system.cpus": "usable_cpus",
     "system.durable": "atomic_write",
+    "views.account": "Account",
 }
 
 

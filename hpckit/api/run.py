@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpckit.backends.base import Backend
 from hpckit.engine.assess import assess
@@ -20,6 +20,7 @@ from hpckit.engine.observe import backend_of, check_owner, observe
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState
 from hpckit.model.errors import HpckitError, InputError, require, suggest
+from hpckit.model.numbers import unspelled
 from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources
 from hpckit.model.site import Site
@@ -31,6 +32,10 @@ from hpckit.runtime.reentry import refuse_own_run
 from hpckit.system.durable import is_disk_full
 from hpckit.views.status import failure, logs_of, outputs_of, status_json
 from hpckit.views.watching import Watcher, watching
+
+if TYPE_CHECKING:
+    from hpckit.api.debugging import Debugged
+    from hpckit.views.account import Account
 
 SiteChoice = Profile | str | os.PathLike[str] | None
 
@@ -227,6 +232,61 @@ class Run:
                 value = results.read_value(self._dir, task.success) if task.success else None
                 rows.append(value_row(row, value))
         return rows
+
+    def results(self, step: str | None = None, *, sort: Collection[str] = ()) -> list[dict[str, Any]]:
+        """A flat row for each task, all with the same columns: step, index, state, swept names and the value's fields.
+
+        Args:
+            step: only this one; by default all that give values.
+            sort: columns to order the rows by. `-COLUMN` puts the largest first.
+
+        Example:
+            pandas.DataFrame(run.results("train", sort="-metrics.accuracy"))
+        """
+        from hpckit.views.results import results_table
+
+        table = results_table(self.observe(), step)
+        if table.rows:
+            table = table.sorted_by(list(_names(sort)))
+        return [unspelled(row) for row in table.rows]
+
+    def show(self, step: str, index: int | None = None) -> Account:
+        """What one task did or will do: by default the first that failed, or else task 0. It writes nothing."""
+        from hpckit.runtime.recall import choose_task
+        from hpckit.views.account import account_of_task
+
+        state = self.observe()
+        return account_of_task(state, step, choose_task(state, step, index, State.FAILED))
+
+    def debug(
+        self,
+        step: str,
+        index: int | None = None,
+        *,
+        shell: bool = False,
+        here: bool = False,
+        as_submitted: bool = False,
+        checkpoint: bool = False,
+    ) -> Debugged:
+        """Run one task on this process's terminal, in a scratch folder. The run does not change.
+
+        Args:
+            step: the task's step.
+            index: the task; by default the first that failed, or else task 0.
+            shell: start a shell in the task's place, in which `task` runs it.
+            here: use this machine, although the run is on Slurm.
+            as_submitted: run the run's copy of the code, and not the project's files as they are now.
+            checkpoint: start from a copy of the task's last checkpoint.
+        """
+        from hpckit.api.debugging import Options, debug
+
+        return debug(self.observe(), step, index, Options(shell, here, as_submitted, checkpoint), self._secrets)
+
+    def attach(self, step: str, index: int | None = None) -> int:
+        """Start a shell beside a running task, by default the first, in its job and software. Gives its exit code."""
+        from hpckit.api.debugging import attach
+
+        return attach(self.observe(), step, index, self._secrets)
 
     def logs(self, step: str, index: int = 0) -> str:
         """What a task printed, over all its attempts."""

@@ -16,6 +16,7 @@ from hpckit.engine.prepare import Options, Proposal, prepare
 from hpckit.model.loading import refuse_while_loading
 from hpckit.model.workflow import Workflow, load
 from hpckit.runtime.reentry import refuse_endless_runs
+from hpckit.views.graph import mermaid
 from hpckit.views.notes import plan_notes
 from hpckit.views.preview import describe_plan, plan_json
 
@@ -34,6 +35,10 @@ class Plan(Proposal):
 
     def scripts(self) -> list[str]:
         return [render(job.request) for job in self.jobs]
+
+    def graph(self) -> str:
+        """The steps as a Mermaid flowchart."""
+        return mermaid(self.state.plan)
 
     def to_json(self) -> dict[str, Any]:
         return plan_json(self)

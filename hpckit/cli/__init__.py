@@ -13,6 +13,7 @@ from hpckit.model.errors import HpckitError
 
 VERBS = (
     *("init", "plan", "submit", "status", "wait", "logs", "retry", "cancel", "report", "runs", "clean"),
+    *("show", "results", "debug"),
     *("schedule", "tick", "metrics"),
     *("script", "topology", "cluster", "site", "stage", "verify", "export", "render"),
     *("doctor", "schema", "completion"),

@@ -41,6 +41,7 @@ _ON_ERROR = (
     'printf "hpckit: exit code %s from %s\\n" $_hpckit_code "${_hpckit_lines[_hpckit_at]-the command}" >&2; '
     "fi"
 )
+_SYNTAX = re.compile(r"""[;&|<>()$`'"\\!]""")
 _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 
 
@@ -54,11 +55,12 @@ class _Spot:
     terminator: str = ""
 
 
-def fill_command(command: str, lookup: Lookup, name_failed_line: bool = False) -> str:
+def fill_command(command: str, lookup: Lookup, name_failed_line: bool = False, readable: bool = False) -> str:
     """A bash script that does what `command` says.
 
     Args:
         name_failed_line: a command of several lines then says which one failed. Run it with `script_arguments`.
+        readable: for a person. A value then stands in its place, quoted, wherever that plainly means the same.
     """
     parts = split(command)
     spots = iter(_scan("".join(part if isinstance(part, str) else _SLOT for part in parts)))
@@ -72,7 +74,10 @@ def fill_command(command: str, lookup: Lookup, name_failed_line: bool = False) -
             origins += range(origins[-1] + 1, origins[-1] + 1 + part.count("\n"))
             continue
         spot, value = next(spots), part.value(lookup)
-        if (pasted := _pasted(part.name, value, spot)) is not None:
+        pasted = _pasted(part.name, value, spot)
+        if pasted is None and readable:
+            pasted = _quoted_in_place(value, spot)
+        if pasted is not None:
             body += pasted
             origins += [origins[-1]] * pasted.count("\n")
             continue
@@ -124,6 +129,19 @@ def _pasted(name: str, value: object, spot: _Spot) -> str | None:
     if spot.context == "math" or (_is_operand(spot) and not re.fullmatch(r"[\w .+-]*", text)):
         raise InputError(f"{{{{ {name} }}}} is {text!r} in shell arithmetic", "Give it a whole number.")
     return None
+
+
+def _quoted_in_place(value: object, spot: _Spot) -> str | None:
+    """None for a value that bash could run, and where the text around it could give it a meaning, as in `{{ n }}>x`."""
+    text = as_text(value)
+    if not text.isprintable() or _SYNTAX.search(text) or re.search(r"(\$\w*|\\|[{~]\S*)$|\[\[", spot.before):
+        return None
+    is_bare = spot.context == "code" and not spot.after.startswith(("<", ">"))
+    if isinstance(value, list | tuple):
+        return shlex.join(map(as_text, value)) if is_bare else None
+    if is_bare:
+        return shlex.quote(text)
+    return text if spot.context in ("single", "double") else None
 
 
 def _is_operand(spot: _Spot) -> bool:

@@ -9,7 +9,7 @@ from hpckit.model.errors import HpckitError, InputError
 from hpckit.records.layout import RunDir
 
 #: How many arguments follow the directory, where that is not three. hpckit adds a job's last one as it submits.
-_ARGUMENTS = {"elastic": 1, "advance": 1}
+_ARGUMENTS = {"elastic": 1, "advance": 1, "debug": 1, "shell": 1}
 
 
 def main(role: str = "", directory: str = "", *rest: str) -> int:
@@ -28,6 +28,14 @@ def main(role: str = "", directory: str = "", *rest: str) -> int:
         from hpckit.runtime.job import advance_from_job
 
         return advance_from_job(run, now=float(rest[0]))
+    if role in ("debug", "shell"):
+        from hpckit.runtime.debug import run_debugged
+
+        return run_debugged(run, rest[0], with_shell=role == "shell")
+    if role == "attach":
+        from hpckit.runtime.debug import run_attached
+
+        run_attached(run, rest[0], int(rest[1]), int(rest[2]))
     from hpckit.runtime.roles import play
     from hpckit.runtime.task import Task
 

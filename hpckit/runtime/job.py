@@ -49,7 +49,7 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     assume_gpus(batch.shape, plan.profile)
     backend = open_backend(plan.backend, plan.profile, run.local_jobs)
     deadline = None if plan.backend == "local" else allocation.deadline or began + -(-batch.shape.time // 60) * 60
-    slot = Slot(task, backend, _describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))
+    slot = Slot(task, backend, describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))
     own = list(batch.positions(allocation.index))
     # Jobs that pull from one list start far apart, so that they seldom reach for the same task.
     first = allocation.index * len(own) // batch.jobs if batch.share is None else 0
@@ -135,7 +135,7 @@ def _dismiss_timer(task: Task, backend: Backend) -> bool:
     return pool is not None
 
 
-def _describe_start(task: Task, allocation: Allocation, backend: Backend) -> Start:
+def describe_start(task: Task, allocation: Allocation, backend: Backend) -> Start:
     """The job's nodes in rank order, and the spans that it was granted."""
     if task.plan.profile.allocation:
         site = backend.site()

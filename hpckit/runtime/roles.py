@@ -57,6 +57,10 @@ def play(role: str, task: Task) -> int:
         print(redact(_traceback(error)), end="", file=sys.stderr)
         reason = Reason.OUT_OF_MEMORY if isinstance(error, MemoryError) else Reason.ERROR
         task.report_fault(Outcome.FAILED, reason, f"{type(error).__name__}: {error}".partition("\n")[0][:500])
+        if task.is_debugged:
+            from hpckit.runtime.post_mortem import offer_post_mortem
+
+            offer_post_mortem(task, error)
     return 1
 
 
@@ -83,11 +87,16 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _task(task: Task) -> int:
+def settle_in(task: Task) -> None:
+    """Give this process the attempt's secrets, variables and working directory."""
     load_secrets(task.plan, task.step)
     os.environ.update(task.environment())
     os.environ["PWD"] = task.scope.directory if task.step.in_task_folder else task.home
     os.chdir(os.environ["PWD"])
+
+
+def _task(task: Task) -> int:
+    settle_in(task)
     if task.batch.shape.launch == "ranks":
         return launch.run_ranks(task, play_forked)
     if task.batch.shape.launch == "dask":

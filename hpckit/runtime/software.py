@@ -55,34 +55,45 @@ def import_folders(task: Task) -> list[str]:
 
 def exec_python(task: Task, role: str) -> NoReturn:
     """Become the step's own Python, playing `role`."""
+    exec_in_software(task, python_command(task, role))
+
+
+def python_command(task: Task, role: str) -> list[str]:
     python = task.text(task.step.python)
     if python or task.step.container:
         _extend_python_path(str(_library(task)))
     if os.sep in python and not task.step.container:
         python = locate(python, Path(task.home))
-    _exec(task, [python or ("python3" if task.step.container else task.plan.python), *task.argv(role)])
+    return [python or ("python3" if task.step.container else task.plan.python), *task.argv(role)]
 
 
 def exec_command(task: Task) -> NoReturn:
     """Become the bash that runs the step's command."""
     with bash_command(task) as (command, _):
-        _exec(task, command)
+        exec_in_software(task, command)
 
 
 @contextmanager
 def bash_command(task: Task) -> Iterator[tuple[list[str], int]]:
     """The words that run the step's command, and the descriptor that they read it from."""
-    if os.sep in (python := task.text(task.step.python)):
-        folder = os.path.dirname(locate(python, Path(task.home)))
-        os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", os.defpath)
+    put_python_on_path(task)
     # The script may hold credentials and be longer than an argument can, so it lives in a file with no name.
     with tempfile.TemporaryFile() as script:
         filled = fill_command(reveal(task.step.action), task.lookup, name_failed_line=True)
         script.write(os.fsencode(_trap(task) + filled + "\n"))
         script.seek(0)
         os.set_inheritable(script.fileno(), True)
-        bash = "bash" if task.step.container else _bash()
-        yield [bash, *script_arguments(f"/dev/fd/{script.fileno()}"), task.step.name], script.fileno()
+        yield [bash_of(task), *script_arguments(f"/dev/fd/{script.fileno()}"), task.step.name], script.fileno()
+
+
+def put_python_on_path(task: Task) -> None:
+    if os.sep in (python := task.text(task.step.python)):
+        folder = os.path.dirname(locate(python, Path(task.home)))
+        os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", os.defpath)
+
+
+def bash_of(task: Task) -> str:
+    return "bash" if task.step.container else _bash()
 
 
 def _bash() -> str:
@@ -99,7 +110,7 @@ def _trap(task: Task) -> str:
     return f"""trap ': > "$HPCKIT_STOP_FILE"; exit 0' {saving.signal} TERM; """
 
 
-def _exec(task: Task, command: Sequence[str]) -> NoReturn:
+def exec_in_software(task: Task, command: Sequence[str]) -> NoReturn:
     if image := task.text(task.step.container):
         command = [*_container(task), image if is_url(image) else locate(image, Path(task.home)), *command]
     if modules := _modules(task):
@@ -130,8 +141,7 @@ def _container(task: Task) -> list[str]:
     if task.batch.shape.gpus_per_node:
         command.append("--rocm" if os.path.exists("/dev/kfd") else "--nv")
     for folder in (
-        task.run.path,
-        *dict.fromkeys([task.plan.directory, task.home]),
+        *dict.fromkeys([task.run.path, task.parents.run.path, task.plan.directory, task.home]),
         _package().resolve(),
         *filter(None, [os.environ.get(SCRATCH)]),
     ):

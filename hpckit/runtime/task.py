@@ -30,6 +30,8 @@ from hpckit.system import durable
 
 #: The variable that names the job's folder in node-local scratch, for a step that uses it.
 SCRATCH = "HPCKIT_SCRATCH"
+#: In a scratch folder of `hpckit debug`: the link to the run that holds the parents' results.
+DEBUGGED_RUN = "debugged-run"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,13 @@ class Task:
         start = None if position is None else ledger.read_start(run, Attempt(entry, position))
         if position is not None and start is None:
             raise DamagedRecordError(entry.dir.mark(position, Mark.START))
-        return cls(run, plan, entry.batch, position or 0, Parents(run, plan.steps[step], entry.batch), start)
+        link = run.path / DEBUGGED_RUN
+        source = RunDir(link.readlink()) if link.is_symlink() else run
+        return cls(run, plan, entry.batch, position or 0, Parents(source, plan.steps[step], entry.batch), start)
+
+    @property
+    def is_debugged(self) -> bool:
+        return self.parents.run != self.run
 
     @property
     def step(self) -> StepPlan:

@@ -221,6 +221,17 @@ class SlurmBackend:
             raise _no_answer(result)
         raise refusal(said or f"sbatch exited with {result.returncode}")
 
+    def own_id(self, job: str, index: int | None) -> str:
+        """The id of one job of an array, which is all that an older srun takes."""
+        number, _, cluster = job.partition(";")
+        if index is None:
+            return number
+        where = [f"--clusters={cluster}"] if cluster else []
+        words = self._ask("squeue", *where, "--noheader", f"--jobs={number}_{index}", "--format=%A").split()
+        if not words or not words[-1].isdecimal():
+            raise HpckitError(f"job {number}_{index} has ended", "See `hpckit status`.")
+        return words[-1]
+
     def _ask(self, *command: str) -> str:
         result = _run(command, clean_environment(), self.profile.query_timeout)
         if result.returncode:

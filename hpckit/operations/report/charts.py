@@ -1,8 +1,8 @@
-"""The step graph and the timeline, as SVG."""
+"""The timeline, and the pieces of any chart, as SVG."""
 
 from __future__ import annotations
 
-from hpckit.model.units import human_time, plural
+from hpckit.model.units import human_time
 from hpckit.operations.report.words import Figures
 from hpckit.views import markup
 from hpckit.views.markup import COLOURS, GREY, Html, tag
@@ -10,29 +10,6 @@ from hpckit.views.markup import COLOURS, GREY, Html, tag
 WIDTH = 940
 #: The timeline shows this many jobs of a step: its retries and failures first.
 MAX_JOBS = 24
-
-
-def step_graph(steps: Figures) -> Html:
-    """Columns by depth."""
-    places: dict[str, tuple[int, int]] = {}
-    for name, step in steps.items():
-        column = max((places[parent][0] + 1 for parent in step["after"]), default=0)
-        places[name] = column, sum(own == column for own, _ in places.values())
-    corner = {name: (2 + column * 200, 2 + row * 62) for name, (column, row) in places.items()}
-    edges, boxes = [], []
-    for name, step in steps.items():
-        (x, y), colour = corner[name], COLOURS.get(step["state"], GREY)
-        for left, top in (corner[parent] for parent in step["after"]):
-            curve = f"M{left + 150},{top + 23} C{left + 180},{top + 23} {x - 30},{y + 23} {x},{y + 23}"
-            edges.append(tag("path", d=f"{curve} l-6,-4 m6,4 l-6,4", fill="none", stroke=GREY))
-        boxes += [
-            tag("rect", x=x, y=y, width=150, height=46, rx=7, fill="Canvas"),
-            tag("rect", tag("title", name), x=x, y=y, width=150, height=46, rx=7, fill=f"{colour}1c", stroke=colour),
-            _text(_cut(name, 18), x + 10, y + 19, font_weight=600),
-            _text(f"{plural(step['tasks'], 'task')}, {step['state']}", x + 10, y + 36, font_size=11, opacity=0.7),
-        ]
-    width, height = (max(point[axis] for point in corner.values()) for axis in (0, 1))
-    return _svg(width + 154, height + 50, "The steps and their order", *edges, *boxes)
 
 
 def timeline(report: Figures) -> Html:
@@ -46,7 +23,7 @@ def timeline(report: Figures) -> Html:
 
     for name, step in report["steps"].items():
         telling = sorted(step["jobs"], key=lambda job: job["state"] == "succeeded" and not job["retry"])[:MAX_JOBS]
-        parts.append(_text(_cut(name, 18), 0, y + 10, font_weight=600))
+        parts.append(label(cut(name, 18), 0, y + 10, font_weight=600))
         for job in sorted(telling, key=lambda job: job["began"]):
             how = " ".join(filter(None, (job["state"], job["reason"].replace("_", " "), "retry" * job["retry"])))
             ran = f"job {job['id']}: {how}, {human_time(job['ended'] - job['began'])}"
@@ -54,12 +31,12 @@ def timeline(report: Figures) -> Html:
                 span(job["submitted"], job["ready"], 2, "#8885", "waits for the steps before it"),
                 span(job["ready"], job["began"], 8, "#8889", f"queued for {human_time(job['began'] - job['ready'])}"),
                 span(job["began"], job["ended"], 12, COLOURS.get(job["state"], GREY), ran),
-                *([_text("retry", left - 6, y + 10, font_size=10, text_anchor="end", opacity=0.7)] * job["retry"]),
+                *([label("retry", left - 6, y + 10, font_size=10, text_anchor="end", opacity=0.7)] * job["retry"]),
             ]
             y += 15
         if (rest := len(step["jobs"]) - len(telling)) or not telling:
             parts.append(
-                _text(f"and {rest:,} more" if rest else "has not run", left, y + 10, font_size=11, opacity=0.6)
+                label(f"and {rest:,} more" if rest else "has not run", left, y + 10, font_size=11, opacity=0.6)
             )
             y += 15
         y += 8
@@ -68,23 +45,23 @@ def timeline(report: Figures) -> Html:
     for moment in range(0, int(seconds) + 1, unit):
         x = left + moment / seconds * (WIDTH - left - 30)
         parts.insert(0, tag("line", x1=x, x2=x, y1=0, y2=y, stroke="#8883"))
-        parts.append(_text(human_time(moment), x, y + 13, font_size=11, text_anchor="middle", opacity=0.7))
+        parts.append(label(human_time(moment), x, y + 13, font_size=11, text_anchor="middle", opacity=0.7))
     keys = {"waiting for a step": "#8885", "queued": "#8889"}
     keys |= {state: COLOURS[state] for state in ("running", "succeeded", "paused", "failed")}
     legend = (markup.join(markup.bar([(1, colour)], 14), f" {word}") for word, colour in keys.items())
     return markup.join(
-        _svg(WIDTH, y + 18, "Each job's time", *parts), markup.note(markup.join(*legend, separator=" &emsp;"))
+        svg(WIDTH, y + 18, "Each job's time", *parts), markup.note(markup.join(*legend, separator=" &emsp;"))
     )
 
 
-def _svg(width: float, height: float, label: str, *parts: Html) -> Html:
+def svg(width: float, height: float, title: str, *parts: Html) -> Html:
     style = f"width:{width}px;max-width:100%;font-size:13px"
-    return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=label, style=style)
+    return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title, style=style)
 
 
-def _text(text: str, x: float, y: float, **attributes: object) -> Html:
+def label(text: str, x: float, y: float, **attributes: object) -> Html:
     return tag("text", text, x=x, y=y, fill="currentColor", **attributes)
 
 
-def _cut(text: str, length: int) -> str:
+def cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"

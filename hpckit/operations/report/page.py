@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import datetime
 from collections.abc import Iterator
@@ -15,7 +14,10 @@ from hpckit.model.errors import HpckitError
 from hpckit.model.site import Site, Topology
 from hpckit.model.units import MIB, human_time, plural
 from hpckit.operations.report import charts, words
+from hpckit.operations.report.graph import step_graph
+from hpckit.operations.report.results import image, published_section, results_section
 from hpckit.views import markup
+from hpckit.views.graph import nodes_of
 from hpckit.views.markup import COLOURS, Html, tag
 from hpckit.views.pages import Movie, network_page
 from hpckit.views.status import outputs_of
@@ -34,6 +36,10 @@ h1{font-size:22px;margin:0}h2{font-size:16px;margin:28px 0 8px}h3{font-size:15px
 section{margin:10px 0}.sides{display:flex;flex-wrap:wrap;gap:4px 36px}.sides>div{flex:1;min-width:300px}
 .frames{display:grid;grid-template-columns:repeat(6,1fr);gap:4px;margin-top:8px}
 .frames img{width:100%;border-radius:4px}video{width:320px;border-radius:4px;margin-top:8px}
+.wide{overflow-x:auto;white-space:nowrap;font-variant-numeric:tabular-nums}
+.figures{display:grid;grid-template-columns:repeat(auto-fill,minmax(220px,1fr));gap:14px}
+figure{margin:0}figure img{border:1px solid #8884;border-radius:4px;background:#fff;box-sizing:border-box}
+figcaption{font-size:12px;overflow-wrap:anywhere}
 """
 
 
@@ -50,7 +56,9 @@ def report_page(state: RunState, report: words.Figures) -> str:
         markup.note(" · ".join(filter(None, facts))),
         tag("div", *(tag("div", name, tag("b", value)) for name, value in words.totals(report)), class_="tiles"),
         tag("h2", "Steps"),
-        charts.step_graph(report["steps"]),
+        step_graph(nodes_of(state.plan), report["steps"]),
+        *results_section(state),
+        *published_section(state),
         *([tag("h2", "Timeline"), charts.timeline(report)] if began else []),
         tag("h2", "Use against request"),
         *(_step(state, site, name, step) for name, step in report["steps"].items() if step["jobs"]),
@@ -87,17 +95,18 @@ def _step(state: RunState, site: Site | None, name: str, step: words.Figures) ->
 def _pictures(state: RunState, name: str) -> Iterator[Html]:
     done = [task for task in state.tasks[name] if task.state == "succeeded"]
     for task in done[:MAX_SHOWN]:
-        outputs = [*map(Path, outputs_of(state, name, task).values())]
-        files = (file for path in outputs for file in (sorted(path.iterdir()) if path.is_dir() else [path]))
+        outputs = [Path(path) for path in outputs_of(state, name, task).values()]
+        shown = {
+            Path(path) for own, path in outputs_of(state, name, task).items() if own in state.plan.steps[name].publish
+        }
+        files = (
+            file
+            for path in outputs
+            if path not in shown
+            for file in (sorted(path.iterdir()) if path.is_dir() else [path])
+        )
         frames = [f for f in files if f.suffix in (".png", ".jpg") and f.is_file() and f.stat().st_size <= MAX_FRAME]
         chosen = dict.fromkeys(frames[(2 * i + 1) * len(frames) // (2 * FRAMES)] for i in range(FRAMES * bool(frames)))
         if chosen:
-            yield tag("div", *map(_image, chosen), class_="frames" if len(chosen) > 1 else "")
+            yield tag("div", *map(image, chosen), class_="frames" if len(chosen) > 1 else "")
         yield from (Html(Movie(path)._repr_html_()) for path in outputs if path.suffix == ".mp4" and path.is_file())
-
-
-def _image(file: Path) -> Html:
-    source = (
-        f"data:image/{'png' if file.suffix == '.png' else 'jpeg'};base64,{base64.b64encode(file.read_bytes()).decode()}"
-    )
-    return Html(tag("img", src=source, alt=file.name, style="max-width:100%").removesuffix("</img>"))

@@ -1,0 +1,71 @@
+"""`hpckit results`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from hpckit.cli.choosing import open_with_step
+from hpckit.cli.common import json_option, run_argument, say, site_option, table
+from hpckit.model.errors import InputError
+from hpckit.model.numbers import spelled_json
+from hpckit.model.values import strict_json
+from hpckit.views.results import Table, as_csv, cell_text, results_table
+from hpckit.views.status import why_no_tasks
+from hpckit.views.text import printable
+
+#: The plain table cuts a longer cell short.
+MAX_CELL = 60
+
+
+@click.command()
+@run_argument
+@click.argument("step", required=False)
+@click.option("--sort", multiple=True, metavar="COLUMN", help="Order the rows; -COLUMN puts the largest first.")
+@click.option("--csv", "is_csv", is_flag=True, help="Print CSV.")
+@site_option
+@json_option
+def results(
+    run: str | None, step: str | None, sort: tuple[str, ...], is_csv: bool, site: str | None, as_json: bool
+) -> None:
+    """Print each task's swept names and value as a table. With no step, that is of all steps that give values.
+
+    Example: hpckit results train --sort -accuracy --csv > results.csv
+    """
+    if is_csv and as_json:
+        raise InputError("--csv and --json exclude each other", "Give one of them.")
+    _, state, step = open_with_step(run, step, site)
+    found = results_table(state, step)
+    if found.rows:
+        found = found.sorted_by(sort)
+    elif step in state.tasks:
+        say(f"{step} has no tasks: {printable(why_no_tasks(state, step))}")
+    else:
+        say("no task gives a value: a `call` returns one, and a command writes JSON to {{ task.value }}")
+    if as_json:
+        _write(spelled_json(strict_json(found.rows), ", ", ": ") + "\n")
+    elif is_csv:
+        _write(as_csv(found))
+    elif found.rows:
+        click.echo(_describe(found))
+
+
+def _write(text: str) -> None:
+    """A file gets each character as it is, and a terminal none that it would act on."""
+    if sys.stdout.isatty():
+        text = printable(text.replace("\r\n", "\n"), keep="\n")
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+
+
+def _describe(found: Table) -> str:
+    header = [printable(column) for column in found.columns]
+    return table([header, *([_short(row[column]) for column in found.columns] for row in found.rows)])
+
+
+def _short(cell: Any) -> str:
+    text = printable(cell_text(cell))
+    if len(text) > MAX_CELL:
+        return text[: MAX_CELL - 1] + "…"
+    return text

@@ -1,0 +1,343 @@
+"""The account of one task, as `hpckit show --json` prints it. It writes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hpckit.engine.state import RunState
+from hpckit.engine.task import State, TaskState
+from hpckit.model.errors import InputError
+from hpckit.model.secrets import conceal
+from hpckit.model.shell import fill_command
+from hpckit.model.template import AS_FILE, Lookup, as_text, fill, fill_text
+from hpckit.planning.scope import Scope
+from hpckit.records import ledger
+from hpckit.records.attempt import Outcome
+from hpckit.records.entry import Attempt, attempts_by_key
+from hpckit.records.layout import Mark, RunDir
+from hpckit.runtime import recall
+from hpckit.runtime.live_code import code_files
+from hpckit.runtime.recall import NotKnownError, Recalled
+from hpckit.views.origin import Origin
+from hpckit.views.status import explain
+
+#: The state of an attempt that is not the task's present one.
+REPLACED = "replaced"
+
+
+@dataclass(frozen=True)
+class AttemptAccount:
+    """One attempt. `outcome` is that of its end, or else "running" or "pending"."""
+
+    name: str
+    outcome: str
+    reason: str
+    message: str
+    #: Only in a loop, from 0.
+    round: int | None
+    #: False if it was made from another recipe or from other parents than the task has now.
+    is_up_to_date: bool
+    job: str | None
+    nodes: list[str]
+    started: float | None
+    ended: float | None
+    folder: str | None
+    log: str | None
+    #: The run that a reused result came from. The job, nodes, times and log are then those of that run.
+    reused_from: str | None
+
+
+@dataclass(frozen=True)
+class ParentAccount:
+    """A result that a task consumes. With no `attempt`, it is still to come."""
+
+    step: str
+    index: int
+    params: dict[str, Any]
+    attempt: str | None
+    folder: str
+    is_current: bool
+
+
+@dataclass(frozen=True)
+class CodeAccount:
+    #: The run's copy, the files in it, and those of them that were edited in the project since.
+    copy: str | None
+    files: list[str]
+    edited: list[str]
+    commit: str | None
+
+
+@dataclass(frozen=True)
+class SoftwareAccount:
+    python: str
+    modules: list[str]
+    container: str | None
+    env: dict[str, str]
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Account:
+    """What a task did, or will do. A placeholder whose value is not known stands as it was written.
+
+    Example:
+        account = hpckit.show("results/rdf-300.png")
+        print(account.step, account.params, account.command)
+    """
+
+    run: str
+    step: str
+    index: int
+    params: dict[str, Any]
+    #: The task's state, or "replaced" for an attempt that is not its present one.
+    state: str
+    message: str
+    #: The folder that it starts in, and one of the next three: bash, a function or a source, the last two with `args`.
+    directory: str
+    command: str | None
+    call: str | None
+    stage: str | None
+    args: dict[str, Any]
+    inputs: dict[str, Any]
+    parents: list[ParentAccount]
+    outputs: dict[str, str]
+    published: dict[str, str]
+    value: Any
+    code: CodeAccount
+    software: SoftwareAccount
+    #: The attempt that all of the above describes, if the task has one, and all its attempts, oldest first.
+    attempt: AttemptAccount | None
+    attempts: list[AttemptAccount]
+    #: The file that was asked about, and the output that it belongs to.
+    path: str | None = None
+    output: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        from hpckit.views.account_text import describe_account
+
+        return describe_account(self)
+
+
+def account_of_task(state: RunState, step: str, task: TaskState) -> Account:
+    if task.latest:
+        return _account(state, recall.recall_attempt(state, task.latest), task, task.latest)
+    return _account(state, recall.recall_task(state, step, task), task, None)
+
+
+def account_of_file(state: RunState, origin: Origin) -> Account:
+    if origin.attempt:
+        task = recall.task_of(state, origin.attempt)
+        account = _account(state, recall.recall_attempt(state, origin.attempt), task, origin.attempt)
+    else:
+        assert origin.task is not None
+        account = account_of_task(state, origin.step, origin.task)
+    holders = (name for name, path in account.outputs.items() if Path(origin.path).is_relative_to(path))
+    notes = []
+    if not os.path.lexists(origin.path):
+        notes.append("there is no such file now")
+    if origin.is_edited_copy:
+        notes.append("the published copy was changed after hpckit put it there")
+    output = origin.output or next(holders, None)
+    return replace(account, path=origin.path, output=output, notes=[*notes, *account.notes])
+
+
+def _account(state: RunState, recalled: Recalled, task: TaskState | None, attempt: Attempt | None) -> Account:
+    scope, step = recalled.scope, recalled.scope.step
+    unknown: dict[str, None] = {}
+    lookup = partial(_look_up, scope, attempt, unknown)
+    key = step.tasks[scope.index].key
+    history = attempts_by_key(state.records.ledger(step.name).entries.values()).get(key, [])
+    attempts = {own: _attempt(state, own, task, step.repeat is not None) for own in history}
+    standing, message = _standing(state, step.name, task, attempt)
+    account = Account(
+        run=state.run.name,
+        step=step.name,
+        index=scope.index,
+        params=conceal(scope.params, {}),
+        state=standing,
+        message=message,
+        directory=scope.directory if step.in_task_folder else str(scope.home),
+        command=_command(step.action, lookup) if step.kind == "run" else None,
+        call=fill_text(step.action, lookup) if step.kind == "call" else None,
+        stage=fill_text(step.action, lookup) if step.kind == "stage" else None,
+        args=fill(conceal(step.args, {}), lookup),
+        inputs={name: lookup(f"inputs.{name}") for name in step.inputs},
+        parents=_parents(state, recalled),
+        outputs={name: lookup(f"outputs.{name}") for name in step.outputs},
+        published={name: scope.published(name) for name in step.publish},
+        value=_value(state.run, attempt),
+        code=_code(scope),
+        software=_software(scope, attempt, lookup),
+        attempt=attempts[attempt] if attempt else None,
+        attempts=list(attempts.values()),
+    )
+    return replace(account, notes=_notes(account, scope, attempt, list(unknown)))
+
+
+def _standing(state: RunState, step: str, task: TaskState | None, attempt: Attempt | None) -> tuple[str, str]:
+    if task is None:
+        return REPLACED, "the workflow has this task no longer"
+    if attempt is None or attempt == task.latest:
+        if task.state is State.SUCCEEDED:
+            return task.state.value, ""
+        return task.state.value, explain(state, state.plan.steps[step], task)
+    if attempt in task.rounds:
+        return State.SUCCEEDED.value, "this is an earlier round of its loop"
+    return REPLACED, f"this is an earlier attempt, and the task's state is now {task.state}"
+
+
+def _look_up(scope: Scope, attempt: Attempt | None, unknown: dict[str, None], name: str) -> Any:
+    """Adds to `unknown` each placeholder that has no value, and gives that as it was written."""
+    if name.endswith(AS_FILE):
+        name = name.removesuffix(AS_FILE)
+        if attempt and attempt.started:
+            return str(attempt.entry.dir.mark(attempt.position, f"{name}.txt"))
+        name += " | file"
+    elif name != "task.checkpoint" or scope.checkpoint:
+        with contextlib.suppress(NotKnownError, InputError):
+            # A run of format 1 may hold a value that is taken for a credential only now.
+            return conceal(scope(name), {}, name.rpartition(".")[2] if name in scope.plan.params else "")
+    written = f"{{{{ {name} }}}}"
+    unknown[written] = None
+    return written
+
+
+def _command(action: str, lookup: Lookup) -> str:
+    try:
+        return fill_command(action, lookup, readable=True).rstrip()
+    except InputError:
+        return fill_text(action, lookup).rstrip()  # a value that its place in the command cannot take
+
+
+def _value(run: RunDir, attempt: Attempt | None) -> Any:
+    try:
+        return recall.value_of(run, attempt)
+    except NotKnownError:
+        return None
+
+
+def _attempt(state: RunState, attempt: Attempt, task: TaskState | None, is_loop: bool) -> AttemptAccount:
+    batch, end, workspace = attempt.entry.batch, attempt.end, attempt.workspace
+    run, worker = recall.find_original(state.run, attempt) or (state.run, attempt)
+    start = ledger.read_start(run, worker) if worker.started else None
+    outcome = State.RUNNING.value if attempt.started else State.PENDING.value
+    message = ""
+    if end:
+        outcome, message = end.outcome.value, end.message
+    if attempt.entry.void and attempt.entry.receipt:
+        message = f"it was not submitted: {attempt.entry.receipt.problem}"
+    elif attempt.succeeded and attempt.removed:
+        message = "its files were deleted since"
+    elif attempt.succeeded and not attempt.has_result:
+        message = "its result was lost or damaged since"
+    return AttemptAccount(
+        name=attempt.name,
+        outcome=outcome,
+        reason=end.reason.value if end else "",
+        message=message,
+        round=recall.round_of(attempt, task) if is_loop else None,
+        is_up_to_date=task is not None and attempt in task.own,
+        job=_job(worker, start.job if start else None),
+        nodes=list(start.nodes) if start else [],
+        started=start.time if start else None,
+        ended=end.time if end and end.time else None,
+        folder=state.run.absolute(workspace.folder) if workspace else None,
+        log=_log(worker),
+        reused_from=batch.reused[attempt.position].run if batch.reused else None,
+    )
+
+
+def _job(attempt: Attempt, index: int | None) -> str | None:
+    """With its index in an array, as sacct takes it."""
+    job = attempt.entry.job
+    if job is None or index is None or attempt.entry.batch.jobs == 1:
+        return job
+    number, separator, cluster = job.partition(";")
+    return f"{number}_{index}{separator}{cluster}"
+
+
+def _log(attempt: Attempt) -> str | None:
+    folder, batch = attempt.entry.dir, attempt.entry.batch
+    logs = [folder.mark(attempt.position, Mark.LOG)]
+    if attempt.outcome is Outcome.FAILED:
+        logs.append(folder.job_log(attempt.position // (batch.share or len(batch.keys))))
+    return next((str(log) for log in logs if log.exists()), None)
+
+
+def _parents(state: RunState, recalled: Recalled) -> list[ParentAccount]:
+    scope, found = recalled.scope, {}
+    for edge in scope.step.edges:
+        current = {own for task in state.tasks.get(edge.parent, ()) for own in (task.source, *task.rounds)}
+        for consumed in recalled.parents.get(edge.label, ()):
+            found[edge.parent, consumed.index] = ParentAccount(
+                step=edge.parent,
+                index=consumed.index,
+                params=conceal(scope.plan.steps[edge.parent].tasks.params(consumed.index), {}),
+                attempt=consumed.attempt.name if consumed.attempt else None,
+                folder=recall.result_of(state.run, edge.parent, consumed).folder,
+                is_current=consumed.attempt is None or consumed.attempt in current,
+            )
+    return list(found.values())
+
+
+def _code(scope: Scope) -> CodeAccount:
+    files = [file for file in code_files(scope.run, scope.plan, scope.step) if not file.is_added]
+    return CodeAccount(
+        copy=str(scope.run.code(scope.step.code)) if scope.step.code else None,
+        files=[file.name for file in files],
+        edited=[file.name for file in files if file.is_edited],
+        commit=scope.plan.commit,
+    )
+
+
+def _software(scope: Scope, attempt: Attempt | None, lookup: Lookup) -> SoftwareAccount:
+    plan, step = scope.plan, scope.step
+    modules = [fill_text(module, lookup) for module in step.modules]
+    if plan.backend != "local":
+        modules[:0] = plan.profile.modules
+    python, versions = plan.python, dict(plan.versions)
+    if step.python or step.container:
+        python = fill_text(step.python or "python3", lookup)
+        versions = {name: version for name, version in versions.items() if name == "hpckit"}
+    if attempt and attempt.end and attempt.end.python:
+        versions["python"] = attempt.end.python
+    env: Mapping[str, str] = conceal(step.env, {})
+    return SoftwareAccount(
+        python=python,
+        modules=" ".join(modules).split(),
+        container=fill_text(step.container or "", lookup) or None,
+        env={name: as_text(fill(template, lookup)) for name, template in env.items()},
+        versions=versions,
+    )
+
+
+def _notes(account: Account, scope: Scope, attempt: Attempt | None, unknown: list[str]) -> list[str]:
+    notes = []
+    if unknown:
+        notes.append(f"not known, and left as written: {', '.join(unknown)}")
+    if attempt and attempt.freed:
+        notes.append(f"temporary, and deleted since: {', '.join(sorted(attempt.freed))}")
+    started = account.attempt.started if account.attempt else None
+    for name, value in account.inputs.items():
+        paths = value if isinstance(value, list) else [value]
+        if started and name not in scope.step.templates and any(_is_newer(path, started) for path in paths):
+            notes.append(f"the input {name} was changed after this attempt began")
+    for marker in scope.step.secrets:
+        source = scope.plan.secrets.get(marker)
+        notes.append(f"{marker} stands for {f'the secret {source.name}' if source else 'a credential'}")
+    return notes
+
+
+def _is_newer(path: object, time: float) -> bool:
+    return isinstance(path, str) and os.path.isfile(path) and os.path.getmtime(path) > time
