@@ -73,6 +73,7 @@ def _begin(task: Task) -> Task:
 
 
 def _play(task: Task, with_shell: bool) -> int:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # pdb takes a KeyboardInterrupt for "cancel this line"
     if not with_shell:
         return roles.play_attempt(task)
     try:

@@ -31,8 +31,8 @@ PIECES = [
 ]
 
 
-def bash(command, **values):
-    script = fill_command(command, values.__getitem__)
+def bash(command, readable=False, **values):
+    script = fill_command(command, values.__getitem__, readable=readable)
     return subprocess.run(["bash", "-euo", "pipefail", "-c", script], capture_output=True, text=True, check=True).stdout
 
 
@@ -58,7 +58,14 @@ def bash(command, **values):
 @settings(max_examples=15)
 @given(value=st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
 def test_a_value_arrives_unchanged(command, value):
-    assert bash(command, v=value) == f"<{value}>"
+    assert bash(command, v=value) == bash(command, readable=True, v=value) == f"<{value}>"
+
+
+def test_a_readable_command_has_its_values_in_place_where_that_means_the_same():
+    values = {"n": 3, "v": "a b", "all": ["x", "y z"]}
+    filled = fill_command('go --n={{ n }} "{{ v }}" {{ all }}', values.__getitem__, readable=True)
+    assert filled == "go --n=3 \"a b\" x 'y z'"
+    assert bash("x=1; echo $x{{ n }} {a,{{ v }}} {{ n }}>&1", readable=True, n=3, v="b,c") == "13 a b,c 3\n"
 
 
 def test_a_list_gives_one_word_an_item():
