@@ -64,6 +64,7 @@ def fill_command(command: str, lookup: Lookup, name_failed_line: bool = False, r
     """
     parts = split(command)
     spots = iter(_scan("".join(part if isinstance(part, str) else _SLOT for part in parts)))
+    quote = _quote_visibly if readable else _quote
     assignments: list[str] = []
     body = ""
     # For each line of the script, its number in the command. A pasted value may add lines.
@@ -83,9 +84,9 @@ def fill_command(command: str, lookup: Lookup, name_failed_line: bool = False, r
             continue
         variable = f"_hpckit_{len(assignments)}"
         if isinstance(value, list | tuple):
-            assignments.append(f"{variable}=({' '.join(_quote(as_text(item)) for item in value)})")
+            assignments.append(f"{variable}=({' '.join(quote(as_text(item)) for item in value)})")
         else:
-            assignments.append(f"{variable}={_quote(as_text(value))}")
+            assignments.append(f"{variable}={quote(as_text(value))}")
         body += _reference(variable, isinstance(value, list | tuple), spot)
     # A command that sets a trap of its own must not have it inherited by functions.
     if name_failed_line and "\n" in command.strip() and not re.search(r"\btrap\b.*\bERR\b", command, re.DOTALL):
@@ -102,6 +103,19 @@ def script_arguments(path: str) -> list[str]:
 def _quote(text: str) -> str:
     """On one line, so that bash counts the script's lines as they stand in the command."""
     return shlex.quote(text).replace("\n", "'$'\\n''")
+
+
+def _quote_visibly(text: str) -> str:
+    """With an escape for each character that would not show on a terminal."""
+    if text.isprintable():
+        return shlex.quote(text)
+    pieces = []
+    for char in text:
+        if char.isprintable() and char not in "'\\":
+            pieces.append(char)
+        else:
+            pieces += (f"\\x{byte:02x}" for byte in char.encode(errors="surrogateescape"))
+    return f"$'{''.join(pieces)}'"
 
 
 def _error_trap(command: str, origins: list[int]) -> str:

@@ -92,6 +92,8 @@ def _start(task: Task, role: str, hosts: Sequence[str], cpus: int, mpi: str | No
 
     def through_slurm() -> int:
         command, env = srun(hosts, cpus, task.private / "hosts", mpi, task.plan.profile.allocation)
+        if task.is_debugged and role != "rank":
+            command.append("--input=none")  # srun would take what the user types to the driver's debugger
         os.execvpe(command[0], [*command, task.plan.python, *task.argv(role)], env)
 
     if not task.plan.on_nodes:

@@ -164,7 +164,7 @@ def _account(state: RunState, recalled: Recalled, task: TaskState | None, attemp
         run=state.run.name,
         step=step.name,
         index=scope.index,
-        params=conceal(scope.params, {}),
+        params=dict(scope.params),
         state=standing,
         message=message,
         directory=scope.directory if step.in_task_folder else str(scope.home),
@@ -206,8 +206,10 @@ def _look_up(scope: Scope, attempt: Attempt | None, unknown: dict[str, None], na
         name += " | file"
     elif name != "task.checkpoint" or scope.checkpoint:
         with contextlib.suppress(NotKnownError, InputError):
-            # A run of format 1 may hold a value that is taken for a credential only now.
-            return conceal(scope(name), {}, name.rpartition(".")[2] if name in scope.plan.params else "")
+            if name in scope.plan.params and name not in scope.params:
+                # A run of format 1 may hold a param that is taken for a credential only now.
+                return conceal(scope(name), {}, name)
+            return scope(name)
     written = f"{{{{ {name} }}}}"
     unknown[written] = None
     return written
@@ -283,7 +285,7 @@ def _parents(state: RunState, recalled: Recalled) -> list[ParentAccount]:
             found[edge.parent, consumed.index] = ParentAccount(
                 step=edge.parent,
                 index=consumed.index,
-                params=conceal(scope.plan.steps[edge.parent].tasks.params(consumed.index), {}),
+                params=scope.plan.steps[edge.parent].tasks.params(consumed.index),
                 attempt=consumed.attempt.name if consumed.attempt else None,
                 folder=recall.result_of(state.run, edge.parent, consumed).folder,
                 is_current=consumed.attempt is None or consumed.attempt in current,

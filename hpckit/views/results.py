@@ -14,7 +14,6 @@ from hpckit.engine.choice import Choice
 from hpckit.engine.state import RunState
 from hpckit.model.errors import InputError, suggest
 from hpckit.model.numbers import is_number, spelled_json, text_of
-from hpckit.model.secrets import conceal
 from hpckit.records import results
 
 #: The columns that every table begins with.
@@ -54,7 +53,7 @@ def results_table(state: RunState, step: str | None = None) -> Table:
     found = []
     for name, tasks in chosen.items():
         for task in tasks:
-            cells = dict(_flatten(("sweep",), conceal(task.task.params, {})))
+            cells = dict(_flatten(("sweep",), task.task.params))
             value = results.read_value(state.run, task.success) if task.success else None
             if value is not None:
                 cells.update(_flatten(("value",), value))

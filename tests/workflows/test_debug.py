@@ -92,6 +92,12 @@ def test_ranks_get_the_task_s_shape(project):
     assert project.sh("ls -A .hpckit/.debug").stdout == ""
 
 
+def test_a_dask_driver_stops_in_pdb_while_its_workers_run(project):
+    project.write("lib.py", "def fail(ctx):\n    workers = len(ctx.client.run(int))\n    raise KeyError(workers)\n")
+    project.finish("steps: {a: {launch: dask, resources: {processes: 2}, call: 'lib:fail'}}", check=1)
+    assert "('workers', 2)" in debug(project, "a", typed="p 'workers', workers\nq\n", check=1).stdout
+
+
 def test_attach_gives_a_shell_beside_the_running_task(project):
     flow = """
     steps:

@@ -127,6 +127,7 @@ def test_each_attempt_and_round_says_why_it_ended(local):
     assert (account["value"], account["params"]) == (1, {"start": 5}) and account["command"].endswith("; echo 0")
     earlier = local.json("show", account["attempts"][1]["folder"])
     assert (earlier["value"], earlier["message"]) == (0, "this is an earlier round of its loop")
+    assert [job["retry"] for job in local.json("report")["steps"]["loop"]["jobs"]] == [False, True, False]
     assert "failed: exit code 7" in local.hpckit("show", "loop").stdout
 
 

@@ -80,6 +80,13 @@ def test_text_stays_text_and_pandas_loads_each_form(fitted):
     assert fitted.python(program) == [[[3, 11], [0.001, 0.5, 3], -3]] * 3
 
 
+def test_a_swept_credential_is_concealed_and_a_swept_token_is_data(local):
+    local.finish("steps: {a: {sweep: {token: [cat], password: [hunter22]}, run: 'echo {{ token }} {{ password }}'}}")
+    (row,) = local.json("results", "a")
+    assert row["token"] == "cat" and row["password"].startswith("HPCKIT_SECRET_")
+    assert local.json("show", "a")["command"] == f"echo cat {row['password']}"
+
+
 def test_a_step_without_tasks_gives_no_rows(local):
     local.finish(
         "steps: {a: {run: 'echo [] > {{ task.value }}'}, b: {sweep: {n: '{{ steps.a.value }}'}, run: 'echo {{ n }}'}}"

@@ -10,9 +10,9 @@ from hpckit.operations.report.words import Figures
 from hpckit.views.graph import Arrow, Node, Tie
 from hpckit.views.markup import COLOURS, GREY, Html, tag
 
-#: A box's size, and the distances between columns and between rows.
-BOX_WIDTH, BOX_HEIGHT = 164, 60
-COLUMN, ROW = 224, 92
+#: A box's size, and the distances between columns, rows and lanes.
+BOX_WIDTH, BOX_HEIGHT = 176, 60
+COLUMN, ROW, LANE = 256, 92, 14
 #: Above the first row there is room for a loop.
 TOP = 26
 
@@ -29,7 +29,7 @@ def step_graph(nodes: Sequence[Node], steps: Figures) -> Html:
     arrows = [part for node in nodes for arrow in node.arrows for part in _arrow(arrow, node.name, corners)]
     boxes = [part for node in nodes for part in _box(node, steps[node.name]["state"], corners[node.name])]
     width = max(x for x, _ in corners.values()) + BOX_WIDTH + 6
-    height = max(y for _, y in corners.values()) + BOX_HEIGHT + 6
+    height = max(y + BOX_HEIGHT if isinstance(slot, str) else y for slot, (_, y) in corners.items()) + 6
     drawing = svg(width, height, "The steps and their order", *arrows, *boxes)
     return tag("div", tag("div", drawing, style=f"min-width:{width * 0.7:.0f}px"), class_="wide")
 
@@ -47,7 +47,7 @@ def _lay_out(nodes: Sequence[Node]) -> dict[Slot, Point]:
     corners = {}
     for slot, column in columns.items():
         corners[slot] = 2 + column * COLUMN, TOP + filled[column]
-        filled[column] += ROW if isinstance(slot, str) else 14
+        filled[column] += ROW if isinstance(slot, str) else LANE
     return corners
 
 

@@ -54,10 +54,10 @@ def jobs_of(state: RunState) -> list[JobUse]:
     """Those that took a task, in the order of their steps."""
     jobs: list[JobUse] = []
     for step in state.records.steps.values():
-        tried: set[str] = set()
+        tried: set[tuple[str, int]] = set()
         for entry in step.entries.values():
             jobs += _jobs(state.run, entry, tried)
-            tried.update(entry.batch.keys[p] for p in entry.started if Attempt(entry, p).outcome != "released")
+            tried.update(_work(Attempt(entry, p)) for p in entry.started if Attempt(entry, p).outcome != "released")
     return jobs
 
 
@@ -65,7 +65,13 @@ def gpu_hours(state: RunState) -> float:
     return sum(job.gpus * job.hours for job in jobs_of(state))
 
 
-def _jobs(run: RunDir, entry: Entry, tried: set[str]) -> Iterator[JobUse]:
+def _work(attempt: Attempt) -> tuple[str, int]:
+    """Its task's key and its round, since a loop's next round is no retry."""
+    own = attempt.entry.batch.rounds.get(attempt.key)
+    return attempt.key, own.number if own else 0
+
+
+def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[JobUse]:
     batch, now = entry.batch, time.time()
     taken: dict[int, list[tuple[Attempt, float, float]]] = {}
     nodes = {}
@@ -91,7 +97,7 @@ def _jobs(run: RunDir, entry: Entry, tried: set[str]) -> Iterator[JobUse]:
             state=worst.outcome.value if worst.outcome else "running",
             reason=worst.end.reason.value if worst.end else "",
             tasks=len(attempts),
-            is_retry=any(batch.keys[attempt.position] in tried for attempt, _, _ in attempts),
+            is_retry=any(_work(attempt) in tried for attempt, _, _ in attempts),
             submitted=batch.created,
             began=began,
             ended=max(ended, began),
