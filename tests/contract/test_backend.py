@@ -45,12 +45,14 @@ class Bench:
     def open(self):
         return self.simulated or open_backend(self.kind, Profile(client=self.client), self.folder / "jobs")
 
-    def submit(self, *lines, jobs=1, waits=(), env=None):
+    def submit(self, *lines, jobs=1, waits=(), env=None, throttle=None):
         token = os.urandom(5).hex()
-        array = (Directive("array", f"0-{jobs - 1}"),) if jobs > 1 else ()
+        limit = f"%{throttle}" if throttle else ""
+        array = (Directive("array", f"0-{jobs - 1}{limit}"),) if jobs > 1 else ()
         index = "index=${SLURM_ARRAY_TASK_ID:-${HPCKIT_LOCAL_JOB##*.}}"
         body = (index, *(line.replace("{folder}", str(self.folder)) for line in lines))
-        request = JobRequest("contract", body, array, self.folder / f"{token}-{{index}}.log", jobs, cpus=0)
+        log = self.folder / f"{token}-{{index}}.log"
+        request = JobRequest("contract", body, array, log, jobs, cpus=0, throttle=throttle)
         job = self.backend.submit(Submission(request, self.folder / f"{token}.sh", token, tuple(waits), env or {}))
         self.tokens[job] = token
         return job
@@ -110,6 +112,13 @@ def test_aftercorr_pairs_the_jobs_of_two_arrays(bench):
     child = bench.submit("touch {folder}/ran$index", jobs=2, waits=[("aftercorr", parent)])
     until(lambda: bench.states(child)[-1:] == ["completed"] and "pending" not in bench.states(child), "the child")
     assert [path.name for path in bench.folder.glob("ran*")] == ["ran1"]
+
+
+def test_a_throttled_array_starts_a_job_only_when_another_has_ended(bench):
+    job = bench.submit("until [ -e {folder}/go$index ]; do sleep 0.05; done", jobs=4, throttle=2)
+    bench.reaches(job, "running", "running", "pending", "pending")
+    (bench.folder / "go1").touch()
+    bench.reaches(job, "running", "completed", "running", "pending")
 
 
 def test_another_process_sees_and_cancels_running_and_waiting_jobs(bench):

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 
-from hpckit.backends.base import Submission
+from hpckit.backends.base import RefusedError, Submission
 from hpckit.model.errors import UnreachableError
 from hpckit.model.site import Hardware, Node, Partition, Site
 from hpckit.records.queue import NEVER_SATISFIED, Job, JobState
@@ -17,10 +17,15 @@ class SimulatedJob:
 
 
 class SimulatedBackend:
-    """`launch(job)` starts a job's script, and gives something with `poll()` and `kill()`, as a Popen has."""
+    """`launch(job)` starts a job's script, and gives something with `poll()` and `kill()`, as a Popen has.
 
-    def __init__(self, profile, launch, on_call=lambda: None):
-        self.profile, self.launch, self.on_call = profile, launch, on_call
+    `in_job()` says whether the caller runs on a compute node.
+    """
+
+    def __init__(self, profile, launch, on_call=lambda: None, in_job=lambda: False):
+        self.profile, self.launch, self.on_call, self.in_job = profile, launch, on_call, in_job
+        #: What jobs have tried to submit, at a site that forbids it.
+        self.refused = []
         self.all = []
         self.ids = itertools.count(1)
         #: Faults for the next submissions: "reply" loses the answer, "request" loses the job.
@@ -35,6 +40,9 @@ class SimulatedBackend:
 
     def submit(self, submission):
         self.on_call()
+        if self.in_job() and not self.profile.submit_from_nodes:
+            self.refused.append(submission)
+            raise RefusedError("Access/permission denied", "Submit from a login node.")
         loss = self.losses.pop() if self.losses else None
         job_id, name = str(next(self.ids)), f"{submission.request.name}.{submission.token}"
         if loss != "request":
@@ -88,9 +96,13 @@ class SimulatedBackend:
                 met = {self._is_met(kind, parent, own.job.index) for kind, parent in own.submission.waits}
                 if False in met:
                     self.end(own, JobState.CANCELLED, NEVER_SATISFIED)
-                elif None not in met:
+                elif None not in met and not self._is_throttled(own):
                     own.job = replace(own.job, state=JobState.RUNNING)
                     own.process = self.launch(own)
+
+    def _is_throttled(self, own):
+        throttle = own.submission.request.throttle
+        return throttle is not None and sum(other.job.id == own.job.id for other in self.running()) >= throttle
 
     def _is_met(self, kind, parent, index):
         """None while that is open."""

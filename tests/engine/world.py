@@ -36,14 +36,19 @@ class NoSignals:
         return False
 
 
+def _in_job():
+    return actors.current().name != "user"
+
+
 class World:
-    def __init__(self, folder, monkeypatch, packed=False, saves=False, keep=1):
+    def __init__(self, folder, monkeypatch, packed=False, saves=False, keep=1, jobs_submit=True):
         self.folder, self.packed, self.saves, self.keep = folder, packed, saves, keep
         self.versions, self.width = dict.fromkeys(STEPS, 0), 2
         self.run = RunDir(folder / "runs" / "flow.x")
-        self.profile = hpckit.Profile(run_root=str(folder / "runs"), file_latency=5, poll_interval=1, submit_grace=20)
+        timing = {"file_latency": 5, "poll_interval": 1, "submit_grace": 20}
+        self.profile = hpckit.Profile(run_root=str(folder / "runs"), submit_from_nodes=jobs_submit, **timing)
         self.clock, self.actors = actors.Clock(), []
-        self.backend = SimulatedBackend(self.profile, self._launch, actors.before_write)
+        self.backend = SimulatedBackend(self.profile, self._launch, actors.before_write, _in_job)
         #: How many of the next tasks fail, and by attempt what each task has written.
         self.failures, self.written = 0, {}
         actors.install(monkeypatch, self.clock)
@@ -77,11 +82,11 @@ class World:
 
         return self.spawn("user", main)
 
-    def command(self, method):
+    def command(self, method, **arguments):
         """One of a Run's methods, by its name."""
 
         def main():
-            getattr(hpckit.Run(self.run), method)()
+            getattr(hpckit.Run(self.run), method)(**arguments)
 
         return self.spawn("user", main)
 
@@ -112,7 +117,7 @@ class World:
     def _launch(self, own):
         role, _, *words = shlex.split(own.submission.request.body[0])[5:]
         if role == "advance":
-            return self.spawn("helper", lambda: job.advance_from_job(self.run, patience=0))
+            return self.spawn("helper", lambda: job.advance_from_job(self.run))
         own.submission.request.log.with_name(f"job-{own.job.index}.log").write_text("")
         return self.spawn("job", lambda: self._job(own.job, words[0], int(words[1])))
 
@@ -123,6 +128,9 @@ class World:
             task, Allocation("slurm", own.id, own.index, ())
         ):
             return 1
+        task = job.await_tasks(task)
+        if not task.batch.positions(own.index):
+            return 0
         begun = Start(0, own.index, Workspace("", ""))
         worker = slot.Slot(task, self.backend, begun, None, mmap.mmap(-1, 1), signals=NoSignals())
         succeeded = worker.work(task.batch.positions(own.index))
