@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from hpckit.backends.base import BusyError, Estimate, JobRequest, NodesUnavailableError, RefusedError
+from hpckit.backends.base import Estimate, JobRequest, RefusedError
 from hpckit.engine import followups, standby
 from hpckit.engine.batches import with_tasks
+from hpckit.engine.boosts import Estimator, boost_of, failed_nodes, try_request
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
-from hpckit.engine.upstream import Group
+from hpckit.engine.waits import Supply
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.where import Where
@@ -22,13 +22,11 @@ from hpckit.planning.fit import fit
 from hpckit.planning.packing import Pack, divide, narrow
 from hpckit.planning.place import ESTIMATE_SLACK, Placement, place, settle
 from hpckit.planning.requests import batch_request, helper_fit
-from hpckit.planning.sizing import Boost, Fit
-from hpckit.records.attempt import Outcome, Reason
+from hpckit.planning.sizing import Boost
+from hpckit.records.attempt import Reason
 from hpckit.records.batch import Batch, Dependency, Standby, Wait
-from hpckit.records.entry import Attempt, Entry
+from hpckit.records.entry import Entry
 from hpckit.records.plan import StepPlan, Variant
-
-Estimator = Callable[[JobRequest], Estimate | None]
 
 
 @dataclass(frozen=True)
@@ -84,13 +82,7 @@ class Drafter:
     unlisted: Collection[str] = ()
     #: Becomes True if the limit held anything back.
     backlog: bool = False
-    #: By step and index, the attempt whose result a child would consume. It is done, submitted or drafted.
-    _sources: dict[str, list[Attempt | None]] = field(default_factory=dict)
-    #: By group, its attempts that have yet to succeed: the positions in each batch. None if one is in no batch.
-    _awaited: dict[Group, dict[Entry, set[int]] | None] = field(default_factory=dict)
-    #: The batches whose job fails exactly when one of its tasks does, so that Slurm can judge for their dependants.
-    #: Each has the number of its attempts that have yet to succeed.
-    _exact: dict[Entry, int] = field(default_factory=dict)
+    _supply: Supply = field(default_factory=Supply)
     _drafted: dict[str, list[Draft]] = field(default_factory=dict)
     #: The steps that have work which is in no batch, so that nothing can stand by behind them.
     _incomplete: set[str] = field(default_factory=set)
@@ -99,7 +91,7 @@ class Drafter:
     def drafts(self) -> Iterator[Draft]:
         """Parents first. Each draft counts on those before it being submitted."""
         for step in self.state.plan.steps.values():
-            self._note_sources(step)
+            self._supply.note_step(step.name, self.state.tasks[step.name])
             self._drafted[step.name] = []
             if step.name in self.unlisted:
                 yield from self._draft_unlisted(step)
@@ -112,15 +104,13 @@ class Drafter:
         for group, indices in self._groups(step).items():
             for pack in self._admitted(self._packs(step, step.variants[group.variant], group.boost, indices)):
                 tasks = [self.state.tasks[step.name][index] for index in pack.indices]
-                waits = [self._wait(pack, tasks, parent) for parent in group.parents]
+                waits = [self._supply.wait(pack, tasks, parent) for parent in group.parents]
                 waits += [Wait(Dependency.ANY, step.name, earlier) for earlier in group.outdated]
-                batch = with_tasks(
-                    self._batch(step, group.variant, pack, waits, tasks), self.state, tasks, self._pinned
-                )
-                self._note_drafted(batch)
+                empty = self._batch(step, group.variant, pack, waits, tasks)
+                batch = with_tasks(empty, self.state, tasks, self._supply.pinned)
+                self._supply.note_draft(Entry(self.state.run.batch(batch.step, batch.number), batch))
                 yield self._add(batch, pack)
-        sources = self._sources[step.name]
-        if any(task.due and sources[task.index] is None for task in self.state.tasks[step.name]):
+        if any(task.due and not self._supply.has(step.name, task) for task in self.state.tasks[step.name]):
             self._incomplete.add(step.name)
 
     def _draft_standby(self, step: StepPlan) -> Iterator[Draft]:
@@ -178,50 +168,19 @@ class Drafter:
         pack = Pack(replace(sized, shape=batch.shape), batch.indices, batch.jobs, batch.share)
         return self._place(batch, pack, is_ready=True)
 
-    def _note_sources(self, step: StepPlan) -> None:
-        tasks = self.state.tasks[step.name]
-        # A submission whose job is not known yet cannot be waited for.
-        self._sources[step.name] = [task.result or (task.live if _has_job(task) else None) for task in tasks]
-        live = Counter(task.live.entry for task in tasks if task.live)
-        done = Counter(task.result.entry for task in tasks if task.result)
-        for entry, count in live.items():
-            if not entry.batch.packed and count + done[entry] == len(entry.batch.keys) == entry.batch.jobs:
-                self._exact[entry] = count
-
-    def _note_drafted(self, batch: Batch) -> None:
-        entry = Entry(self.state.run.batch(batch.step, batch.number), batch)
-        for attempt, index in zip(entry.attempts(), batch.indices, strict=True):
-            self._sources[batch.step][index] = attempt
-        if not batch.packed:
-            self._exact[entry] = len(batch.keys)
-
     def _groups(self, step: StepPlan) -> dict[_Alike, list[int]]:
         """The due tasks whose parents are done or on their way."""
         due = [task for task in self.state.tasks[step.name] if task.due]
         if not due or step.name in self.held_back:
             return {}
-        avoid = _failed_nodes(self.state.tasks[step.name])
+        avoid = failed_nodes(self.state.tasks[step.name])
         groups: dict[_Alike, list[int]] = {}
         for task in due:
-            awaited = [self._awaits(group) for group in task.needs]
-            if None not in awaited:
-                parents = tuple(dict.fromkeys(entry for entries in awaited for entry in entries or ()))
-                alike = _Alike(task.task.variant, _boost(task, avoid), parents, self._outdated(task))
+            parents = self._supply.batches_before(task)
+            if parents is not None:
+                alike = _Alike(task.task.variant, boost_of(task, avoid), parents, self._outdated(task))
                 groups.setdefault(alike, []).append(task.index)
         return groups
-
-    def _awaits(self, group: Group) -> dict[Entry, set[int]] | None:
-        if group not in self._awaited:
-            sources, awaited = self._pinned(group), dict[Entry, set[int]]()
-            for source in sources:
-                if not source.succeeded:
-                    awaited.setdefault(source.entry, set()).add(source.position)
-            self._awaited[group] = awaited if len(sources) == len(group.tasks) else None
-        return self._awaited[group]
-
-    def _pinned(self, group: Group) -> list[Attempt]:
-        sources = (self._sources[group.edge.parent][task.index] for task in group.tasks)
-        return [source for source in sources if source]
 
     def _outdated(self, task: TaskState) -> tuple[int, ...]:
         """The batches whose jobs are still running a replaced attempt, which may be saving its checkpoint."""
@@ -242,7 +201,7 @@ class Drafter:
                 return packs
             request = batch_request(self.state.run, self.state.plan, step.name, 0, packs[0], Placement(), self.site)
             with contextlib.suppress(RefusedError):
-                _try_request(request, packs[0].fit, self.site, self.estimate)
+                try_request(request, packs[0].fit, self.site, self.estimate)
                 return packs
             boost = replace(boost, memory=max(boost.memory // 2, 1), time=max(boost.time // 2, 1))
 
@@ -293,22 +252,6 @@ class Drafter:
         entries = standby.unfinished(self.state, step.name)
         return [Wait(Dependency.ANY, step.name, entry.batch.number) for entry in entries if entry.job]
 
-    def _wait(self, pack: Pack, tasks: Sequence[TaskState], parent: Entry) -> Wait:
-        """Where Slurm cannot judge, the job starts in any case, and each task checks its parents' records."""
-        batch, kind = parent.batch, Dependency.ANY
-        if parent in self._exact:
-            awaited = [self._awaited_in(parent, task) for task in tasks]
-            is_one_to_one = pack.share == 1 and len(tasks) == len(batch.keys)
-            if all(len(positions) == self._exact[parent] for positions in awaited):
-                kind = Dependency.OK
-            elif is_one_to_one and all(positions == {own} for own, positions in enumerate(awaited)):
-                kind = Dependency.CORRESPONDING
-        return Wait(kind, batch.step, batch.number)
-
-    def _awaited_in(self, parent: Entry, task: TaskState) -> set[int]:
-        """Of two edges to one step, one takes in all that the other does."""
-        return max(((self._awaits(group) or {}).get(parent, set()) for group in task.needs), key=len)
-
     def _place(self, batch: Batch, pack: Pack, is_ready: bool) -> Draft:
         def request(placement: Placement) -> JobRequest:
             return batch_request(self.state.run, self.state.plan, batch.step, batch.number, pack, placement, self.site)
@@ -332,46 +275,8 @@ class Drafter:
             return None
 
 
-def try_out(draft: Draft, site: Site, estimate: Estimator) -> Estimate | None:
-    """Raises RefusedError only for a job that a real submission would be refused for."""
-    try:
-        return _try_request(draft.request, draft.pack.fit, site, estimate)
-    except NodesUnavailableError:
-        if draft.plain is not None and draft.placement.exclude:
-            return None  # its pool passed a trial a moment ago, and has lost a node since
-        raise
-
-
-def _try_request(request: JobRequest, sized: Fit, site: Site, estimate: Estimator) -> Estimate | None:
-    # One job of an array says as much, and does not count the whole array against the user's limit.
-    directives = tuple(directive for directive in request.directives if directive.name != "array")
-    try:
-        return estimate(replace(request, directives=directives))
-    except BusyError:
-        return None
-    except NodesUnavailableError:
-        if sized.short_of_nodes(site):
-            return None  # nodes are merely down for now, and the job itself would wait for them
-        raise
-
-
 def needs_of(state: RunState, entry: Entry) -> Needs:
     """What a batch that is still wanted asks for."""
     step = state.plan.steps[entry.batch.step]
     task = next(task for task in state.tasks[step.name] if task.live and task.live.entry is entry)
     return step.variants[task.task.variant].needs
-
-
-def _has_job(task: TaskState) -> bool:
-    return task.live is not None and task.live.entry.job is not None
-
-
-def _failed_nodes(tasks: Iterable[TaskState]) -> tuple[str, ...]:
-    """Those that any task of the step has failed on since the last `retry`, even a task that has succeeded since."""
-    ends = (a.end for task in tasks for a in task.own if task.restart is None or a.number > task.restart.after)
-    return tuple(sorted({end.node for end in ends if end and end.node}))
-
-
-def _boost(task: TaskState, avoid: tuple[str, ...]) -> Boost:
-    reasons = [attempt.end.reason for attempt in task.counted if attempt.end and attempt.outcome is Outcome.FAILED]
-    return Boost(2 ** reasons.count(Reason.OUT_OF_MEMORY), 2 ** reasons.count(Reason.TIMEOUT), avoid)

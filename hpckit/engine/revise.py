@@ -11,12 +11,13 @@ from hpckit.engine import sharing
 from hpckit.engine.changes import add_restarts, restart_of
 from hpckit.engine.choice import Choice
 from hpckit.engine.derive import derive_step
-from hpckit.engine.drafts import Drafter, try_out
+from hpckit.engine.drafts import Drafter
 from hpckit.engine.execute import give_up
 from hpckit.engine.prepare import Proposal
 from hpckit.engine.secrets import missing_secret
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState
+from hpckit.engine.trials import try_out
 from hpckit.model.errors import HpckitError
 from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.where import Where

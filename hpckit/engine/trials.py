@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from hpckit.backends.base import Backend, Directive, Estimate, RefusedError
+from hpckit.backends.base import Backend, Directive, Estimate, NodesUnavailableError, RefusedError
 from hpckit.backends.slurm.script import render
-from hpckit.engine.drafts import Draft, try_out
+from hpckit.engine.boosts import Estimator, try_request
+from hpckit.engine.drafts import Draft
 from hpckit.engine.state import RunState
 from hpckit.model.site import Site
 from hpckit.model.where import Where
@@ -35,6 +36,16 @@ def try_jobs(
         if estimate:
             estimates[draft.step, draft.number] = estimate
     return estimates
+
+
+def try_out(draft: Draft, site: Site, estimate: Estimator) -> Estimate | None:
+    """Raises RefusedError only for a job that a real submission would be refused for."""
+    try:
+        return try_request(draft.request, draft.pack.fit, site, estimate)
+    except NodesUnavailableError:
+        if draft.plain is not None and draft.placement.exclude:
+            return None  # its pool passed a trial a moment ago, and has lost a node since
+        raise
 
 
 def try_helper(state: RunState, drafts: Sequence[Draft], site: Site, backend: Backend) -> str:
