@@ -61,8 +61,7 @@ def advance(
         if submitter.submitted or not in_step:
             continue
         state = assess(records, queue, moment)
-        in_doubt = any(entry.receipt is None and not entry.finished for entry in state.records.entries())
-        if not in_doubt or records.cancelled or time.monotonic() > patience:
+        if not state.has_submission_in_doubt or records.cancelled or time.monotonic() > patience:
             submitter.report_missing_secret()
             return state
         time.sleep(0.5)  # another caller is submitting, or was killed while it did

@@ -17,7 +17,8 @@ from hpckit.engine.upstream import Group
 from hpckit.model.where import Where
 from hpckit.planning.scope import Scope
 from hpckit.records import files, results
-from hpckit.records.entry import Attempt
+from hpckit.records.attempt import Outcome, Reason
+from hpckit.records.entry import Attempt, attempts_by_key
 from hpckit.records.layout import RunDir
 from hpckit.records.ledger import StepLedger
 from hpckit.records.plan import Restart, StepPlan
@@ -122,13 +123,14 @@ def _remake_temporaries(state: RunState, changes: Changes, why: dict[str, dict[i
     """A result is made anew if a task that is due reads an output that was deleted. That may hold for its parents."""
     while wanted := temporary.wanted_again(state):
         taken = {hit.offer.attempt.result_id for hits in changes.hits.values() for hit in hits}
+        steps = {attempt.entry.batch.step for attempt in wanted}
+        indices = {step: {task.task.key: task.index for task in state.tasks[step]} for step in steps}
         for attempt, reader in wanted.items():
             step = attempt.entry.batch.step
             attempt.entry.lost.add(attempt.position)
             if attempt.result_id not in taken:
                 changes.lost.setdefault(step, []).append(attempt)
-            index = next(task.index for task in state.tasks[step] if task.result == attempt)
-            why[step][index] = f"{reader} needs its temporary output"
+            why[step][indices[step][attempt.key]] = f"{reader} needs its temporary output"
         for name in why:
             derive_step(state, name)
         kept = {a.result_id for task in state.all_tasks() for a in (*task.rounds, task.result) if a}
@@ -143,7 +145,10 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
     while unchecked:
         dropped = []
         for task in unchecked:
-            result, end = task.result, task.success
+            result = task.result
+            if task.due and task.rounds:
+                result = task.rounds[-1]  # the next round goes on from it
+            end = result.end if result else None
             if result is None or end is None or end.workspace is None or not end.outputs:
                 continue
             scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(end.workspace.folder))
@@ -178,7 +183,7 @@ def _resume(state: RunState, step: StepPlan, number: int | None, changes: Change
 
 def _restart(state: RunState, step: StepPlan, retry: bool) -> dict[int, str]:
     """Give another chance to the tasks that are to have one. Gives the reason for each."""
-    why, restarts = {}, {}
+    why, restarts = {}, hidden_restarts(state, step, retry)
     for task in state.tasks[step.name]:
         if task.awaits_resume and not resuming.can_resume(state, task):
             restarts[task.task.key] = Restart(task.history[-1].number if task.history else 0)
@@ -191,6 +196,20 @@ def _restart(state: RunState, step: StepPlan, retry: bool) -> dict[int, str]:
             why[task.index] = "its record is damaged"
     add_restarts(state, step, restarts)
     return why
+
+
+def hidden_restarts(state: RunState, step: StepPlan, retry: bool) -> dict[str, Restart]:
+    """For the tasks that are not decided yet, and may turn out to be the very ones that failed or were cancelled."""
+    listed = {task.task.key: task for task in state.tasks[step.name]}
+    earlier, restarts = state.head.restarts.get(step.name, {}), {}
+    for key, history in attempts_by_key(state.records.ledger(step.name).entries.values()).items():
+        is_hidden = listed[key].provenance is None if key in listed else step.late is not None
+        end = history[-1].end
+        if not is_hidden or end is None or end.outcome is Outcome.SUCCEEDED or end.reason is Reason.OUTDATED:
+            continue
+        if retry or end.outcome is Outcome.CANCELLED or end.reason is Reason.DAMAGED:
+            restarts[key] = replace(earlier.get(key, Restart(0)), after=history[-1].number)
+    return restarts
 
 
 def restart_of(task: TaskState) -> Restart:

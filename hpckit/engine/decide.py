@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 
-from hpckit.engine import retention, standby, temporary
+from hpckit.engine import followups, retention, standby, temporary
 from hpckit.engine.actions import (
     Action,
     CancelJobs,
@@ -84,7 +84,7 @@ def needs_advance(state: RunState, now: float) -> bool:
     """Whether the run is held up until someone advances it."""
     if state.settlements or state.unseen_ends or any(task.due for task in state.all_tasks()):
         return True
-    if state.unpublished or _reshape(state) or any(temporary.served(state)):
+    if state.unpublished or _reshape(state) or any(temporary.served(state)) or standby.is_lacking(state):
         return True
     if any(withdraw(state, wanted_attempts(state), now)):
         return True
@@ -169,16 +169,19 @@ def _queue_work(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[A
     unplaced = [entry for entry in submitted if _pool_is_due(state, entry, now)]
     if unplaced:
         yield Place(state, unplaced)
-    if any(task.due for task in state.all_tasks()) or _lacks_standby(state):
+    if any(task.due for task in state.all_tasks()) or standby.is_lacking(state):
         yield Submit(state)
-    unguarded = [e for e in submitted if not e.has_helper and (e.batch.guarded or e.has_unclaimed_tasks)]
+    unguarded = [entry for entry in submitted if not entry.has_helper and _needs_guard(state, entry)]
     if unguarded:
         yield Guard(state, unguarded)
 
 
-def _lacks_standby(state: RunState) -> bool:
-    steps = state.plan.steps.values() if state.plan.needs_standby else ()
-    return any(standby.stages(state, step) and not standby.standing_by(state, step) for step in steps)
+def _needs_guard(state: RunState, entry: Entry) -> bool:
+    if entry.batch.guarded or entry.has_unclaimed_tasks:
+        return True
+    # An edit may have put work behind a job that was submitted before it.
+    is_older = entry.batch.revision < state.head.revision
+    return is_older and followups.leaves_work(state.plan, state.plan.steps[entry.batch.step])
 
 
 def _pool_is_due(state: RunState, entry: Entry, now: float) -> bool:

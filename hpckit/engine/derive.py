@@ -62,6 +62,8 @@ def _derive_tasks(state: RunState, step: StepPlan) -> list[TaskState]:
             task.conditions = [group(index) for group in deciders]
             verdict, task.note = _condition(state, step, index, task.conditions)
             standing = max(standing, verdict)
+        if standing is Standing.DEAD and _may_be_skipped(task.needs, task.conditions):
+            standing = Standing.UNDECIDED
         if standing <= Standing.COMING and all(group.ids is not None for group in task.needs):
             task.provenance = provenance(planned.recipe, {group.edge.label: group.ids or "" for group in task.needs})
         judge(task, step, standing, state.records.cancelled, value_of)
@@ -78,8 +80,34 @@ def _derive_tasks(state: RunState, step: StepPlan) -> list[TaskState]:
 
 def grouper(state: RunState, step: StepPlan, edge: Edge) -> Grouper:
     waiting = state.unexpanded.get(edge.parent)
-    standing = _standing_of(waiting) if waiting else None
-    return Grouper(state.plan.join(step, edge), state.tasks[edge.parent], standing, step.tolerate)
+    join = state.plan.join(step, edge)
+    if waiting is None:
+        return Grouper(join, state.tasks[edge.parent], tolerance=step.tolerate)
+    names = _names_to_come(state, edge.parent)
+    is_single = edge.reach is Reach.MATCHING and bool(names) and set(names or ()) <= set(step.tasks.names)
+    return Grouper(join, (), Group(edge, is_single, _standing_of(waiting)))
+
+
+def _names_to_come(state: RunState, name: str) -> tuple[str, ...] | None:
+    """The names that a step sweeps, even if it has no tasks. None if only its table can say."""
+    step = state.plan.steps[name]
+    if step.late is None or name not in state.unexpanded:
+        return step.tasks.names
+    late, inherited = step.late, step.late.by
+    if inherited is None:
+        inherited = _names_to_come(state, late.each) if late.each else ()
+    if inherited is None or not isinstance(late.sweep, dict | None):
+        return None
+    known = [own for axis in late.axes.values() for own in TaskSet((axis,)).names]
+    return (*inherited, *known, *(own for own in late.sweep or () if own not in late.axes))
+
+
+def _may_be_skipped(needs: Sequence[Group], conditions: Sequence[Group]) -> bool:
+    """Such a task is not blocked yet, whatever has failed. What comes after it would give up on it too early."""
+    if any(group.is_single and group.standing is Standing.UNDECIDED for group in needs):
+        return True
+    verdict = max((group.standing for group in conditions), default=Standing.DONE)
+    return verdict in (Standing.COMING, Standing.UNDECIDED)
 
 
 def _standing_of(step: Unexpanded) -> Standing:
@@ -160,6 +188,7 @@ def _obstacle(state: RunState, step: StepPlan) -> Unexpanded | None:
     assert step.late is not None
     whole = replace(step, tasks=TaskSet())
     found: list[tuple[Standing, str, str]] = []
+    groups: list[Group] = []
     if _is_for_the_whole_step(state, step):
         groups = [grouper(state, whole, edge)(0) for edge in step.conditions]
         standing, why = _condition(state, whole, 0, groups)
@@ -169,6 +198,9 @@ def _obstacle(state: RunState, step: StepPlan) -> Unexpanded | None:
         found.append((_standing_of(each), step.late.each or "", ""))
     state.sources[step.name] = [grouper(state, whole, edge)(0) for edge in step.late.sources]
     found += [(group.standing, group.edge.parent, "") for group in state.sources[step.name]]
+    each_may_be_skipped = each is not None and _standing_of(each) is Standing.UNDECIDED
+    if each_may_be_skipped or _may_be_skipped(state.sources[step.name], groups):
+        found = [own for own in found if own[0] is not Standing.DEAD]
     standing, other, why = max(found, key=lambda own: own[0], default=(Standing.DONE, "", ""))
     match standing:
         case Standing.DONE:

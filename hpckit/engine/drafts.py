@@ -95,10 +95,21 @@ class Drafter:
             self._drafted[step.name] = []
             if step.name in self.unlisted:
                 yield from self._draft_unlisted(step)
-            elif not standby.standing_by(self.state, step):
-                yield from self._draft_due(step)
-                if self.forecasts or self.state.plan.needs_standby:
-                    yield from self._draft_standby(step)
+            else:
+                yield from self._draft_listed(step)
+
+    def _draft_listed(self, step: StepPlan) -> Iterator[Draft]:
+        standing = standby.standing_by(self.state, step)
+        if standing and any(self._drafted[name] for name in step.upstream):
+            # They are not behind the new batches. The next look closes them, and drafts the step anew.
+            if not self.forecasts:
+                self._incomplete.add(step.name)
+                return
+            standing = []
+        if not standing:
+            yield from self._draft_due(step)
+        if self.forecasts or self.state.plan.needs_standby:
+            yield from self._draft_standby(step, standing)
 
     def _draft_due(self, step: StepPlan) -> Iterator[Draft]:
         for group, indices in self._groups(step).items():
@@ -106,30 +117,42 @@ class Drafter:
                 tasks = [self.state.tasks[step.name][index] for index in pack.indices]
                 waits = [self._supply.wait(pack, tasks, parent) for parent in group.parents]
                 waits += [Wait(Dependency.ANY, step.name, earlier) for earlier in group.outdated]
-                empty = self._batch(step, group.variant, pack, waits, tasks)
+                empty = self._batch(step, pack, waits, tasks)
                 batch = with_tasks(empty, self.state, tasks, self._supply.pinned)
                 self._supply.note_draft(Entry(self.state.run.batch(batch.step, batch.number), batch))
                 yield self._add(batch, pack)
         if any(task.due and not self._supply.has(step.name, task) for task in self.state.tasks[step.name]):
             self._incomplete.add(step.name)
 
-    def _draft_standby(self, step: StepPlan) -> Iterator[Draft]:
-        stages, before = standby.stages(self.state, step), self._behind(step.upstream)
-        is_stuck = step.name in self.held_back or not self._incomplete.isdisjoint((step.name, *step.upstream))
+    def _draft_standby(self, step: StepPlan, standing: Sequence[Entry]) -> Iterator[Draft]:
+        """Those that are needed besides the ones that are `standing` by."""
+        stages = standby.stages(self.state, step, standing)
+        if not stages:
+            return
+        before = self._behind(step.upstream)
         own = self._behind([step.name]) if step.repeat else []
-        if stages and not self.forecasts and (is_stuck or not (before or own)):
+        is_stuck = self._must_wait(step) or not self._incomplete.isdisjoint((step.name, *step.upstream))
+        if not self.forecasts and (is_stuck or not (before or own or standing)):
             self._incomplete.add(step.name)
             return
         for stage in stages:
-            waits, own = [*before, *own], []
+            waits, own, first = [*before, *own], [], self._next_number(step)
             for variant, count in stage.items():
                 for pack in self._admitted(self._packs(step, step.variants[variant], Boost(), range(count))):
-                    room = Standby(len(pack.indices), variant, standby.definition(step))
-                    batch = replace(self._batch(step, variant, pack, waits), standby=room, followup=True)
+                    room = Standby(len(pack.indices), variant, standby.definition(step), first)
+                    batch = replace(self._batch(step, pack, waits), standby=room, followup=True)
                     own.append(Wait(Dependency.ANY, step.name, batch.number))
                     yield self._add(batch, pack)
         if self.backlog:
             self._incomplete.add(step.name)
+
+    def _must_wait(self, step: StepPlan) -> bool:
+        """Whether none of its tasks may be submitted now."""
+        if step.name in self.held_back:
+            return True
+        # Its jobs take turns, and a submission whose job is not known yet cannot be waited for.
+        in_doubt = any(entry.job is None for entry in standby.unfinished(self.state, step.name))
+        return step.max_running is not None and in_doubt and not self.forecasts
 
     def _draft_unlisted(self, step: StepPlan) -> Iterator[Draft]:
         """The jobs that `_draft_due` would give, without a record of each task."""
@@ -142,7 +165,7 @@ class Drafter:
         waits = list({wait.step: wait for wait in self._behind(step.parents)}.values())
         sized = fit(step.variants[0].needs, step.variants[0].launch, self.site, self.where(step.name) / "resources")
         for pack in (pack for part in parts for pack in divide(step, part, sized, self.site)):
-            yield self._add(self._batch(step, 0, pack, waits), pack)
+            yield self._add(self._batch(step, pack, waits), pack)
 
     def _behind(self, steps: Iterable[str]) -> list[Wait]:
         """For a job that must not start before all the batches of these steps have ended."""
@@ -171,7 +194,7 @@ class Drafter:
     def _groups(self, step: StepPlan) -> dict[_Alike, list[int]]:
         """The due tasks whose parents are done or on their way."""
         due = [task for task in self.state.tasks[step.name] if task.due]
-        if not due or step.name in self.held_back:
+        if not due or self._must_wait(step):
             return {}
         avoid = failed_nodes(self.state.tasks[step.name])
         groups: dict[_Alike, list[int]] = {}
@@ -218,17 +241,14 @@ class Drafter:
                 self.backlog |= len(admitted.indices) < len(pack.indices)
                 yield admitted
 
-    def _batch(
-        self, step: StepPlan, variant: int, pack: Pack, waits: Sequence[Wait], tasks: Sequence[TaskState] = ()
-    ) -> Batch:
+    def _batch(self, step: StepPlan, pack: Pack, waits: Sequence[Wait], tasks: Sequence[TaskState] = ()) -> Batch:
         """The step's next one, as yet without its tasks."""
-        state, plan, drafted = self.state, self.state.plan, self._drafted[step.name]
+        state, plan = self.state, self.state.plan
         if step.max_running:
-            in_turn = [Wait(Dependency.ANY, step.name, drafted[-1].number)] if drafted else self._with_jobs(step)
-            waits = list(dict.fromkeys([*waits, *in_turn]))
+            waits = list(dict.fromkeys([*waits, *self._in_turn(step)]))
         return Batch(
             step=step.name,
-            number=drafted[-1].number + 1 if drafted else state.records.next_number(step.name),
+            number=self._next_number(step),
             token=state.run.new_token(),
             revision=state.head.revision,
             plan=state.head.plan,
@@ -244,13 +264,22 @@ class Drafter:
             avoid=pack.fit.avoid,
             saves=step.checkpoint is not None,
             followup=followups.needs_followup(plan, step, pack, tasks, self.site),
-            guarded=followups.needs_guard(plan, step, variant, pack),
+            guarded=followups.needs_guard(plan, step, pack),
             decides=followups.decides(plan, step),
         )
 
-    def _with_jobs(self, step: StepPlan) -> list[Wait]:
-        entries = standby.unfinished(self.state, step.name)
-        return [Wait(Dependency.ANY, step.name, entry.batch.number) for entry in entries if entry.job]
+    def _next_number(self, step: StepPlan) -> int:
+        drafted = self._drafted[step.name]
+        if drafted:
+            return drafted[-1].number + 1
+        return self.state.records.next_number(step.name)
+
+    def _in_turn(self, step: StepPlan) -> list[Wait]:
+        """Behind each of the step's batches, since one in between may be cancelled. Standby ones go all at once."""
+        drafted = self._drafted[step.name]
+        numbers = [entry.batch.number for entry in standby.unfinished(self.state, step.name) if entry.job]
+        numbers += [draft.number for draft in drafted if not draft.batch.standby or draft is drafted[-1]]
+        return [Wait(Dependency.ANY, step.name, number) for number in numbers]
 
     def _place(self, batch: Batch, pack: Pack, is_ready: bool) -> Draft:
         def request(placement: Placement) -> JobRequest:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from hpckit.engine import actions, sharing
 from hpckit.engine.expanding import record_expansion
@@ -16,7 +16,7 @@ from hpckit.records import files, ledger, published, results, revisions
 from hpckit.records.attempt import End, Restored
 from hpckit.records.batch import Summary
 from hpckit.records.entry import Attempt, Entry
-from hpckit.records.layout import Mark, RunDir
+from hpckit.records.layout import BUCKET, Mark, RunDir
 
 
 def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: float) -> bool:
@@ -62,8 +62,8 @@ def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: floa
         case actions.Free(attempt, output, path, revision):
             return _free(run, attempt, output, path, revision)
         case actions.Publish(publications):
-            for publication in publications:
-                _publish(run, publication)
+            for first in range(0, len(publications), BUCKET):
+                _publish(run, publications[first : first + BUCKET])
             return False
     return True
 
@@ -74,16 +74,23 @@ def _free(run: RunDir, attempt: Attempt, output: str, path: str, revision: int) 
     if revisions.last_revision(run) > revision:
         return False
     results.delete(path)
+    files.mark(attempt.entry.dir.mark(attempt.position, Mark.GONE + output))
     return True
 
 
-def _publish(run: RunDir, publication: Publication) -> None:
-    problem = ""
-    try:
-        published.publish(run, publication.source, publication.target)
-    except OSError as error:
-        problem = error.strerror or str(error)
-    published.note(run, publication.name, problem)
+def _publish(run: RunDir, publications: Sequence[Publication]) -> None:
+    """The notes of other results go before the copies, in case of a kill, and after them, in case of a rival."""
+    names = {publication.name for publication in publications}
+    published.forget_others(run, names)
+    stamps = {}
+    for publication in publications:
+        try:
+            stamps[publication] = published.publish(run, publication.source, publication.target)
+        except OSError as error:
+            published.note_refusal(run, publication.name, error.strerror or str(error))
+    published.forget_others(run, {publication.name for publication in stamps})
+    for publication, stamp in stamps.items():
+        published.note(run, publication.name, publication.target, stamp)
 
 
 def give_up(run: RunDir, entry: Entry, ends: Mapping[int, End]) -> bool:

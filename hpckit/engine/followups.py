@@ -35,11 +35,20 @@ def needs_followup(plan: RunPlan, step: StepPlan, pack: Pack, tasks: Sequence[Ta
     return (spread and networked) or is_limited or leaves_idle_jobs or replaces or len(tasks) > BUCKET
 
 
-def needs_guard(plan: RunPlan, step: StepPlan, variant: int, pack: Pack) -> bool:
-    """Whether the death of its job would leave work to do."""
-    if plan.backend == "local" or not plan.profile.submit_from_nodes:
+def leaves_work(plan: RunPlan, step: StepPlan) -> bool:
+    """Whether a helper would have work to do after the death of any job of the step."""
+    if not _has_helpers(plan):
         return False
-    if decides(plan, step) or step.publish or any(plan.steps[name].tolerate for name in plan.descendants(step.name)):
+    if decides(plan, step) or step.publish or step.checkpoint or any(variant.retries for variant in step.variants):
         return True
+    return any(plan.steps[name].tolerate for name in plan.descendants(step.name))
+
+
+def needs_guard(plan: RunPlan, step: StepPlan, pack: Pack) -> bool:
+    """Whether the death of its job would leave work to do."""
     may_be_preempted = pack.fit.partition.preemptible and step.slices > 1
-    return bool(step.variants[variant].retries or step.checkpoint or may_be_preempted or pack.share != 1)
+    return leaves_work(plan, step) or (_has_helpers(plan) and (may_be_preempted or pack.share != 1))
+
+
+def _has_helpers(plan: RunPlan) -> bool:
+    return plan.backend != "local" and plan.profile.submit_from_nodes

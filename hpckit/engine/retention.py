@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from hpckit.engine.task import TaskState
 from hpckit.records.entry import Attempt
 
@@ -25,9 +27,23 @@ def _owners(task: TaskState) -> list[Attempt]:
 
 
 def replaced_results(task: TaskState) -> list[Attempt]:
-    """The results other than the current one, those most worth keeping first."""
-    others = (attempt for attempt in holders(task) if attempt.succeeded and attempt != task.result)
-    return sorted(others, key=lambda attempt: (attempt.has_result, attempt.last_current), reverse=True)
+    """The results other than the current one, those most worth keeping first. A loop's is its last round."""
+    others = [attempt for attempt in holders(task) if attempt.succeeded and attempt != task.result]
+    continued = {attempt.previous_round for attempt in others}
+    last = (attempt for attempt in others if attempt.name not in continued)
+    return sorted(last, key=lambda attempt: (attempt.has_result, attempt.last_current), reverse=True)
+
+
+def _with_earlier_rounds(task: TaskState, results: Iterable[Attempt]) -> set[Attempt]:
+    """A loop's result can become current again only with all the rounds that led to it."""
+    by_name: dict[str | None, Attempt] = {attempt.name: attempt for attempt in task.history}
+    found = set()
+    for result in results:
+        attempt: Attempt | None = result
+        while attempt and attempt not in found:
+            found.add(attempt)
+            attempt = by_name.get(attempt.previous_round)
+    return found
 
 
 def set_aside_checkpoints(task: TaskState) -> list[Attempt]:
@@ -43,7 +59,8 @@ def expendable(task: TaskState, keep: int) -> list[Attempt]:
         return []
     unsuccessful = (attempt for attempt in holders(task) if not attempt.succeeded)
     leftovers = [a for a in unsuccessful if a.provenance == task.provenance or not a.has_checkpoint]
-    return replaced_results(task)[keep:] + leftovers
+    kept = _with_earlier_rounds(task, [task.result, *replaced_results(task)[:keep]])
+    return [attempt for attempt in holders(task) if attempt.succeeded and attempt not in kept] + leftovers
 
 
 def cleanable(task: TaskState) -> list[Attempt]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from hpckit.backends.base import Backend
 from hpckit.code import keep_code
 from hpckit.engine import sharing
-from hpckit.engine.changes import add_restarts, restart_of
+from hpckit.engine.changes import add_restarts, hidden_restarts, restart_of
 from hpckit.engine.choice import Choice
 from hpckit.engine.derive import derive_step
 from hpckit.engine.drafts import Drafter
@@ -54,6 +54,8 @@ def retry(state: RunState, choice: Choice, resources: Resources, backend: Backen
     changes = {key: value for key, value in vars(parse_needs(given, Where())).items() if key in given}
     records, stops, count = state.records, dict(state.head.stops), 0
     for name, tasks in choice.tasks(state).items():
+        if not choice.indices:
+            add_restarts(state, state.plan.steps[name], hidden_restarts(state, state.plan.steps[name], retry=True))
         again = [
             task for task in tasks if task.state is State.CANCELLED or (task.state is State.FAILED and task.counted)
         ]

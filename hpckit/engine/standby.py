@@ -7,7 +7,7 @@ that has ended, the first to advance the run gives the batch its tasks, and the 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hpckit.engine.actions import Fill
@@ -19,22 +19,55 @@ from hpckit.records.plan import StepPlan
 from hpckit.records.recipe import digest
 
 
-def stages(state: RunState, step: StepPlan) -> list[Counter[int]]:
-    """For each round to come, the most tasks of each variant that the step can need beyond those that are due."""
-    waiting = state.unexpanded.get(step.name)
-    if waiting and step.late:
-        return [Counter({0: step.late.bound})] * step.rounds if waiting.state is State.PENDING else []
-    remaining: Counter[tuple[int, int]] = Counter()
-    for task in state.tasks[step.name]:
-        if task.is_undecided:
-            remaining[task.task.variant, step.rounds] += 1
-        elif task.is_looping:
-            remaining[task.task.variant, step.rounds - len(task.rounds) - 1] += 1
+def stages(state: RunState, step: StepPlan, standing: Sequence[Entry] = ()) -> list[Counter[int]]:
+    """For each round to come, the most tasks of each variant that the step can need and has no jobs for.
+
+    The tasks that are due get jobs of their own, unless there are batches `standing` by, which are to take them.
+    """
+    remaining = _rounds_left(state, step, with_due=bool(standing))
+    rooms: dict[int, Counter[int]] = {}
+    for entry in standing:
+        assert entry.batch.standby is not None
+        rooms.setdefault(entry.batch.standby.stage, Counter())[entry.batch.standby.variant] += entry.batch.standby.tasks
+    for room in rooms.values():
+        remaining = _after_a_round(remaining, room)
     counts: list[Counter[int]] = [Counter() for _ in range(max((rounds for _, rounds in remaining), default=0))]
     for (variant, rounds), count in remaining.items():
         for stage in counts[:rounds]:
             stage[variant] += count
     return counts
+
+
+def _rounds_left(state: RunState, step: StepPlan, with_due: bool) -> Counter[tuple[int, int]]:
+    """How many tasks there are of each variant and number of rounds."""
+    remaining: Counter[tuple[int, int]] = Counter()
+    waiting = state.unexpanded.get(step.name)
+    if waiting and waiting.state is State.PENDING and step.late:
+        remaining[0, step.rounds] = step.late.bound
+    for task in state.tasks[step.name]:
+        if task.is_undecided or (task.due and with_due):
+            remaining[task.task.variant, step.rounds - len(task.rounds)] += 1
+        elif task.is_looping:
+            remaining[task.task.variant, step.rounds - len(task.rounds) - 1] += 1
+    return +remaining
+
+
+def _after_a_round(remaining: Counter[tuple[int, int]], room: Counter[int]) -> Counter[tuple[int, int]]:
+    """As in `fillings`, the tasks with the most rounds before them go first."""
+    after: Counter[tuple[int, int]] = Counter()
+    for (variant, rounds), count in sorted(remaining.items(), reverse=True):
+        served = min(count, room[variant]) if rounds else 0
+        room[variant] -= served
+        after[variant, rounds - 1] += served
+        after[variant, rounds] += count - served
+    return +after
+
+
+def is_lacking(state: RunState) -> bool:
+    """Whether there is work to come that has no job to run in."""
+    if not state.plan.needs_standby:
+        return False
+    return any(stages(state, step, standing_by(state, step)) for step in state.plan.steps.values())
 
 
 def definition(step: StepPlan) -> str:
@@ -66,6 +99,7 @@ def fillings(state: RunState) -> Iterator[Fill]:
         }
         due = [task for task in state.tasks[name] if task.due] if useful else []
         due = [task for task in due if all(group.standing is Standing.DONE for group in task.needs)]
+        due.sort(key=lambda task: len(task.rounds))
         filled = {}
         for entry in useful:
             standby = entry.batch.standby

@@ -98,6 +98,10 @@ class RunState:
     def finished(self) -> bool:
         return self.state in (State.SUCCEEDED, *DEAD_ENDS)
 
+    @property
+    def has_submission_in_doubt(self) -> bool:
+        return any(entry.receipt is None and not entry.finished for entry in self.records.entries())
+
     def state_of(self, step: str) -> State:
         if step in self.unexpanded:
             return self.unexpanded[step].state

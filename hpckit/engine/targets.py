@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 
 from hpckit.engine.publishing import publications
@@ -13,7 +12,7 @@ from hpckit.records import published
 
 
 def check_targets(state: RunState, where: Callable[[str], Where]) -> list[str]:
-    """Gives the notes that no longer hold: of a file that is gone, and of one that could not be published."""
+    """Gives the notes that no longer hold: of a file that is gone or replaced, or could not be published."""
     notes = state.records.published
     current = {own.target: own.name for own in publications(state) if own.name in notes}
     owners: dict[str, str] = {}
@@ -24,5 +23,5 @@ def check_targets(state: RunState, where: Callable[[str], Where]) -> list[str]:
             if target not in current and name not in state.head.held and published.is_foreign(state.run, target):
                 cause = f"{target} exists, and hpckit did not put it there or it was edited since"
                 raise at.error(cause, "Move it away, or publish to another path.")
-    gone = [note for target, note in current.items() if not os.path.lexists(target)]
+    gone = [note for target, note in current.items() if published.is_outdated(state.run, note, target)]
     return gone + [note for note in notes if note.endswith(published.REFUSED)]

@@ -33,8 +33,8 @@ class Grouper:
 
     join: Join
     parents: Sequence[TaskState]
-    #: How the parent step stands, if it has no tasks yet.
-    unexpanded: Standing | None = None
+    #: What stands for the parent step, if it has no tasks.
+    unexpanded: Group | None = None
     tolerance: Tolerance | None = None
     #: The indices that have failed in a list that must stay in step with this one.
     failed_beside: Set[int] = frozenset()
@@ -50,10 +50,10 @@ class Grouper:
 
     def _make(self, index: int) -> Group:
         edge, is_single = self.join.edge, self.join.is_single
-        if self.unexpanded is Standing.SKIPPED:
-            return Group(edge, False, Standing.DONE, ids=combine(()))
-        if self.unexpanded is not None:
-            return Group(edge, False, self.unexpanded)
+        if self.unexpanded:
+            if self.unexpanded.standing is Standing.SKIPPED and not self.unexpanded.is_single:
+                return Group(edge, False, Standing.DONE, ids=combine(()))
+            return self.unexpanded
         found = [self.parents[parent] for parent in self.join.indices(index)]
         tasks = [task for task in found if task.state is not State.SKIPPED or task.is_held]
         if is_single and not tasks:

@@ -92,6 +92,8 @@ class Standby:
     variant: int
     #: The digest of what its jobs were sized by.
     definition: str
+    #: The same for the batches that serve one round of a loop: the number of the first.
+    stage: int = 0
 
 
 @dataclass(frozen=True)

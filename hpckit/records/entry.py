@@ -34,8 +34,9 @@ class Entry:
     removed: set[int] = field(default_factory=set)
     #: The revision at which each result was last made current again.
     restored: dict[int, int] = field(default_factory=dict)
-    #: The temporary outputs that were deleted.
+    #: The temporary outputs whose deletion has begun, and those whose deletion is complete.
     freed: dict[int, set[str]] = field(default_factory=dict)
+    gone: dict[int, set[str]] = field(default_factory=dict)
     damage: list[DamagedRecordError] = field(default_factory=list)
 
     @property
@@ -114,6 +115,12 @@ class Attempt(NamedTuple):
         return self.entry.batch.continues.get(self.key)
 
     @property
+    def previous_round(self) -> str | None:
+        """The name of the attempt that this round of a loop goes on from."""
+        own = self.entry.batch.rounds.get(self.key)
+        return own.previous if own else None
+
+    @property
     def resumed(self) -> str | None:
         return self.continuation.resumed if self.continuation else None
 
@@ -147,6 +154,11 @@ class Attempt(NamedTuple):
     def freed(self) -> set[str]:
         reused = self.entry.batch.reused
         return {*self.entry.freed.get(self.position, ()), *(reused[self.position].freed if reused else ())}
+
+    @property
+    def gone(self) -> set[str]:
+        reused = self.entry.batch.reused
+        return {*self.entry.gone.get(self.position, ()), *(reused[self.position].freed if reused else ())}
 
     def without_freed(self, end: End) -> End:
         """Its end, with only those outputs that ought to be there."""

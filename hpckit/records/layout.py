@@ -27,8 +27,9 @@ class Mark(StrEnum):
     LOST = "lost"
     REMOVED = "removed"
     RESTORED = "restored.json"
-    #: With an output's name after it: that temporary output is deleted.
+    #: Each with an output's name after it: that temporary output may be read no more, and its deletion is complete.
     FREED = "freed-"
+    GONE = "gone-"
     #: The rest are for the processes of a running attempt to tell each other.
     PROGRESS = "progress.json"
     VALUE = "result.json"

@@ -84,9 +84,8 @@ def refresh(run: RunDir, entry: Entry, only: Collection[int] | None = None) -> E
     entry.started |= marks.get(Mark.START, set())
     entry.lost |= marks.get(Mark.LOST, set())
     entry.removed |= marks.get(Mark.REMOVED, set())
-    for kind in (kind for kind in marks if kind.startswith(Mark.FREED)):
-        for position in marks[kind]:
-            entry.freed.setdefault(position, set()).add(kind.removeprefix(Mark.FREED))
+    _note_outputs(marks, Mark.FREED, entry.freed)
+    _note_outputs(marks, Mark.GONE, entry.gone)
     for position in marks.get(Mark.END, set()) - entry.ends.keys():
         entry.ends[position] = _read_end(entry, position)
     for position in marks.get(Mark.RESTORED, ()):
@@ -158,6 +157,13 @@ def _list_marks(entry: Entry, names: set[str], only: Collection[int] | None) -> 
             if position.isdecimal() and int(position) < size and (only is None or int(position) in only):
                 marks.setdefault(kind, set()).add(int(position))
     return marks
+
+
+def _note_outputs(marks: dict[str, set[int]], prefix: Mark, outputs: dict[int, set[str]]) -> None:
+    for kind, positions in marks.items():
+        if kind.startswith(prefix):
+            for position in positions:
+                outputs.setdefault(position, set()).add(kind.removeprefix(prefix))
 
 
 def _read_end(entry: Entry, position: int) -> End:

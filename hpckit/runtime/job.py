@@ -20,7 +20,7 @@ from hpckit.node.binding import Share, apply_binding, assume_gpus
 from hpckit.node.children import Children
 from hpckit.node.signals import Signals, fork
 from hpckit.placement.choose import rank_order, route_of, spans
-from hpckit.records import files, ledger
+from hpckit.records import files, ledger, revisions
 from hpckit.records.attempt import Start, Workspace
 from hpckit.records.batch import Pool, Receipt
 from hpckit.records.layout import RunDir
@@ -30,7 +30,7 @@ from hpckit.runtime.launch import gpu_fault
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.task import Task
 
-#: Seconds for which a helper keeps trying while Slurm does not answer.
+#: Seconds for which a helper keeps trying while Slurm does not answer, or a submission is in doubt.
 HELPER_PATIENCE = 240
 #: Each attempt replaces it with its own.
 _UNCHOSEN = Workspace("", "")
@@ -78,6 +78,10 @@ def await_tasks(task: Task) -> Task:
         time.sleep(0 if is_first else task.plan.profile.poll_interval)
         advance_from_job(task.run, patience=0)
         task, is_first = Task.open(task.run, task.batch.step, task.batch.number), False
+    if task.batch.standby:
+        # This job is leaving, so the batch must not be given a task for it afterwards.
+        files.claim(task.dir.filling, replace(task.batch, standby=None))
+        return Task.open(task.run, task.batch.step, task.batch.number)
     return task
 
 
@@ -85,15 +89,16 @@ def leave(task: Task, job: int) -> bool:
     """Say that a job takes no further task. Gives True if the run would stall unless it is advanced now."""
     if task.batch.packed:
         task.dir.left(job).touch()
-    may_submit = task.plan.profile.submit_from_nodes
-    if task.plan.backend == "local" or not (may_submit or task.batch.followup):
+    # An edit may have put work behind this batch since it was submitted.
+    followup = task.batch.followup or revisions.last_revision(task.run) > task.batch.revision
+    if task.plan.backend == "local" or not (task.plan.profile.submit_from_nodes or followup):
         return False
     entry = ledger.read_entry(task.run, task.batch.step, task.batch.number)
     if not entry.batch.packed and len(entry.batch.keys) > 1 and not ledger.has_all_ends(entry):
         return False  # each job of a large array would read the ends of all the others
     ledger.refresh(task.run, entry)
     if entry.finished:
-        return entry.batch.followup or entry.has_failures
+        return followup or entry.has_failures
     if entry.closing and task.step.max_failures:
         return True  # the jobs that are still queued have nothing to do
     return entry.has_unclaimed_tasks or len(entry.left) == entry.batch.jobs
@@ -106,14 +111,16 @@ def advance_from_job(run: RunDir, now: float = 0, patience: float = HELPER_PATIE
     request, deadline = read_request(run), time.monotonic() + patience
     while True:
         try:
-            advance(run, backend_of(request), now=now, may_submit=request.plan.profile.submit_from_nodes)
+            state = advance(run, backend_of(request), now=now, may_submit=request.plan.profile.submit_from_nodes)
         except HpckitError as error:
             print(f"hpckit: could not advance the run from this node: {error}", file=sys.stderr)
             if not isinstance(error, UnreachableError) or time.monotonic() > deadline:
                 return error.exit_code
-            time.sleep(request.plan.profile.poll_interval)
         else:
-            return 0
+            # A job may have been killed as it submitted, and nobody else would be there when its grace is over.
+            if not state.has_submission_in_doubt or time.monotonic() >= deadline:
+                return 0
+        time.sleep(request.plan.profile.poll_interval)
 
 
 def holds_receipt(task: Task, allocation: Allocation) -> bool:

@@ -10,22 +10,37 @@ from hpckit.records.layout import Mark
 from hpckit.runtime.supervisor import Exit
 from tests.engine import actors
 from tests.engine.flows import MAX_ROUNDS, MAX_TASKS, Model, value_of
-from tests.engine.world import World
+from tests.engine.world import FOREVER, World
 
 
 class FlowWorld(World):
-    def __init__(self, folder, monkeypatch, nodes, jobs_submit=True, packed=False, retries=0):
+    def __init__(self, folder, monkeypatch, nodes, jobs_submit=True, packed=False, retries=0, gpus=0):
         super().__init__(folder, monkeypatch, packed, jobs_submit=jobs_submit)
-        self.nodes, self.retries, self.rounds = {node.name: node for node in nodes}, retries, 2
+        self.nodes = {node.name: node for node in nodes}
+        self.retries, self.gpus, self.rounds = retries, gpus, 2
         #: A step's version counts in its recipe. Its mood decides its values, and nothing can know of it.
-        self.versions, self.moods = dict.fromkeys(self.nodes, 0), dict.fromkeys(self.nodes, 0)
+        self.versions, self.moods = Counter(), Counter()
         #: The tasks that always fail, each as its step and the sum of its swept values.
         self.broken = set()
         #: The tasks that are at work, each with its actor.
         self.working = []
 
     def workflow(self):
-        return hpckit.Workflow("flow", {name: self._step(node) for name, node in self.nodes.items()}, directory=self.folder)
+        return hpckit.Workflow(
+            "flow", {name: self._step(node) for name, node in self.nodes.items()}, directory=self.folder
+        )
+
+    def add(self, node):
+        """A new step, or another definition of one."""
+        self.nodes[node.name] = node
+
+    def plan(self):
+        """By a user, since it asks the queue."""
+        plans = []
+        self.spawn("user", lambda: plans.append(hpckit.plan(self.workflow(), label="x", site=self.profile))).run(
+            FOREVER
+        )
+        return plans[0]
 
     def _names(self, node):
         if node.by is not None:
@@ -37,6 +52,8 @@ class FlowWorld(World):
         names = self._names(node)
         used = [*names, *(f"steps.{parent}.x" for parent in node.parents), "outputs.x", "task.value"]
         keys = {"each": node.each, "max_running": node.max_running, "max_failures": node.max_failures}
+        if self.gpus:
+            keys["resources"] = hpckit.Resources(gpus=self.gpus, time="10m")
         if node.sweep:
             keys["sweep"] = dict(node.sweep)
         for name, source in node.sweep.items():

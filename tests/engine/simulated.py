@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from hpckit.backends.base import RefusedError, Submission
 from hpckit.model.errors import UnreachableError
-from hpckit.model.site import Hardware, Node, Partition, Site
+from hpckit.model.site import Gres, Hardware, Node, Partition, Site
 from hpckit.records.queue import NEVER_SATISFIED, Job, JobState
 
 
@@ -32,7 +32,8 @@ class SimulatedBackend:
         self.losses = []
 
     def site(self):
-        nodes = {name: Node(name, Hardware(1, 1 << 34)) for name in (f"n{number}" for number in range(40))}
+        hardware = Hardware(1, 1 << 34, (Gres(name="gpu", model="a100", count=1),))
+        nodes = {name: Node(name, hardware) for name in (f"n{number}" for number in range(40))}
         return Site("slurm", "simulated", self.profile, nodes=nodes, partitions=(Partition("all", tuple(nodes), True),))
 
     def estimate(self, request):

@@ -48,7 +48,8 @@ class Campaign(RuleBasedStateMachine):
     )
     def first_submit(self, jobs_submit, packed, retries, moods, rounds, looks_in):
         self.world = FlowWorld(self.folder, self.patches, self.nodes, jobs_submit, packed, retries)
-        self.world.moods.update(zip(self.world.nodes, moods, strict=False))
+        for name, mood in zip(self.world.nodes, moods, strict=False):
+            self.world.moods[name] = mood
         self.looks_in = looks_in
         self.world.submit().run(FOREVER)
         for _ in range(rounds):
