@@ -171,13 +171,14 @@ def _queue_work(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[A
         yield Place(state, unplaced)
     if any(task.due for task in state.all_tasks()) or standby.is_lacking(state):
         yield Submit(state)
-    unguarded = [entry for entry in submitted if not entry.has_helper and _needs_guard(state, entry)]
+    standing = [entry for entry in _open_entries(state) if entry.job and entry.batch.standby]
+    unguarded = [entry for entry in (*submitted, *standing) if not entry.has_helper and _needs_guard(state, entry)]
     if unguarded:
         yield Guard(state, unguarded)
 
 
 def _needs_guard(state: RunState, entry: Entry) -> bool:
-    if entry.batch.guarded or entry.has_unclaimed_tasks:
+    if entry.batch.guarded or (entry.has_unclaimed_tasks and not state.plan.needs_standby):
         return True
     # An edit may have put work behind a job that was submitted before it.
     is_older = entry.batch.revision < state.head.revision

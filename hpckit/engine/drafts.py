@@ -307,5 +307,7 @@ class Drafter:
 def needs_of(state: RunState, entry: Entry) -> Needs:
     """What a batch that is still wanted asks for."""
     step = state.plan.steps[entry.batch.step]
+    if entry.batch.standby:
+        return step.variants[entry.batch.standby.variant].needs
     task = next(task for task in state.tasks[step.name] if task.live and task.live.entry is entry)
     return step.variants[task.task.variant].needs

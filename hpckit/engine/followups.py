@@ -37,8 +37,8 @@ def needs_followup(plan: RunPlan, step: StepPlan, pack: Pack, tasks: Sequence[Ta
 
 def leaves_work(plan: RunPlan, step: StepPlan) -> bool:
     """Whether a helper would have work to do after the death of any job of the step."""
-    if not _has_helpers(plan):
-        return False
+    if not _helpers_submit(plan):
+        return plan.needs_standby and bool(step.publish)
     if decides(plan, step) or step.publish or step.checkpoint or any(variant.retries for variant in step.variants):
         return True
     return any(plan.steps[name].tolerate for name in plan.descendants(step.name))
@@ -47,8 +47,8 @@ def leaves_work(plan: RunPlan, step: StepPlan) -> bool:
 def needs_guard(plan: RunPlan, step: StepPlan, pack: Pack) -> bool:
     """Whether the death of its job would leave work to do."""
     may_be_preempted = pack.fit.partition.preemptible and step.slices > 1
-    return leaves_work(plan, step) or (_has_helpers(plan) and (may_be_preempted or pack.share != 1))
+    return leaves_work(plan, step) or (_helpers_submit(plan) and (may_be_preempted or pack.share != 1))
 
 
-def _has_helpers(plan: RunPlan) -> bool:
+def _helpers_submit(plan: RunPlan) -> bool:
     return plan.backend != "local" and plan.profile.submit_from_nodes

@@ -62,8 +62,7 @@ def take(state: RunState, step: StepPlan, hits: Sequence[Hit]) -> bool:
     if not linked:
         return False
     batch = reused_entry(state, step, linked, token).batch
-    restarts = state.head.restarts.get(step.name, {}).values()
-    number = max(ledger.read_step(run, step.name).last_number, *(restart.after for restart in restarts), 0)
+    number = max(ledger.read_step(run, step.name).last_number, state.head.last_discounted(step.name))
     while True:
         number += 1
         run.make(run.batch(step.name, number).path)

@@ -82,7 +82,9 @@ def standing_by(state: RunState, step: StepPlan) -> list[Entry]:
     if not entries or not (stages(state, step) or any(task.due for task in state.tasks[step.name])):
         return []
     ahead = {(name, entry.batch.number) for name in step.upstream for entry in unfinished(state, name)}
-    return [entry for entry in entries if _serves(state, step, entry, ahead)]
+    # What an attempt does in a batch from before a `--force` or a `retry` would not count.
+    floor = state.head.last_discounted(step.name)
+    return [entry for entry in entries if entry.batch.number > floor and _serves(state, step, entry, ahead)]
 
 
 def unfinished(state: RunState, step: str) -> list[Entry]:

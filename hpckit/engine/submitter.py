@@ -175,10 +175,16 @@ class Submitter:
         delay: int = 0,
         due: float = 0,
     ) -> str | None:
-        """A tiny job that advances the run. The run can do without one, so a refusal is no error."""
+        """A tiny job that advances the run. The run can do without one, so a refusal is no error.
+
+        One that waits for a batch is of use even where jobs may not submit: it publishes what that has left.
+        """
         script = self.run.path / f".helper-{os.urandom(4).hex()}.sh"
+        site = self.site
+        if waits and token == self.run.helper_token:
+            site = replace(site, profile=replace(site.profile, submit_from_nodes=True))
         for borrow in (False, True):
-            sized = helper_fit(self.site, like, borrow)
+            sized = helper_fit(site, like, borrow)
             if sized is None:
                 break
             request = helper_request(self.run, state.plan, sized, self.site, delay, due)

@@ -271,3 +271,8 @@ class Head:
     held: tuple[str, ...] = ()
     #: By step, the keys of the tasks that were cancelled, or none if the whole step was.
     stops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def last_discounted(self, step: str) -> int:
+        """The number of the step's last batch in which some attempt no longer counts; 0 if there is none."""
+        restarts = (restart.after for restart in self.restarts.get(step, {}).values())
+        return max((*restarts, self.floors.get(step, 0)))

@@ -35,7 +35,7 @@ def is_foreign(run: RunDir, target: str) -> bool:
 
 
 def publish(run: RunDir, source: str, target: str) -> str:
-    """Gives the copy's stamp. Raises FileExistsError for a foreign target, and any other OSError that the copy meets."""
+    """Gives the copy's stamp. Raises FileExistsError for a foreign target, and any OSError that the copy meets."""
     _refuse_foreign(run, target)
     os.makedirs(os.path.dirname(target), exist_ok=True)
     copy = _beside(target, "tmp")

@@ -56,11 +56,7 @@ class Records:
 
     def next_number(self, step: str) -> int:
         """That of the step's next batch. It is above any that a restart names, whatever records were purged."""
-        restarts = self.head.restarts.get(step, {}).values()
-        return (
-            max(self.ledger(step).last_number, *(restart.after for restart in restarts), self.head.floors.get(step, 0))
-            + 1
-        )
+        return max(self.ledger(step).last_number, self.head.last_discounted(step)) + 1
 
     def all_damage(self) -> list[DamagedRecordError]:
         """One error for each record."""

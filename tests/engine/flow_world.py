@@ -6,6 +6,7 @@ from pathlib import Path
 
 import hpckit
 from hpckit.engine.task import State
+from hpckit.model.units import parse_time
 from hpckit.records.layout import Mark
 from hpckit.runtime.supervisor import Exit
 from tests.engine import actors
@@ -34,10 +35,10 @@ class FlowWorld(World):
         """A new step, or another definition of one."""
         self.nodes[node.name] = node
 
-    def plan(self):
+    def plan(self, **options):
         """By a user, since it asks the queue."""
         plans = []
-        self.spawn("user", lambda: plans.append(hpckit.plan(self.workflow(), label="x", site=self.profile))).run(
+        self.spawn("user", lambda: plans.append(hpckit.plan(self.workflow(), label="x", site=self.profile, **options))).run(
             FOREVER
         )
         return plans[0]
@@ -81,8 +82,9 @@ class FlowWorld(World):
         try:
             self._check_limit(task)
             return self._make(task)
-        except (FileNotFoundError, json.JSONDecodeError) as error:
-            assert task.mark(Mark.END).exists(), f"a file is gone that a task still needs: {error}"
+        except FileNotFoundError as error:
+            if not task.mark(Mark.END).exists():
+                raise AssertionError("a file is gone that a task still needs") from error
             return Exit(1)
         finally:
             self.working.remove(own)
@@ -127,6 +129,12 @@ class FlowWorld(World):
         assert self.check().finished, "the run stalls with nobody logged in"
         return Counter(made["step"] for name, made in self.written.items() if name not in before)
 
+    def gpu_hours(self):
+        """Of all that was submitted, if each job runs to its time limit."""
+        requests = [own.submission.request for own in self.backend.all if own.submission.request.gpus]
+        limits = (parse_time(own.value) for request in requests for own in request.directives if own.name == "time")
+        return sum(request.gpus * limit for request, limit in zip(requests, limits, strict=True)) / 3600
+
     def result(self, step, index=0):
         """What the current result of a task holds."""
         return self.written[self.look().tasks[step][index].result.result_id]
@@ -151,7 +159,7 @@ class FlowWorld(World):
         # Where a step was cancelled before it had tasks, the model cannot say what follows.
         stopped = [name for name, step in state.unexpanded.items() if step.state is State.CANCELLED]
         unknown = state.plan.descendants(*stopped)
-        model = Model([node for node in self.nodes.values() if node.name not in unknown], outcome)
+        model = Model([self.nodes[name] for name in state.plan.steps if name not in unknown], outcome)
         for name, expected in model.tasks.items():
             if name in state.unexpanded:
                 self._check_unlisted(state, name, model)

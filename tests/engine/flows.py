@@ -78,7 +78,8 @@ FLOWS = {
     "temporary outputs": (
         Node("make", sweep=TWO, temporary=True),
         Node("loop", each="make", loop="fixed", temporary=True),
-        Node("gather", reads=("loop",), publish=True),
+        Node("show", each="make", publish=True),
+        Node("gather", reads=("loop",)),
     ),
     "late readers of a temporary output": (
         Node("make", temporary=True),
@@ -96,7 +97,7 @@ def value_of(mood, params, round_number):
 
 @dataclass
 class Expected:
-    """`state` is succeeded, skipped, blocked, ended (failed or cancelled), ready, or open while that is not known."""
+    """`state` is succeeded, skipped, blocked, ended (failed or cancelled), ready, waiting, or open if it may be skipped."""
 
     params: dict
     state: str = "open"
@@ -132,11 +133,11 @@ class Model:
         sources = [source for source in node.sweep.values() if isinstance(source, str)]
         if not sources and node.each not in self.unlisted:
             return None
-        found = [self._find(node, source, {})[:2] for source in sources]
+        found = [self._find(node, source, {})[0] for source in sources]
         if node.each in self.unlisted:
-            found.append((self.unlisted[node.each], True))
+            found.append(self.unlisted[node.each])
         if node.when and not self.names[node.when]:
-            found.append((self._verdict(node, {}), True))
+            found.append(self._verdict(node, {}))
         state = _combine(found)
         return None if state == "ready" else state
 
@@ -157,9 +158,9 @@ class Model:
 
     def _task(self, node, params, outcome):
         found = {parent: self._find(node, parent, params) for parent in node.parents}
-        states = [own[:2] for own in found.values()]
+        states = [own[0] for own in found.values()]
         if node.when:
-            states.append((self._verdict(node, params), True))
+            states.append(self._verdict(node, params))
         task = Expected(params, _combine(states))
         if task.state == "ready":
             task.read = {}
@@ -176,30 +177,28 @@ class Model:
         state, _, tasks = self._find(node, node.when, params)
         if state == "ready" and not tasks[0].made["value"]["ok"]:
             return "skipped"
-        return state
+        return "open" if state == "waiting" else state
 
     def _find(self, node, parent, params):
         """What a reference means for a task, whether it is to a single task, and the tasks that it gives."""
         is_single = set(self.names[parent]) <= set(params) and node.by is None
         if parent in self.unlisted:
-            drops_out = self.unlisted[parent] == "skipped" and not is_single
-            return "ready" if drops_out else self.unlisted[parent], is_single, []
+            state = self.unlisted[parent]
+            if not is_single:
+                state = {"skipped": "ready", "open": "waiting"}.get(state, state)
+            return state, is_single, []
         tasks = [task for task in self.tasks[parent] if all(params.get(n, v) == v for n, v in task.params.items())]
         tasks = [task for task in tasks if task.state != "skipped"]
         if is_single and not tasks:
             return "skipped", True, []
+        if is_single and tasks[0].state == "open":
+            return "open", True, []
         dead = sum(task.state in DEAD for task in tasks)
         if dead and (is_single or dead == len(tasks) or dead > node.tolerate):
             return "blocked", is_single, []
         good = [task for task in tasks if task.state == "succeeded"]
-        return "ready" if len(good) + dead == len(tasks) else "open", is_single, good
+        return "ready" if len(good) + dead == len(tasks) else "waiting", is_single, good
 
 
-def _combine(found):
-    """`found` has pairs of a state and whether it can turn into a skip. A skip counts before all else."""
-    states = [state for state, _ in found]
-    if "skipped" in states:
-        return "skipped"
-    if ("open", True) in found:
-        return "open"
-    return next((state for state in ("blocked", "open") if state in states), "ready")
+def _combine(states):
+    return next((state for state in ("skipped", "open", "blocked", "waiting") if state in states), "ready")

@@ -27,6 +27,7 @@ class SimulatedBackend:
         #: What jobs have tried to submit, at a site that forbids it.
         self.refused = []
         self.all = []
+        self.max_array, self.max_jobs = 1000, None
         self.ids = itertools.count(1)
         #: Faults for the next submissions: "reply" loses the answer, "request" loses the job.
         self.losses = []
@@ -34,7 +35,9 @@ class SimulatedBackend:
     def site(self):
         hardware = Hardware(1, 1 << 34, (Gres(name="gpu", model="a100", count=1),))
         nodes = {name: Node(name, hardware) for name in (f"n{number}" for number in range(40))}
-        return Site("slurm", "simulated", self.profile, nodes=nodes, partitions=(Partition("all", tuple(nodes), True),))
+        partitions = (Partition("all", tuple(nodes), True),)
+        limits = {"max_array": self.max_array, "max_jobs": self.max_jobs}
+        return Site("slurm", "simulated", self.profile, nodes=nodes, partitions=partitions, **limits)
 
     def estimate(self, request):
         return None

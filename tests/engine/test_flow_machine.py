@@ -1,24 +1,29 @@
 """Late fan-outs, skips, loops and their pairs under kills, edits and commands, on both kinds of site.
 
-HPCKIT_MACHINE_EXAMPLES sets how many histories are tried for each workflow.
+HPCKIT_MACHINE_EXAMPLES sets how many histories are tried for each workflow, and HPCKIT_MACHINE_SEED gives others.
 """
 
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from hpckit.engine import derive, expanding, followups, publishing, standby, temporary
 from hpckit.engine.task import State
 from hpckit.records.queue import JobState
+from hpckit.records.recipe import digest
 from tests.engine.flow_world import FlowWorld
 from tests.engine.flows import FLOWS
+from tests.engine.simulated import SimulatedBackend
 from tests.engine.test_state_machine import WHICH, WRITES, pick
 from tests.engine.world import FOREVER
 
@@ -36,7 +41,7 @@ class Campaign(RuleBasedStateMachine):
         self.repeated = {node.name for node in self.nodes if node.temporary}
 
     def step(self, which):
-        return self.nodes[which % len(self.nodes)].name
+        return pick(list(self.world.nodes), which)[0]
 
     @initialize(
         jobs_submit=st.booleans(),
@@ -45,11 +50,19 @@ class Campaign(RuleBasedStateMachine):
         moods=st.lists(MOODS, min_size=7, max_size=7),
         rounds=st.sampled_from([0, 1, 2, 3, 12]),
         looks_in=st.booleans(),
+        limit=st.sampled_from([None, None, "max_array", "max_jobs"]),
+        left_out=st.sampled_from([0, 0, 2]),
     )
-    def first_submit(self, jobs_submit, packed, retries, moods, rounds, looks_in):
-        self.world = FlowWorld(self.folder, self.patches, self.nodes, jobs_submit, packed, retries)
-        for name, mood in zip(self.world.nodes, moods, strict=False):
-            self.world.moods[name] = mood
+    def first_submit(self, jobs_submit, packed, retries, moods, rounds, looks_in, limit, left_out):
+        """The steps that are `left_out` come with the first edit."""
+        nodes = self.nodes[: len(self.nodes) - left_out]
+        self.world = FlowWorld(self.folder, self.patches, nodes, jobs_submit, packed, retries, gpus=1)
+        if limit == "max_array":
+            self.world.backend.max_array = 1
+        elif limit == "max_jobs" and jobs_submit:
+            self.world.backend.max_jobs = 4
+        for node, mood in zip(self.nodes, moods, strict=False):
+            self.world.moods[node.name] = mood
         self.looks_in = looks_in
         self.world.submit().run(FOREVER)
         for _ in range(rounds):
@@ -74,6 +87,8 @@ class Campaign(RuleBasedStateMachine):
     def an_edit(self, which, version, mood, rounds, writes):
         self.world.versions[self.step(which)], self.world.moods[self.step(which)] = version, mood
         self.world.rounds = rounds
+        for node in self.nodes:
+            self.world.add(node)
         self.world.submit().run(writes)
 
     @rule(which=WHICH, mood=MOODS, writes=WRITES)
@@ -96,17 +111,24 @@ class Campaign(RuleBasedStateMachine):
         choice = {} if which is None else {"steps": [self.step(which)], "tasks": tasks}
         self.world.command(method, **choice).run(writes)
 
+    @rule(writes=WRITES)
+    def replaced_results_are_removed(self, writes):
+        self.world.command("remove_replaced").run(writes)
+
     @rule(which=WHICH, writes=st.integers(0, 30), is_cut_off=st.booleans())
     def a_kill(self, which, writes, is_cut_off):
         """The processes of a node that is cut off go on, although Slurm has given their job up."""
         for actor in pick(self.world.alive(), which):
             actor.run(writes)
+            # Any other death leaves a task that needs another job.
+            is_at_work = any(other is actor for _, other in self.world.working)
+            is_final = is_at_work and not (self.world.retries or self.world.packed)
             jobs = [own for own in self.world.backend.running() if own.process is actor]
             if is_cut_off and jobs:
                 self.world.backend.end(jobs[0], JobState.NODE_FAILURE, kill=False)
             else:
                 actor.kill()
-            self.needs_user |= actor.name != "job" or not self.world.profile.submit_from_nodes
+            self.needs_user |= actor.name != "job" or not (self.world.profile.submit_from_nodes or is_final)
 
     @rule(which=WHICH, total=st.integers(0, 2))
     def tasks_break(self, which, total):
@@ -142,9 +164,10 @@ class Campaign(RuleBasedStateMachine):
 
     def teardown(self):
         try:
-            if self.world:
+            if self.world and sys.exception() is None:
                 self.check_that_it_ends()
                 self.check_that_it_can_be_completed()
+                self.check_an_undisturbed_rerun()
         finally:
             if self.world:
                 self.world.close()
@@ -187,16 +210,87 @@ class Campaign(RuleBasedStateMachine):
                 if task.result and world.nodes[name].temporary and state.state is State.SUCCEEDED:
                     assert not world.output_of(task.result).exists(), "a temporary output is left"
 
+    def check_an_undisturbed_rerun(self):
+        """A step runs again in another mood. All the work that follows is needed, and was in the plan's cost."""
+        world, step = self.world, self.step(len(self.world.written))
+        world.moods[step] += 1
+        self.repeated.add(step)
+        before, spent, bound = set(world.written), world.gpu_hours(), world.plan(force=[step]).gpu_hours
+        world.finish(force=[step])
+        self.all_is_well()
+        state = world.look()
+        used = {result.result_id for task in state.all_tasks() for result in (*task.rounds, task.result) if result}
+        if not any(node.temporary for node in self.nodes):
+            assert set(world.written) - before <= used, "a task has run for nothing"
+        assert world.gpu_hours() - spent <= bound + 1e-9, "more was submitted than the plan had costed"
+
 
 def explore(flow, examples):
     chosen = settings(
         max_examples=examples, stateful_step_count=10, phases=[Phase.generate], suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
     )  # fmt: skip
-    run_state_machine_as_test(lambda: Campaign(flow), settings=chosen)
+    seeded = seed(flow + os.environ.get("HPCKIT_MACHINE_SEED", ""))
+    run_state_machine_as_test(seeded(lambda: Campaign(flow)), settings=chosen)
 
 
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize("examples", [12, pytest.param(200, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(flow, examples):
     explore(flow, int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
+
+
+def the_skip_of_a_late_step_gives_an_empty_list(monkeypatch):
+    monkeypatch.setattr(derive, "_names_to_come", lambda state, name: None)
+
+
+def a_sweep_consumes_the_step_that_gave_its_list(monkeypatch):
+    list_tasks = expanding.list_tasks
+
+    def with_the_source(state, name, where):
+        return replace(list_tasks(state, name, where), step_recipe=state.unexpanded[name].identity)
+
+    monkeypatch.setattr(expanding, "list_tasks", with_the_source)
+
+
+def a_loop_ends_with_its_first_round(monkeypatch):
+    monkeypatch.setattr("hpckit.engine.task._has_converged", lambda value, field: True)
+
+
+def no_job_looks_at_what_it_has_decided(monkeypatch):
+    monkeypatch.setattr(followups, "decides", lambda plan, step: False)
+
+
+def nothing_stands_by(monkeypatch):
+    monkeypatch.setattr(standby, "stages", lambda *arguments: [])
+
+
+def a_temporary_output_waits_for_no_reader(monkeypatch):
+    monkeypatch.setattr(temporary, "_is_done", lambda task: True)
+
+
+def a_path_is_published_only_once(monkeypatch):
+    monkeypatch.setattr(publishing, "digest", lambda value: digest(value[-1]))
+
+
+def an_array_has_no_throttle(monkeypatch):
+    monkeypatch.setattr(SimulatedBackend, "_is_throttled", lambda backend, own: False)
+
+
+@pytest.mark.parametrize(
+    ("fault", "flow", "finding"),
+    [
+        (the_skip_of_a_late_step_gives_an_empty_list, "a condition in a fan-out", "a task has run that should not"),
+        (a_sweep_consumes_the_step_that_gave_its_list, "a fan-out in a condition", "the same work was done twice"),
+        (a_loop_ends_with_its_first_round, "a loop in a fan-out", "a loop ended in the wrong round"),
+        (no_job_looks_at_what_it_has_decided, "a fan-out in a condition", "stalls with nobody logged in"),
+        (nothing_stands_by, "a loop in a fan-out", "stalls with nobody logged in"),
+        (a_temporary_output_waits_for_no_reader, "temporary outputs", "a file is gone that a task still needs"),
+        (a_path_is_published_only_once, "tolerated failures", "another result is published"),
+        (an_array_has_no_throttle, "tolerated failures", "more tasks run at once"),
+    ],
+)
+def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, fault, flow, finding):
+    fault(monkeypatch)
+    with pytest.raises(AssertionError, match=finding):
+        explore(flow, 100)

@@ -16,9 +16,9 @@ from tests.engine.flow_world import FlowWorld
 from tests.engine.flows import FLOWS, MAX_ROUNDS, TWO, Node
 from tests.engine.world import FOREVER
 
-#: Moods in which a task with no sweep gives these values.
-ITEMS_0_1, ITEMS_1_2, NO_ITEMS = 0, 1, 2
-OK, NOT_OK = 0, 1
+#: Moods in which a task with no sweep gives these values. At first its list is [0, 1], and all is well.
+ITEMS_1_2, NO_ITEMS = 1, 2
+NOT_OK = 1
 NEVER_DONE = 3
 
 on_both_sites = pytest.mark.parametrize("jobs_submit", [True, False], ids=["jobs submit", "standby"])
@@ -63,13 +63,10 @@ def batch_requests(world):
 @pytest.mark.parametrize("flow", FLOWS)
 def test_a_run_ends_by_itself_within_what_its_plan_costed_and_is_then_up_to_date(make, flow, jobs_submit):
     world = make(FLOWS[flow], jobs_submit, gpus=1)
-    world.moods["pick"] = ITEMS_0_1
     bound = world.plan().gpu_hours
     world.finish()
     assert world.look().state is State.SUCCEEDED
-    batches = [entry.batch for entry in world.look().records.entries()]
-    submitted = sum(own.jobs * own.shape.gpus_per_node * own.shape.slots * own.shape.time for own in batches) / 3600
-    assert 0 < submitted <= bound + 1e-9
+    assert 0 < world.gpu_hours() <= bound + 1e-9
     assert world.plan().gpu_hours == 0 and world.finish() == {}
 
 
@@ -147,8 +144,7 @@ def test_a_submit_resumes_the_cancelled_tasks_of_a_list_that_is_made_anew(make):
     world = make([Node("pick"), Node("fan", sweep={"k": "pick"})])
     world.submit().run(FOREVER)
     job_of(world, "pick").run(FOREVER)
-    user = world.command("cancel")
-    user.run(FOREVER)
+    world.command("cancel").run(FOREVER)
     assert states(world, "fan") == ["cancelled", "cancelled"]
     assert world.finish(force="pick") == {"pick": 1, "fan": 2}
 
@@ -171,8 +167,17 @@ def test_a_job_publishes_what_an_edit_has_asked_for_while_it_ran(make):
     world = make([Node("make")], jobs_submit=False)
     world.submit().run(FOREVER)
     world.add(Node("make", publish=True))
-    assert world.finish() == {"make": 1}
+    world.submit().run(FOREVER)
+    world.drain()
     assert world.published("make", {}).exists()
+
+
+@on_both_sites
+def test_a_result_is_published_although_the_job_beside_it_never_runs(make, jobs_submit):
+    world = make([Node("make", sweep=TWO), Node("show", each="make", publish=True)], jobs_submit)
+    world.broken = {("make", 0)}
+    assert world.finish() == {"make": 1, "show": 1}
+    assert world.published("show", {"i": 1}).exists()
 
 
 def test_a_helper_outlasts_the_grace_of_a_job_that_was_killed_as_it_submitted(make):
@@ -192,6 +197,14 @@ def test_a_loop_that_starts_anew_gets_standby_jobs_for_all_its_rounds(make):
     job_of(world, "loop").run(FOREVER)
     world.versions["loop"] = 1
     assert world.finish() == {"loop": 3, "after": 1}
+
+
+def test_a_step_that_is_forced_while_it_stands_by_gets_new_jobs(make):
+    world = make([Node("pick"), Node("fan", sweep={"k": "pick"})], jobs_submit=False)
+    world.submit().run(FOREVER)
+    world.submit(force="fan").run(FOREVER)
+    world.drain()
+    assert states(world, "fan") == ["succeeded", "succeeded"]
 
 
 def test_the_standby_jobs_that_a_killed_submit_left_out_are_added(make):
@@ -229,8 +242,7 @@ def test_a_standby_job_that_gives_up_waiting_is_given_no_task_afterwards(make, m
 
 def test_a_cancelled_batch_lets_no_more_tasks_run_at_once_than_the_step_allows(make):
     world = make([Node("make", sweep={"i": [0, 1, 2]}, max_running=1)])
-    site = replace(world.backend.site(), max_array=1)
-    world.backend.site = lambda: site
+    world.backend.max_array = 1
     world.submit().run(FOREVER)
     world.command("cancel", steps=["make"], tasks=[1]).run(FOREVER)
     world.backend.schedule()
@@ -239,8 +251,7 @@ def test_a_cancelled_batch_lets_no_more_tasks_run_at_once_than_the_step_allows(m
 
 def test_a_limited_step_waits_for_a_submission_that_is_in_doubt(make):
     world = make([Node("make", sweep=TWO, max_running=1)])
-    site = replace(world.backend.site(), max_array=1)
-    world.backend.site = lambda: site
+    world.backend.max_array = 1
     run_until(world.submit(), world.run.batch("make", 1).record.exists)
     world.advance().run(FOREVER)
     assert not world.backend.all
