@@ -38,9 +38,9 @@ class FlowWorld(World):
     def plan(self, **options):
         """By a user, since it asks the queue."""
         plans = []
-        self.spawn("user", lambda: plans.append(hpckit.plan(self.workflow(), label="x", site=self.profile, **options))).run(
-            FOREVER
-        )
+        self.spawn(
+            "user", lambda: plans.append(hpckit.plan(self.workflow(), label="x", site=self.profile, **options))
+        ).run(FOREVER)
         return plans[0]
 
     def _names(self, node):
