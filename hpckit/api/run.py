@@ -28,6 +28,7 @@ from hpckit.model.values import value_row
 from hpckit.records import finding, results, revisions
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import read_records, read_request
+from hpckit.records.tasks import FOLD_ABOVE, MAX_TASKS
 from hpckit.runtime.reentry import refuse_own_run
 from hpckit.system.durable import is_disk_full
 from hpckit.views.status import failure, logs_of, outputs_of, status_json
@@ -54,7 +55,7 @@ class Run:
     def _repr_html_(self) -> str:
         from hpckit.views.pages import run_page
 
-        return run_page(self.observe(shared=True))
+        return run_page(self.glance(shared=True))
 
     @property
     def name(self) -> str:
@@ -81,29 +82,34 @@ class Run:
 
     @property
     def state(self) -> str:
-        return self.observe().state.value
+        return self.glance().state.value
 
     @cached_property
     def _backend(self) -> Backend:
         return backend_of(read_request(self._dir))
 
-    def observe(self, shared: bool = False, earlier: RunState | None = None) -> RunState:
+    def observe(self, shared: bool = False, earlier: RunState | None = None, fold_above: int | None = None) -> RunState:
         """The state of every task.
 
         Args:
             shared: a recent answer of the queue to any watcher will do.
             earlier: what this gave before, which spares reading the records that cannot have changed.
+            fold_above: in a step of more tasks than this, one may stand for a run of tasks that have fared alike.
         """
         if not self._dir.exists:
             raise HpckitError("this run was moved or removed", "Open it where it lies now.", str(self.dir))
-        records = read_records(self._dir, earlier.as_recorded if earlier else None)
+        records = read_records(self._dir, earlier.as_recorded if earlier else None, fold_above)
         max_age = records.plan.profile.poll_interval if shared and records.plan.backend != "local" else 0
         queue = observe(records, self._backend, max_age, always=bool(records.all_damage()))
         return assess(records, queue, time.time(), patient=True)
 
+    def glance(self, as_json: bool = False, shared: bool = False) -> RunState:
+        """As `observe`, at a cost that does not grow with a large sweep. JSON lists each of up to 200,000 tasks."""
+        return self.observe(shared, fold_above=MAX_TASKS if as_json else FOLD_ABOVE)
+
     def status(self) -> dict[str, Any]:
         """What `hpckit status --json` prints."""
-        return status_json(self.observe())
+        return status_json(self.glance(as_json=True))
 
     def advance(self, site: Site | None = None) -> RunState:
         """Submit whatever is due, once."""
@@ -123,7 +129,7 @@ class Run:
         with exiting_on_signals() if self.is_local else nullcontext():
             try:
                 with nullcontext(watcher) if watcher else watching(lines=False) as show:
-                    state = follow(lambda earlier: self.observe(True, earlier), self.advance, show, timeout)
+                    state = follow(lambda earlier: self.observe(True, earlier, FOLD_ABOVE), self.advance, show, timeout)
             finally:
                 self._backend.close()
         if check and state.state is not State.SUCCEEDED:
@@ -153,7 +159,7 @@ class Run:
             except OSError as error:
                 if not is_disk_full(error):
                     raise
-                state = self.observe()  # the jobs were told before anything was written
+                state = self.glance()  # the jobs were told before anything was written
             has_ended = state.finished and all(entry.finished for entry in state.records.entries())
             if (has_ended and not state.live_jobs()) or time.monotonic() > deadline:
                 return state.state.value
@@ -165,7 +171,7 @@ class Run:
         from hpckit.engine import revise
         from hpckit.engine.advance import advance
 
-        while revise.stop(self._own_state(), choice) is None:
+        while revise.stop(self._own_state(listed=bool(choice.indices)), choice) is None:
             pass
         return advance(self._dir, self._backend, self._secrets, may_submit=not self.is_local).state.value
 
@@ -181,7 +187,7 @@ class Run:
         """
         from hpckit.engine import revise
 
-        state = self._own_state()
+        state = self._own_state(listed=bool(tasks))
         if not state.records.has_plan:
             raise state.records.damage[-1]
         count = revise.retry(
@@ -290,7 +296,9 @@ class Run:
 
     def logs(self, step: str, index: int = 0) -> str:
         """What a task printed, over all its attempts."""
-        return "".join(log.read_text(errors="replace") for log in logs_of(self._task(step, index)))
+        return b"".join(block for log in logs_of(self._task(step, index)) for block in log.blocks()).decode(
+            errors="replace"
+        )
 
     def remove(self, dry_run: bool = False) -> int:
         """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""
@@ -302,7 +310,7 @@ class Run:
         """Delete replaced results and the checkpoints of older recipes. Gives each folder, with the bytes freed."""
         from hpckit.engine.cleaning import remove_replaced
 
-        return remove_replaced(self._own_state(), dry_run)
+        return remove_replaced(self._own_state(listed=True), dry_run)
 
     def _task(self, step: str, index: int) -> TaskState:
         tasks = self.observe(shared=True).tasks_of(step)
@@ -311,9 +319,9 @@ class Run:
             raise InputError(f"the step {step} has no task {index}", remedy)
         return tasks[index]
 
-    def _own_state(self) -> RunState:
+    def _own_state(self, listed: bool = False) -> RunState:
         """For a change to the run, which takes its owner and an answer from the back end."""
-        state = self.observe()
+        state = self.observe() if listed else self.glance()
         check_owner(state.records)
         if state.queue.unreachable:
             raise state.queue.unreachable

@@ -25,4 +25,4 @@ def cancel(run: str | None, steps: tuple[str, ...], tasks: tuple[int, ...], site
     under_way = "the rest goes on" if steps or tasks else "its jobs are still ending"
     say(f"{handle.name}: {under_way if state in ('pending', 'running') else state}")
     if as_json:
-        report(handle.observe(), as_json)
+        report(handle.glance(as_json), as_json)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 
@@ -47,23 +46,25 @@ def logs(
     if as_json:
         chosen = _chosen(state, step, task, failed)
         print_json(
-            [{"step": name, "index": t.index, "state": t.state, "logs": [*map(str, logs_of(t))]} for name, t in chosen]
+            [
+                {"step": name, "index": t.index, "state": t.state, "logs": [str(log.path) for log in logs_of(t)]}
+                for name, t in chosen
+            ]
         )
         return
-    printed: dict[Path, int] = {}
+    printed: dict[tuple[str, int, int], int] = {}
     current = None
     while True:
         for name, own in _chosen(state, step, task, failed):
             for number, log in enumerate(logs_of(own), 1):
-                with log.open("rb") as file:
-                    file.seek(printed.get(log, 0))
-                    while block := file.read(1 << 20):
-                        if current != log:
-                            title = task_title(name, own.index, dict(own.task.params))
-                            say(f"==> {title}{f', attempt {number}' * (number > 1)} <==")
-                        sys.stdout.buffer.write(block)
-                        sys.stdout.flush()
-                        current, printed[log] = log, file.tell()
+                place = (name, own.index, number)
+                for block in log.blocks(skip=printed.get(place, 0)):
+                    if current != place:
+                        title = task_title(name, own.index, dict(own.task.params))
+                        say(f"==> {title}{f', attempt {number}' * (number > 1)} <==")
+                    sys.stdout.buffer.write(block)
+                    sys.stdout.flush()
+                    current, printed[place] = place, printed.get(place, 0) + len(block)
         if not follow or state.finished or not state.records.has_plan:
             break
         time.sleep(1)

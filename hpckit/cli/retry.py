@@ -41,5 +41,5 @@ def retry(
     if wait or (count and handle.is_local):
         return wait_and_report(handle, as_json)
     if as_json:
-        report(handle.observe(), as_json)
+        report(handle.glance(as_json), as_json)
     return 0

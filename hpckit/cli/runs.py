@@ -12,6 +12,7 @@ from hpckit.cli.common import json_option, print_json, say, site_option, table
 from hpckit.cli.views import coloured
 from hpckit.engine.task import State
 from hpckit.model.errors import HpckitError
+from hpckit.views.status import count_tasks
 
 
 @click.command()
@@ -43,13 +44,13 @@ def runs(site: str | None, as_json: bool) -> None:
 def _summary(run: api.Run) -> dict[str, Any]:
     summary = {"run": run.name, "dir": str(run.dir), "state": "unknown", "tasks": 0, "succeeded": 0, "submitted": ""}
     try:
-        state = run.observe(shared=True)
+        state = run.glance(shared=True)
     except HpckitError as error:
         say(f"warning: {error}")  # one damaged run must not hide the others
         return summary
     for damaged in state.records.all_damage()[:1]:
         say(f"warning: {damaged.place}: {damaged.cause}")
-    states = [task.state for task in state.all_tasks()]
+    states = count_tasks(state.all_tasks())
     submitted = datetime.datetime.fromtimestamp(state.head.submitted).astimezone().isoformat(timespec="seconds")
-    counts = {"tasks": len(states), "succeeded": states.count(State.SUCCEEDED)}
+    counts = {"tasks": states.total(), "succeeded": states[State.SUCCEEDED]}
     return summary | counts | {"state": state.state, "submitted": submitted, "workflow": state.head.source}

@@ -25,13 +25,13 @@ def status(run: str | None, watch: bool, site: str | None, as_json: bool) -> Non
     Example: hpckit status wave --watch
     """
     handle = open_run(run, site=site)
-    state = handle.observe()
+    state = handle.glance(as_json)
     if watch:
         with watching() as watcher:
             while not state.finished and state.records.has_plan:
                 watcher(state)
                 time.sleep(1)
-                state = handle.observe(shared=True)
+                state = handle.glance(as_json, shared=True)
     report(state, as_json)
     if state.queue.unreachable:
         raise state.queue.unreachable

@@ -38,7 +38,7 @@ def submit(file: str, wait: bool, as_json: bool, **options: Any) -> int:
     if wait or run.is_local:
         return wait_and_report(run, as_json)
     if as_json:
-        report(run.observe(), as_json)
+        report(run.glance(as_json), as_json)
     else:
         click.echo(run.name)
     return 0

@@ -31,7 +31,7 @@ def tick(name: str | None, site: str | None) -> int:
     errors = [(name, e) for folder in ([find_schedule(name)] if name else all_schedules()) for name, e in _tick(folder)]
     for run in () if name else runs(site):
         try:
-            if not run.is_local and not run.observe(shared=True).finished:
+            if not run.is_local and not run.glance(shared=True).finished:
                 run.advance()
         except HpckitError as error:
             errors.append((run.name, error))

@@ -31,7 +31,7 @@ def describe_status(status: dict[str, Any]) -> str:
         (
             f"  {name}",
             coloured(step["state"]),
-            count_states([t["state"] for t in step["tasks"]]),
+            count_states(step["counts"]),
             _remark(step["tasks"]) if step["tasks"] else step["message"],
         )
         for name, step in steps.items()
@@ -81,7 +81,7 @@ def wait_and_report(run: Run, as_json: bool, timeout: float | None = None) -> in
     except TimeoutError as error:
         say(str(error))
         return 124
-    report(run.observe(), as_json)
+    report(run.glance(as_json), as_json)
     return 0 if outcome == "succeeded" else 1
 
 
@@ -97,7 +97,7 @@ def _remark(tasks: Sequence[dict[str, Any]]) -> str:
     if any(task.get("rounds") for task in tasks):
         most = max(task["rounds"] for task in tasks)
         parts.append(f"{'up to ' if len(tasks) > 1 else ''}{plural(most, 'round')}")
-    if len(tasks) > 1:
+    if len(tasks) > 1 or "count" in tasks[0]:
         messages = (task["message"] for task in tasks if task.get("message") and task["state"] != "failed")
         return next(messages, ", ".join(parts))
     task = tasks[0]

@@ -9,6 +9,7 @@ from hpckit.engine.state import Publication, RunState
 from hpckit.records.attempt import End
 from hpckit.records.batch import Batch, Receipt
 from hpckit.records.entry import Attempt, Entry
+from hpckit.records.spans import Spans
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,15 @@ class GiveUp:
 
     entry: Entry
     ends: Mapping[int, End]
+    #: Further positions of a journaled batch, which are released if they have not started.
+    released: Spans = ()
+
+
+@dataclass(frozen=True)
+class Decide:
+    """Finish a give-up in a journaled batch that someone has begun."""
+
+    entry: Entry
 
 
 @dataclass(frozen=True)
@@ -132,5 +142,5 @@ class Drop:
 
 Action = (
     RecordReceipt | GiveUp | CancelJobs | Link | Restore | Remove | Seal | Place | Submit | Guard
-    | Expand | Reuse | Fill | Publish | Free | Drop
+    | Decide | Expand | Reuse | Fill | Publish | Free | Drop
 )  # fmt: skip

@@ -22,6 +22,7 @@ from hpckit.model.site import Site
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import Records, read_records
 from hpckit.records.revisions import last_revision
+from hpckit.records.tasks import FOLD_ABOVE
 
 #: Each look follows a submission or a lost race. So many in one call mean that the filesystem contradicts itself.
 MAX_LOOKS = 200
@@ -47,7 +48,7 @@ def advance(
     patience = time.monotonic() + 2 * SHORT_GRACE
     records: Records | None = None
     for _ in range(MAX_LOOKS):
-        records = read_records(run, earlier=records)
+        records = read_records(run, records, FOLD_ABOVE)
         check_owner(records)
         queue = observe(records, backend, always=True)
         if queue.unreachable and may_submit:

@@ -11,6 +11,7 @@ from hpckit.engine.upstream import Group
 from hpckit.records.batch import Batch, Pins, Round
 from hpckit.records.entry import Attempt
 from hpckit.records.recipe import combine, provenance
+from hpckit.records.spans import Spans, merge
 
 #: Gives the attempts whose results the tasks of a group will have.
 Sources = Callable[[Group], Sequence[Attempt]]
@@ -26,6 +27,10 @@ def with_tasks(batch: Batch, state: RunState, tasks: Sequence[TaskState], source
         attempts = tuple(tuple(attempt.name for attempt in sources(group)) for group in numbers)
         pins[edge.label] = Pins(attempts, tuple(tuple(task.index for task in own.tasks) for own in numbers), groups)
         ids |= {group: combine(attempt.result_id for attempt in sources(group)) for group in numbers}
+    batch = replace(batch, revision=state.head.revision, plan=state.head.plan, step_recipe=step.recipe.digest)
+    if batch.journaled and step.folds:
+        consumed = {group.edge.label: identity for group, identity in ids.items()}
+        return replace(batch, parents=pins, tasks=step.tasks, spans=spans_of(tasks), consumed=consumed)
     provenances, continues = [], {}
     for task in tasks:
         consumed = {group.edge.label: ids[group] for group in task.needs}
@@ -35,9 +40,6 @@ def with_tasks(batch: Batch, state: RunState, tasks: Sequence[TaskState], source
             continues[task.task.key] = continuation
     return replace(
         batch,
-        revision=state.head.revision,
-        plan=state.head.plan,
-        step_recipe=step.recipe.digest,
         indices=tuple(task.index for task in tasks),
         keys=tuple(task.task.key for task in tasks),
         recipes=tuple(task.task.recipe for task in tasks),
@@ -48,6 +50,10 @@ def with_tasks(batch: Batch, state: RunState, tasks: Sequence[TaskState], source
         continues=continues,
         standby=None,
     )
+
+
+def spans_of(tasks: Sequence[TaskState]) -> Spans:
+    return merge((task.index, task.index + task.size) for task in tasks)
 
 
 def expansions_for(state: RunState, step: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from hpckit.engine.unlisted import can_stay_unlisted
 from hpckit.engine.upstream import Group
 from hpckit.model.where import Where
 from hpckit.planning.scope import Scope
-from hpckit.records import files, results
+from hpckit.records import files, folding, results
 from hpckit.records.attempt import Outcome, Reason
 from hpckit.records.entry import Attempt, attempts_by_key
 from hpckit.records.layout import RunDir
@@ -79,6 +79,8 @@ def compare(state: RunState, request: Request) -> Changes:
         why[name] |= _restart(state, step, request.retry or name in request.resume)
         if name in request.force:
             why[name] |= {task.index: "--force" for task in state.tasks[name] if task.history}
+        elif name in state.records.folded:
+            continue
         elif step.reuse:
             _take_hits(state, step, finder, changes)
         elif not any(other.reuse for other in state.plan.steps.values()):
@@ -87,8 +89,10 @@ def compare(state: RunState, request: Request) -> Changes:
     mark_tolerated(state)
     for name, step in state.plan.steps.items():
         explainer = _Explainer(state, step)
-        due = (task for task in state.tasks[name] if task.due)
-        changes.reasons[name] = dict(Counter(why[name].get(task.index) or explainer.why(task) for task in due))
+        reasons: Counter[str] = Counter()
+        for task in (task for task in state.tasks[name] if task.due):
+            reasons[why[name].get(task.index) or explainer.why(task)] += task.size
+        changes.reasons[name] = dict(reasons)
         if name in changes.unlisted:
             changes.reasons[name] = {"new": len(step.tasks)}
     changes.passed_over = finder.passed_over
@@ -143,7 +147,7 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
     why: dict[int, str] = {}
     unchecked = state.tasks[step.name]
     while unchecked:
-        dropped = []
+        dropped = set()
         for task in unchecked:
             result = task.result
             if task.due and task.rounds:
@@ -159,11 +163,11 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
                 why[task.index] = str(finding)
                 result.entry.lost.add(result.position)
                 changes.lost.setdefault(step.name, []).append(result)
-                dropped.append(task.index)
+                dropped.add(task.index)
                 break
         if dropped:
             derive_step(state, step.name)
-        unchecked = [state.tasks[step.name][index] for index in dropped]  # it may have a second result
+        unchecked = [task for task in state.tasks[step.name] if task.index in dropped]  # it may have a second result
     return why
 
 
@@ -189,10 +193,10 @@ def _restart(state: RunState, step: StepPlan, retry: bool) -> dict[int, str]:
             restarts[task.task.key] = Restart(task.history[-1].number if task.history else 0)
             why[task.index] = "the checkpoint that it was to resume from is gone"
         elif task.counted and (task.state is State.CANCELLED or (task.state is State.FAILED and retry)):
-            restarts[task.task.key] = restart_of(task)
+            restarts[restart_key(step, task)] = restart_of(task)
             why[task.index] = "it was cancelled" if task.state is State.CANCELLED else "it failed"
         elif task.state is State.FAILED and task.lost_its_record:
-            restarts[task.task.key] = restart_of(task)
+            restarts[restart_key(step, task)] = restart_of(task)
             why[task.index] = "its record is damaged"
     add_restarts(state, step, restarts)
     return why
@@ -208,8 +212,13 @@ def hidden_restarts(state: RunState, step: StepPlan, retry: bool) -> dict[str, R
         if not is_hidden or end is None or end.outcome is Outcome.SUCCEEDED or end.reason is Reason.OUTDATED:
             continue
         if retry or end.outcome is Outcome.CANCELLED or end.reason is Reason.DAMAGED:
-            restarts[key] = replace(earlier.get(key, Restart(0)), after=history[-1].number)
+            own = restart_key(step, listed[key]) if key in listed else key
+            restarts[own] = replace(earlier.get(own, Restart(0)), after=history[-1].number)
     return restarts
+
+
+def restart_key(step: StepPlan, task: TaskState) -> str:
+    return folding.restart_key(task.index, task.size) if step.folds else task.task.key
 
 
 def restart_of(task: TaskState) -> Restart:

@@ -8,6 +8,7 @@ from hpckit.engine import followups, retention, standby, temporary
 from hpckit.engine.actions import (
     Action,
     CancelJobs,
+    Decide,
     Drop,
     Expand,
     GiveUp,
@@ -24,18 +25,25 @@ from hpckit.engine.actions import (
 )
 from hpckit.engine.assess import assess
 from hpckit.engine.snapshot import Queue
-from hpckit.engine.state import RunState
+from hpckit.engine.state import RunState, Settlement
 from hpckit.engine.task import TaskState
 from hpckit.records.attempt import End, Outcome, Reason
 from hpckit.records.entry import Attempt, Entry
 from hpckit.records.layout import BUCKET
 from hpckit.records.queue import Job, JobState
 from hpckit.records.reading import Records
+from hpckit.records.spans import Spans, merge
+
+#: A finished batch with more claims than this is sealed, which removes them.
+MAX_KEPT_CLAIMS = 8
 
 
 def decide(records: Records, queue: Queue, now: float) -> list[Action]:
     """The actions that move a run on, in order. Each counts on those before it having had their effect."""
+    undecided: list[Action] = [Decide(entry) for entry in records.entries() if entry.undecided]
     state = assess(records, queue, now)
+    if undecided:
+        return [*_cancel(state.live_jobs() if records.cancelled else [], state), *undecided]
     if records.cancelled:
         # The jobs are told first, since on a full disk nothing else may work.
         return [*_cancel(state.live_jobs(), state), *_settle(state), *_link_results(state), *standby.fillings(state)]
@@ -84,6 +92,8 @@ def needs_advance(state: RunState, now: float) -> bool:
     """Whether the run is held up until someone advances it."""
     if state.settlements or state.unseen_ends or any(task.due for task in state.all_tasks()):
         return True
+    if any(entry.undecided for entry in state.records.entries()):
+        return True
     if state.unpublished or _reshape(state) or any(temporary.served(state)) or standby.is_lacking(state):
         return True
     if any(withdraw(state, wanted_attempts(state), now)):
@@ -96,7 +106,20 @@ def _settle(state: RunState) -> Iterator[Action]:
         if settlement.receipt:
             yield RecordReceipt(settlement.entry, settlement.receipt)
         if settlement.ends:
-            yield GiveUp(settlement.entry, settlement.ends)
+            yield GiveUp(settlement.entry, settlement.ends, _share_of_the_dead(state, settlement))
+
+
+def _share_of_the_dead(state: RunState, settlement: Settlement) -> Spans:
+    """The unclaimed positions that the jobs which have just died would have taken. They get new jobs."""
+    entry, batch = settlement.entry, settlement.entry.batch
+    dead = {entry.starts[position].job for position in settlement.ends if position in entry.starts}
+    alive = sum(job.alive for job in state.queue.jobs_of(entry))
+    if not batch.journaled or batch.share is not None or not dead or not alive:
+        return ()
+    claimed = max(stop for _, stop, _ in entry.owners)
+    open_ones = (a.position + a.size for a in entry.attempts() if a.position >= claimed and a.end is None)
+    stop = max(open_ones, default=claimed)
+    return merge([(stop - (stop - claimed) * len(dead) // (len(dead) + alive), stop)])
 
 
 def withdraw(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[GiveUp]:
@@ -124,7 +147,8 @@ def _needless_jobs(state: RunState, wanted: Set[Attempt]) -> list[Job]:
 
 
 def _is_needless(job: Job, entry: Entry, wanted: Set[Attempt]) -> bool:
-    attempts = [Attempt(entry, position) for position in entry.batch.positions(job.index)]
+    positions = entry.positions if entry.batch.share is None else entry.batch.positions(job.index)
+    attempts = [Attempt(entry, position) for position in positions]
     if (entry.batch.standby and not entry.finished) or not wanted.isdisjoint(attempts):
         return False
     if job.state is JobState.PENDING:
@@ -146,7 +170,7 @@ def _link_results(state: RunState) -> Iterator[Action]:
     """A link is left alone until its task has a current result, so the old one can be read meanwhile."""
     for step, tasks in state.tasks.items():
         for task in tasks:
-            if task.result is None:
+            if task.result is None or task.size > 1:
                 continue
             workspace = task.result.workspace
             folder = workspace.folder if workspace and workspace.has_files else None
@@ -208,7 +232,7 @@ def _tidy(state: RunState) -> Iterator[Action]:
                 yield from (Remove(a) for a in expendable if a.entry.batch.revision <= state.head.revision)
     for entry in state.records.entries():
         is_large = len(entry.batch.keys) > BUCKET and entry.format > 1 and not entry.batch.reused
-        if is_large and entry.finished and not entry.sealed and not entry.damage:
+        if (is_large or entry.claims > MAX_KEPT_CLAIMS) and entry.finished and not entry.sealed and not entry.damage:
             yield Seal(entry)
 
 

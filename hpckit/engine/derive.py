@@ -20,6 +20,7 @@ from hpckit.planning.scope import Result, Scope
 from hpckit.records import files
 from hpckit.records.attempt import VALUE_FILE
 from hpckit.records.entry import Attempt, attempts_by_key
+from hpckit.records.folding import restarts_by_index
 from hpckit.records.joins import Edge, Reach
 from hpckit.records.plan import StepPlan
 from hpckit.records.recipe import digest, provenance
@@ -52,8 +53,12 @@ def _derive_tasks(state: RunState, step: StepPlan) -> list[TaskState]:
     deciders = [grouper(state, step, edge) for edge in step.conditions]
     value_of = partial(_value, state)
     tasks = []
-    for index, planned in enumerate(step.tasks):
-        task = TaskState(index, planned, histories.get(planned.key, ()), None, restarts.get(planned.key), floor)
+    bounds: Sequence[int] = state.records.folded.get(step.name) or range(len(step.tasks) + 1)
+    listed = map(step.tasks.task, bounds[:-1]) if step.name in state.records.folded else step.tasks
+    by_index = restarts_by_index(restarts, bounds)
+    for index, stop, planned in zip(bounds, bounds[1:], listed, strict=False):
+        restart = by_index.get(index) or restarts.get(planned.key)
+        task = TaskState(index, planned, histories.get(planned.key, ()), None, restart, floor, stop - index)
         task.needs = [group(index) for group in parents]
         standing = max((group.standing for group in task.needs), default=Standing.DONE)
         if standing is Standing.UNMATCHED:

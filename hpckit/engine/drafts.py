@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hpckit.backends.base import Estimate, JobRequest, RefusedError
 from hpckit.engine import followups, standby
-from hpckit.engine.batches import with_tasks
+from hpckit.engine.batches import spans_of, with_tasks
 from hpckit.engine.boosts import Estimator, boost_of, failed_nodes, try_request
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
@@ -27,6 +27,7 @@ from hpckit.records.attempt import Reason
 from hpckit.records.batch import Batch, Dependency, Standby, Wait
 from hpckit.records.entry import Entry
 from hpckit.records.plan import StepPlan, Variant
+from hpckit.records.spans import numbers as indices_in
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,16 @@ class Drafter:
             yield from self._draft_standby(step, standing)
 
     def _draft_due(self, step: StepPlan) -> Iterator[Draft]:
-        for group, indices in self._groups(step).items():
+        for group, due in self._groups(step).items():
+            indices = indices_in(spans_of(due)) if step.folds else [task.index for task in due]
             for pack in self._admitted(self._packs(step, step.variants[group.variant], group.boost, indices)):
-                tasks = [self.state.tasks[step.name][index] for index in pack.indices]
+                tasks = due if step.folds else [self.state.tasks[step.name][index] for index in pack.indices]
                 waits = [self._supply.wait(pack, tasks, parent) for parent in group.parents]
                 waits += [Wait(Dependency.ANY, step.name, earlier) for earlier in group.outdated]
                 empty = self._batch(step, pack, waits, tasks)
                 batch = with_tasks(empty, self.state, tasks, self._supply.pinned)
-                self._supply.note_draft(Entry(self.state.run.batch(batch.step, batch.number), batch))
+                if step.name not in self.state.records.folded:  # nothing comes after such a step
+                    self._supply.note_draft(Entry(self.state.run.batch(batch.step, batch.number), batch))
                 yield self._add(batch, pack)
         if any(task.due and not self._supply.has(step.name, task) for task in self.state.tasks[step.name]):
             self._incomplete.add(step.name)
@@ -191,29 +194,29 @@ class Drafter:
         pack = Pack(replace(sized, shape=batch.shape), batch.indices, batch.jobs, batch.share)
         return self._place(batch, pack, is_ready=True)
 
-    def _groups(self, step: StepPlan) -> dict[_Alike, list[int]]:
+    def _groups(self, step: StepPlan) -> dict[_Alike, list[TaskState]]:
         """The due tasks whose parents are done or on their way."""
         due = [task for task in self.state.tasks[step.name] if task.due]
         if not due or self._must_wait(step):
             return {}
         avoid = failed_nodes(self.state.tasks[step.name])
-        groups: dict[_Alike, list[int]] = {}
+        groups: dict[_Alike, list[TaskState]] = {}
         for task in due:
             parents = self._supply.batches_before(task)
             if parents is not None:
                 alike = _Alike(task.task.variant, boost_of(task, avoid), parents, self._outdated(task))
-                groups.setdefault(alike, []).append(task.index)
+                groups.setdefault(alike, []).append(task)
         return groups
 
     def _outdated(self, task: TaskState) -> tuple[int, ...]:
         """The batches whose jobs are still running a replaced attempt, which may be saving its checkpoint."""
-        numbers = []
+        outdated = []
         for attempt in task.history:
             is_replaced = attempt.end is None or attempt.end.reason is Reason.OUTDATED
             job = self.state.queue.job_of(attempt) if attempt.started and is_replaced else None
             if job and job.alive and attempt.entry.job:
-                numbers.append(attempt.number)
-        return tuple(numbers)
+                outdated.append(attempt.number)
+        return tuple(outdated)
 
     def _packs(self, step: StepPlan, variant: Variant, boost: Boost, indices: Sequence[int]) -> list[Pack]:
         """A retry gets as much of its boost as Slurm accepts: a QOS may allow less than the partition does."""
@@ -266,6 +269,7 @@ class Drafter:
             followup=followups.needs_followup(plan, step, pack, tasks, self.site),
             guarded=followups.needs_guard(plan, step, pack),
             decides=followups.decides(plan, step),
+            journaled=pack.share != 1,
         )
 
     def _next_number(self, step: StepPlan) -> int:

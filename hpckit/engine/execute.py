@@ -12,10 +12,11 @@ from hpckit.engine.pools import place_waiting_jobs
 from hpckit.engine.reuse import Finder
 from hpckit.engine.state import Publication
 from hpckit.engine.submitter import Submitter
-from hpckit.records import files, ledger, published, results, revisions
-from hpckit.records.attempt import End, Restored
+from hpckit.records import files, journaled, ledger, published, results, revisions, spans
+from hpckit.records.attempt import End, Outcome, Restored
 from hpckit.records.batch import Summary
 from hpckit.records.entry import Attempt, Entry
+from hpckit.records.giving_up import GivenUp, Part
 from hpckit.records.layout import BUCKET, Mark, RunDir
 
 
@@ -24,8 +25,12 @@ def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: floa
     match action:
         case actions.RecordReceipt(entry, receipt):
             return ledger.claim_receipt(entry.dir, receipt) == receipt
-        case actions.GiveUp(entry, ends):
-            return give_up(run, entry, ends)
+        case actions.GiveUp(entry, ends, released):
+            # A journaled batch takes one give-up at a time, and the next must know of this one.
+            return give_up(run, entry, ends, released) and not entry.batch.journaled
+        case actions.Decide(entry):
+            journaled.decide(entry, entry.undecided or GivenUp(()))
+            return False
         case actions.CancelJobs(jobs):
             submitter.backend.cancel(jobs)
         case actions.Link(step, key, folder):
@@ -35,6 +40,8 @@ def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: floa
             files.publish(attempt.entry.dir.mark(attempt.position, Mark.RESTORED), Restored(revision))
         case actions.Remove(attempt):
             results.remove(run, attempt)
+        case actions.Seal(entry) if entry.batch.journaled:
+            journaled.seal(entry)
         case actions.Seal(entry):
             all_ends = tuple(attempt.end for attempt in entry.attempts() if attempt.end)
             files.publish(entry.dir.summary, Summary(all_ends, tuple(sorted(entry.started))))
@@ -93,8 +100,10 @@ def _publish(run: RunDir, publications: Sequence[Publication]) -> None:
         published.note(run, publication.name, publication.target, stamp)
 
 
-def give_up(run: RunDir, entry: Entry, ends: Mapping[int, End]) -> bool:
+def give_up(run: RunDir, entry: Entry, ends: Mapping[int, End], released: spans.Spans = ()) -> bool:
     """Claim each end. If no attempt that has yet to start is spared, one closing serves for most of those."""
+    if entry.batch.journaled:
+        return not ends or journaled.give_up(entry, _intent(entry, ends, released))
     waiting = [attempt.position for attempt in entry.attempts() if not attempt.started and attempt.end is None]
     shared: list[int] = []
     if len(waiting) > 1 and all(position in ends for position in waiting):
@@ -110,3 +119,17 @@ def give_up(run: RunDir, entry: Entry, ends: Mapping[int, End]) -> bool:
         return False
     # A job claims a start and then looks for the closing. So either it sees the closing, or this sees its start.
     return ledger.refresh(run, Entry(entry.dir, entry.batch, entry.format)).started.isdisjoint(shared)
+
+
+def _intent(entry: Entry, ends: Mapping[int, End], released: spans.Spans) -> GivenUp:
+    alike: dict[tuple[bool, bytes], list[Attempt]] = {}
+    kinds = {id(end): files.dumps(end) for end in ends.values()}
+    for position, end in ends.items():
+        alike.setdefault((position in entry.started, kinds[id(end)]), []).append(Attempt(entry, position))
+    parts = []
+    for (has_started, _), attempts in alike.items():
+        positions = spans.merge((attempt.position, attempt.position + attempt.size) for attempt in attempts)
+        parts.append(Part(positions, ends[attempts[0].position], has_started))
+    if released:
+        parts.append(Part(released, End(Outcome.RELEASED, parts[0].end.time, given_up=True)))
+    return GivenUp(tuple(parts))

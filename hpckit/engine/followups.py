@@ -32,7 +32,7 @@ def needs_followup(plan: RunPlan, step: StepPlan, pack: Pack, tasks: Sequence[Ta
     leaves_idle_jobs = pack.share is None and pack.jobs > 1
     replaces = any(attempt.workspace for task in tasks for attempt in task.history)
     is_limited = site.max_jobs is not None
-    return (spread and networked) or is_limited or leaves_idle_jobs or replaces or len(tasks) > BUCKET
+    return (spread and networked) or is_limited or leaves_idle_jobs or replaces or len(pack.indices) > BUCKET
 
 
 def leaves_work(plan: RunPlan, step: StepPlan) -> bool:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from hpckit.engine.drafts import Draft, Drafter
 from hpckit.engine.naming import name_run, source_of
 from hpckit.engine.observe import backend_of, check_owner, observe
 from hpckit.engine.resuming import parse_resume
+from hpckit.engine.reuse import Finder
+from hpckit.engine.snapshot import Queue
 from hpckit.engine.stamping import Stamper
 from hpckit.engine.state import RunState
 from hpckit.engine.targets import check_targets
@@ -40,8 +43,10 @@ from hpckit.model.workflow import Step, Workflow
 from hpckit.planning.steps import Outside, Planned, plan_steps
 from hpckit.planning.upgrade import keep_fingerprints
 from hpckit.records.finding import run_root
+from hpckit.records.folding import can_fold
 from hpckit.records.plan import Head, RunPlan
 from hpckit.records.reading import Records, read_records, read_results
+from hpckit.records.tasks import FOLD_ABOVE, MAX_FOLDERS, MAX_TASKS
 
 MAX_TEMPLATE = 1 * MIB
 
@@ -100,7 +105,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     values = conceal(resolve_params(workflow.params, params, workflow.directory, workflow.where / "params"), secrets)
     workflow = replace(workflow, steps={name: _concealed(step, secrets) for name, step in workflow.steps.items()})
     run, label = name_run(run_root(profile), workflow, values, options.label)
-    records = read_records(run)
+    records = read_records(run, fold_above=FOLD_ABOVE)
     check_owner(records)
     declared = {**workflow.params, **workflow.bound_params}
     values |= conceal(resolve_params(workflow.bound_params, {}, workflow.directory, workflow.where), secrets)
@@ -134,7 +139,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         inputs=tuple(sorted(inputs)),
     )
 
-    state = _under_new_plan(records, planned, source_of(workflow), backend)
+    state = _under_new_plan(_refolded(records, planned), planned, source_of(workflow), backend)
     _limit(state, until, force)
     changes = compare(state, Request(options.retry, resume, force, workflow.where_of))
     changes.republished = check_targets(state, workflow.where_of)
@@ -169,7 +174,7 @@ def _plan(workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper,
         source=module_source,
         code=gather_code,
         private=frozenset(private),
-        keys=lambda step: {key for entry in records.ledger(step).entries.values() for key in entry.batch.keys},
+        keys=partial(_known_keys, records),
         earlier=lambda step: earlier.steps[step].tasks if step in earlier.steps else None,
     )
     steps = plan_steps(workflow, base, records.run, outside)
@@ -181,6 +186,26 @@ def _plan(workflow: Workflow, base: RunPlan, records: Records, stamper: Stamper,
     return replace(
         steps, plan=keep_fingerprints(planned, steps.written, steps.codes, records.run, earlier.fingerprints)
     )
+
+
+def _known_keys(records: Records, step: str, size: int) -> set[str]:
+    """Those that the step's tasks have had. For a step of this `size`, the ones that are filed anyway are left out."""
+    keys: set[str] = set()
+    for batch in (entry.batch for entry in records.ledger(step).entries.values()):
+        keys.update(batch.tasks.exceptions if batch.tasks and batch.tasks.filed and size > MAX_FOLDERS else batch.keys)
+    return keys
+
+
+def _refolded(records: Records, planned: RunPlan) -> Records:
+    """Read again if a step that was folded cannot be under the new plan, or may find results in other runs."""
+    finder = Finder(RunState(replace(records, plan=planned), Queue()))
+    may_reuse = any(step.folds and step.reuse and finder.may_have_hits(step) for step in planned.steps.values())
+    above = MAX_TASKS if may_reuse else FOLD_ABOVE
+    for name, step in records.steps.items():
+        entries = list(step.entries.values())
+        if any(entry.is_folded for entry in entries) and not can_fold(planned, records.head, name, entries, above):
+            return read_records(records.run, fold_above=above, coming=planned)
+    return replace(records, fold_above=above)
 
 
 def _named(words: Collection[str], steps: Collection[str], flag: str) -> list[str]:

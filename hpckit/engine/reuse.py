@@ -85,7 +85,7 @@ class Finder:
     def _note_taken(self, step: StepPlan) -> None:
         """A result that was lost here is not taken back, since its children may have read it while it was damaged."""
         for entry in self.state.records.ledger(step.name).entries.values():
-            positions = set(range(len(entry.batch.keys))) - entry.removed
+            positions = set(entry.positions) - entry.removed
             self._taken.update(map(entry.batch.result_id, positions | entry.lost))
 
     @cached_property

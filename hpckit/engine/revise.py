@@ -8,7 +8,7 @@ from dataclasses import replace
 from hpckit.backends.base import Backend
 from hpckit.code import keep_code
 from hpckit.engine import sharing
-from hpckit.engine.changes import add_restarts, hidden_restarts, restart_of
+from hpckit.engine.changes import add_restarts, hidden_restarts, restart_key, restart_of
 from hpckit.engine.choice import Choice
 from hpckit.engine.derive import derive_step
 from hpckit.engine.drafts import Drafter
@@ -61,9 +61,13 @@ def retry(state: RunState, choice: Choice, resources: Resources, backend: Backen
         ]
         if not again and (name not in state.unexpanded or state.state_of(name) is not State.CANCELLED):
             continue
-        count += max(len(again), 1)
+        count += max(sum(task.size for task in again), 1)
         _lift_stops(state, stops, name, again)
-        add_restarts(state, state.plan.steps[name], {task.task.key: restart_of(task) for task in again if task.history})
+        add_restarts(
+            state,
+            state.plan.steps[name],
+            {restart_key(state.plan.steps[name], task): restart_of(task) for task in again if task.history},
+        )
         step = records.plan.steps[name]
         variants = tuple(replace(own, needs=replace(own.needs, **changes)) for own in step.variants)
         records.plan = records.plan.with_step(replace(step, variants=variants))

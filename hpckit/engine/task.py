@@ -66,6 +66,8 @@ class TaskState:
     restart: Restart | None
     #: What attempts in batches up to this number did no longer counts.
     floor: int = 0
+    #: For how many tasks it stands, from its index on. That is more than one only in a folded step.
+    size: int = 1
     #: What it finds along each of its step's edges, and along those of its `when`.
     needs: Sequence[Group] = ()
     conditions: Sequence[Group] = ()

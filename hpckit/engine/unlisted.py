@@ -14,6 +14,8 @@ def can_stay_unlisted(state: RunState, name: str, unlisted: Collection[str], fin
     """`state` has the steps before it, and `unlisted` are those among them that were not listed."""
     plan, step = state.plan, state.plan.steps[name]
     follows_one = any(parent in unlisted for parent in step.parents)
+    if name in state.records.folded and not follows_one:
+        return False
     if not (follows_one or len(step.tasks) > MAX_FOLDERS) or not _is_plain(plan, step) or name in state.head.held:
         return False
     if not all(parent in unlisted or _will_supply(state, parent) for parent in step.parents):

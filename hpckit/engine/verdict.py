@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass
+from pathlib import Path
 
 from hpckit.engine.snapshot import EndedJob, Queue
 from hpckit.model.units import human_size, human_time
@@ -66,7 +67,8 @@ def orphans(queue: Queue, entry: Entry) -> dict[int, int]:
         elif attempt.position in entry.starts:
             index = entry.starts[attempt.position].job
         else:
-            index = min(alive, default=0)  # any job of the array may still take it
+            owner = entry.owner(attempt.position)
+            index = min(alive, default=0) if owner is None else owner  # any job of the array may still take it
         if index not in alive:
             found[attempt.position] = index
     return found
@@ -91,11 +93,11 @@ def verdict(records: Records, attempt: Attempt, ended: EndedJob, failed: FailedD
     if job.state is JobState.TIMEOUT:
         return out_of_time(batch.shape, batch.saves, now)
     if job.state is JobState.COMPLETED:
-        record = attempt.entry.dir.mark(attempt.position, Mark.END)
+        record = end_record(attempt)
         return End(Outcome.FAILED, now, Reason.DAMAGED, f"job {job.id} completed, but its record is missing: {record}")
     if attempt.started:
-        record = attempt.entry.dir.mark(attempt.position, Mark.END)
-        message = f"job {job.id} died for an unknown reason; it may have been killed, since there is no {record}"
+        lack = f"{end_record(attempt)} has no end" if batch.journaled else f"there is no {end_record(attempt)}"
+        message = f"job {job.id} died for an unknown reason; it may have been killed, since {lack}"
         return End(Outcome.FAILED, now, Reason.UNKNOWN, message)
     if ended.last_line is not None:
         message = f"job {job.id} ended before the task began: {ended.last_line or 'its log is empty'}"
@@ -105,6 +107,14 @@ def verdict(records: Records, attempt: Attempt, ended: EndedJob, failed: FailedD
         return End(Outcome.CANCELLED, now, Reason.UNKNOWN, message)
     message = f"job {job.id} wrote no log: can the compute nodes write to {records.run.path}?"
     return End(Outcome.FAILED, now, Reason.STARTUP, message)
+
+
+def end_record(attempt: Attempt) -> Path:
+    """The file that ought to have an attempt's end."""
+    entry, line = attempt.entry, attempt.entry.lines.get(attempt.position)
+    if entry.batch.journaled:
+        return entry.dir.journal(line.worker) if line else entry.dir.path
+    return entry.dir.mark(attempt.position, Mark.END)
 
 
 def _node_failure(attempt: Attempt, ended: EndedJob, now: float) -> End:

@@ -18,7 +18,7 @@ class Supply:
     """The attempts that are done, submitted or drafted. Steps are noted parents first."""
 
     #: By step and index, the attempt whose result a child would consume.
-    _sources: dict[str, list[Attempt | None]] = field(default_factory=dict)
+    _sources: dict[str, dict[int, Attempt | None]] = field(default_factory=dict)
     #: By group, its attempts that have yet to succeed: the positions in each batch. None if one is in no batch.
     _awaited: dict[Group, dict[Entry, set[int]] | None] = field(default_factory=dict)
     #: The batches whose job fails exactly when one of its tasks does, so that Slurm can judge for their dependants.
@@ -26,7 +26,7 @@ class Supply:
     _exact: dict[Entry, int] = field(default_factory=dict)
 
     def note_step(self, step: str, tasks: Sequence[TaskState]) -> None:
-        self._sources[step] = [_source(task) for task in tasks]
+        self._sources[step] = {task.index: _source(task) for task in tasks}
         live = Counter(task.live.entry for task in tasks if task.live)
         done = Counter(task.result.entry for task in tasks if task.result)
         for entry, count in live.items():

@@ -61,6 +61,7 @@ _DESCRIPTIONS = {
     "code": "Files and folders that count as code, besides those that hpckit finds.",
     "version": "Any text. Editing it runs the step again.",
     "reuse": "Take identical results from your other runs.",
+    "warm": "Keep the Python process between tasks, so that a cached model loads once for each GPU.",
     "keep": "How many replaced results each task keeps.",
 }
 

@@ -83,6 +83,7 @@ class Step:
     max_running: int | str | None = None
     max_failures: int | str | None = None
     workdir: str = "workflow"
+    warm: bool | str = False
     temporary: Sequence[str] | str = ()
     publish: Mapping[str, str] = field(default_factory=dict)
     use: str | os.PathLike[str] | Workflow | None = None

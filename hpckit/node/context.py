@@ -14,6 +14,8 @@ from hpckit.records.attempt import Progress
 
 #: Seconds between two visits to the shared filesystem, however often a loop asks.
 _INTERVAL = 0.5
+#: The directories that this process has been asked for. A warm worker need not look for any other.
+asked_for: set[str] = set()
 
 
 class Paused(BaseException):
@@ -70,6 +72,7 @@ class Context:
     def directory(self) -> Path:
         """The attempt's own directory, which holds its outputs."""
         files.make_folder(self._directory, within=self._run)
+        asked_for.add(str(self._directory))
         return self._directory
 
     @property
@@ -94,5 +97,7 @@ class Context:
         if self._progress_file and self.rank == 0 and (time.monotonic() - self._reported > _INTERVAL or done == total):
             self._reported = time.monotonic()
             files.publish(
-                self._progress_file, Progress(float(done), total and float(total), redact_value(note)), sync=False
+                self._progress_file,
+                Progress(float(done), total and float(total), redact_value(note), time.time()),
+                sync=False,
             )

@@ -15,6 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
@@ -47,6 +48,28 @@ class Signals:
         while not self.stopped and time.monotonic() < deadline:
             self.sleep(deadline - time.monotonic())
         return self.stopped is not None
+
+
+class Sleeper(Protocol):
+    stopped: float | None
+
+    def await_stop(self, seconds: float) -> bool: ...
+
+
+class Deaf:
+    """In place of `Signals`, for a process that leaves its signals to the user's code, and is stopped by another."""
+
+    stopped: float | None = None
+
+    def await_stop(self, seconds: float) -> bool:
+        time.sleep(seconds)
+        return False
+
+
+def flush_all() -> None:
+    """Python's buffers and C's."""
+    _flush()
+    _libc.fflush(None)
 
 
 def fork(main: Callable[[], int], own_group: bool = False) -> int:

@@ -10,11 +10,11 @@ from hpckit.model.template import names_in
 from hpckit.model.where import Where
 from hpckit.planning import checks, recipes, shape
 from hpckit.planning.scope import Results, Scope
-from hpckit.planning.sweep import MAX_TASKS, SweepReader
+from hpckit.planning.sweep import SweepReader
 from hpckit.planning.written import head_of
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan, StepPlan
-from hpckit.records.tasks import Axis, TaskSet
+from hpckit.records.tasks import MAX_TASKS, Axis, TaskSet
 
 #: Given the step with its inherited tasks and one's index, the results that its sweep reads. None leaves it out.
 Sources = Callable[[StepPlan, int], Results | None]

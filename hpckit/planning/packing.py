@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.units import human_time, plural
 from hpckit.planning.sizing import Fit
@@ -38,10 +39,20 @@ def divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iter
         yield replace(pack, throttle=at_once) if step.max_running and at_once < pack.jobs else pack
 
 
+def is_pulled(step: StepPlan, needs: Needs, launch: str, backend: str) -> bool:
+    """Whether a few jobs take its tasks from one list."""
+    is_short = needs.time is None or needs.time <= SHORT
+    return _can_pack(step, needs, launch) and step.pack is None and (is_short or step.warm or backend == "local")
+
+
+def _can_pack(step: StepPlan, needs: Needs, launch: str) -> bool:
+    return launch == "single" and not step.checkpoint and not needs.exclusive
+
+
 def _divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iterator[Pack]:
-    count, shape, time = len(indices), fit.shape, fit.needs.time
-    can_pack = count > 1 and shape.launch == "single" and not step.checkpoint and not fit.needs.exclusive
-    if can_pack and step.pack is None and (time is None or time <= SHORT or site.backend == "local"):
+    count, shape = len(indices), fit.shape
+    can_pack = count > 1 and _can_pack(step, fit.needs, shape.launch)
+    if step.folds or (count > 1 and is_pulled(step, fit.needs, shape.launch, site.backend)):
         yield _pull(indices, fit, site)
         return
     share = min(step.pack or 1, count) if can_pack else 1

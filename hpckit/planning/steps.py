@@ -25,12 +25,13 @@ from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.checks import Sample
 from hpckit.planning.code import code_request
 from hpckit.planning.fanout import FanOut, sample_of
-from hpckit.planning.sweep import MAX_TASKS, SweepReader
+from hpckit.planning.sweep import SweepReader, check_room
 from hpckit.planning.variants import plan_variants
+from hpckit.planning.workers import check_warm, folds
 from hpckit.planning.written import Written, early_value, head_of
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import EXPORT, RunPlan, StepPlan
-from hpckit.records.tasks import NO_TASKS, TaskSet
+from hpckit.records.tasks import MAX_FOLDED_TASKS, MAX_TASKS, NO_TASKS, TaskSet
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Outside:
     stamp: Callable[[str], str]
     source: Callable[[Path, str], ast.Module | None]
     code: Callable[[CodeRequest], Code]
-    #: The keys that a step's tasks have in the run so far.
-    keys: Callable[[str], Collection[str]] = lambda step: ()
+    #: The keys that a step's tasks have in the run so far, given how many it has now.
+    keys: Callable[[str, int], Collection[str]] = lambda step, size: ()
     #: The files that hold secrets, which no copy of the code may have.
     private: frozenset[str] = frozenset()
     #: Its tasks in the run's last plan.
@@ -71,12 +72,16 @@ def plan_steps(workflow: Workflow, base: RunPlan, run: RunDir, outside: Outside)
     for name, links in order.items():
         used = _used_below(name, written, order)
         reader = SweepReader(name, written[name].directory, used, outside.table)
-        fan_out = FanOut(written[name], links, plan, reader, room)
+        may_fold = not written[name].step.outputs and not any(name in other.upstream for other in order.values())
+        fan_out = FanOut(written[name], links, plan, reader, MAX_FOLDED_TASKS if may_fold else room)
         step, code = _StepPlanner(workflow, fan_out, used, run, outside).build()
         steps[name] = step
         codes.append(code)
         inputs += reader.patterns
-        room -= step.late.bound if step.late else len(step.tasks)
+        if not (may_fold and step.folds):
+            size = step.late.bound if step.late else len(step.tasks)
+            check_room(size, room, written[name].where / ("max_tasks" if step.late else "sweep"))
+            room -= size
     final = {name: replace(step, tasks=NO_TASKS) if step.late else step for name, step in steps.items()}
     versions = {name: version for code in codes for name, version in code.versions.items()}
     return Planned(replace(plan, steps=final, versions={**plan.versions, **versions}), written, codes, inputs)
@@ -152,7 +157,7 @@ class _StepPlanner:
             recipes.stamp_known_inputs(sample, self.outside.stamp)
         else:
             tasks = recipes.with_recipes(sample, self.written.used, self.outside.stamp)
-            tasks = replace(tasks, variants=chosen).with_filing(self.outside.keys(draft.name))
+            tasks = replace(tasks, variants=chosen).with_filing(self.outside.keys(draft.name, len(tasks)))
         planned = replace(
             draft,
             action=use_copies(draft.action, code),
@@ -168,7 +173,8 @@ class _StepPlanner:
             recipe=recipe,
             secrets=self.secrets(draft),
         )
-        return planned, code
+        check_warm(planned, self.written)
+        return replace(planned, folds=folds(planned, self.plan)), code
 
     def draft(self) -> StepPlan:
         step, fan_out, where = self.step, self.fan_out, self.where
@@ -206,6 +212,7 @@ class _StepPlanner:
             when=self.when(),
             tolerate=(where / "tolerate").parse(parse_tolerance, self.early("tolerate")),
             repeat=parse_repetition(self.early("repeat"), where / "repeat"),
+            warm=(where / "warm").parse(parse_flag, self.early("warm")),
             max_running=self.limit("max_running"),
             max_failures=self.limit("max_failures"),
             directory=None if self.written.directory == self.workflow.directory else str(self.written.directory),

@@ -18,10 +18,7 @@ from hpckit.model.table import Table, read_table
 from hpckit.model.where import Where, parse_whole
 from hpckit.model.workflow import check_variable
 from hpckit.records.recipe import digest
-from hpckit.records.tasks import Axis, TaskSet, distinct_keys, make_axis, slug, unfiled
-
-#: For a whole workflow.
-MAX_TASKS = 200_000
+from hpckit.records.tasks import MAX_FOLDED_TASKS, MAX_TASKS, Axis, TaskSet, distinct_keys, make_axis, slug, unfiled
 
 
 @dataclass
@@ -94,7 +91,8 @@ def check_room(tasks: int, room: int, where: Where) -> None:
     if tasks > room:
         count = f"{tasks:,}" if tasks < 10**15 else "more than 10^15"
         cause = f"{count} tasks here take the workflow past the limit of {MAX_TASKS:,}"
-        raise where.error(cause, "Let each task do more of the work, or split the sweep over several runs.")
+        exception = f"Only a last step of short tasks with no outputs may have up to {MAX_FOLDED_TASKS:,}"
+        raise where.error(cause, f"Let each task do more of the work, or split the sweep. {exception}.")
 
 
 def inherit_keys(table: Axis, earlier: TaskSet, used: Collection[str]) -> Axis:

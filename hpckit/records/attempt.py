@@ -118,3 +118,4 @@ class Progress:
     done: float
     total: float | None = None
     note: str = ""
+    time: float = 0.0

@@ -7,11 +7,14 @@ in a batch, and is named `NUMBER.POSITION` within its step.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from hpckit.records.attempt import End
+from hpckit.records.recipe import provenance
+from hpckit.records.spans import Column, Spans, numbers
+from hpckit.records.tasks import TaskSet
 
 
 class Dependency(StrEnum):
@@ -72,7 +75,7 @@ class Pins:
     #: Those of the attempts' tasks, in the batch's plan.
     indices: tuple[tuple[int, ...], ...]
     #: For each position, the number of its group.
-    groups: tuple[int, ...]
+    groups: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -120,10 +123,10 @@ class Batch:
     plan: str
     step_recipe: str
     #: For each position: the task's index in `plan`, its key, its recipe, and the provenance of its result.
-    indices: tuple[int, ...]
-    keys: tuple[str, ...]
-    recipes: tuple[str, ...]
-    provenances: tuple[str, ...]
+    indices: Sequence[int]
+    keys: Sequence[str]
+    recipes: Sequence[str]
+    provenances: Sequence[str]
     shape: Shape
     #: By the label of each of the step's edges.
     parents: Mapping[str, Pins] = field(default_factory=dict)
@@ -152,6 +155,29 @@ class Batch:
     created: float = 0.0
     #: The process that made the claim.
     owner: str = ""
+    #: Whether its jobs are workers, which claim ranges of positions and write journals.
+    journaled: bool = False
+    #: Of a step that folds, in place of a list of each position's task: the step's tasks, the indices of this batch's
+    #: own, and by edge the combined ids of the results that they all consume.
+    tasks: TaskSet | None = None
+    spans: Spans = ()
+    consumed: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        tasks, indices = self.tasks, numbers(self.spans)
+        if tasks is None:
+            return
+        size = len(indices)
+        recipes = Column(size, lambda position: tasks.task(indices[position]).recipe)
+        columns = {
+            "indices": indices,
+            "keys": Column(size, lambda position: tasks.key(indices[position])),
+            "recipes": recipes,
+            "provenances": Column(size, lambda position: provenance(recipes[position], self.consumed)),
+            "parents": {label: replace(own, groups=Column(size, lambda _: 0)) for label, own in self.parents.items()},
+        }
+        for name, column in columns.items():
+            object.__setattr__(self, name, column)
 
     def positions(self, job: int) -> range:
         """Those that one job of the array may take."""

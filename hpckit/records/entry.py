@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hpckit.records.attempt import End, Outcome, Start, Workspace
 from hpckit.records.batch import Batch, Continuation, Pool, Receipt, attempt_name
 from hpckit.records.files import DamagedRecordError
+from hpckit.records.giving_up import GivenUp
+from hpckit.records.journal import Journal
 from hpckit.records.layout import BatchDir
+
+
+class Line(NamedTuple):
+    """What a journal says of an attempt besides its end: who ran it, since when, and which bytes of the log it wrote."""
+
+    worker: str
+    began: float
+    log: int
+    log_end: int | None
 
 
 @dataclass(eq=False)
@@ -38,6 +49,19 @@ class Entry:
     freed: dict[int, set[str]] = field(default_factory=dict)
     gone: dict[int, set[str]] = field(default_factory=dict)
     damage: list[DamagedRecordError] = field(default_factory=list)
+    #: The rest is for a journaled batch. `journals` is by worker.
+    journals: dict[str, Journal] = field(default_factory=dict)
+    lines: dict[int, Line] = field(default_factory=dict)
+    #: How many claims it has, and those that may have positions left: the first, the stop, and the job.
+    claims: int = 0
+    owners: list[tuple[int, int, int]] = field(default_factory=list)
+    given_up: list[GivenUp] = field(default_factory=list)
+    undecided: GivenUp | None = None
+    #: Why workers took no further task.
+    retirements: list[str] = field(default_factory=list)
+    #: If it is folded, one position stands for each run of alike ones, and `runs` has where each run stops.
+    is_folded: bool = False
+    runs: dict[int, int] = field(default_factory=dict)
 
     @property
     def void(self) -> bool:
@@ -56,13 +80,21 @@ class Entry:
         return self.closing
 
     def attempts(self) -> Iterator[Attempt]:
-        return (Attempt(self, position) for position in range(len(self.batch.keys)))
+        return (Attempt(self, position) for position in self.positions)
+
+    @property
+    def positions(self) -> Collection[int]:
+        return self.runs.keys() if self.is_folded else range(len(self.batch.keys))
+
+    def owner(self, position: int) -> int | None:
+        """The job that has claimed a position and has yet to end it."""
+        return next((job for first, stop, job in self.owners if first <= position < stop), None)
 
     @property
     def finished(self) -> bool:
         if self.closing is not None or self.void:
             return self.started <= self.ends.keys()
-        return self.batch.standby is None and len(self.ends) == len(self.batch.keys)
+        return self.batch.standby is None and len(self.ends) == len(self.positions) and self.undecided is None
 
     @property
     def has_failures(self) -> bool:
@@ -74,7 +106,7 @@ class Entry:
         """Whether a packed job has left while tasks that it could have taken are still waiting."""
         waiting = (attempt.position for attempt in self.attempts() if not attempt.started and attempt.end is None)
         if self.batch.share is None:
-            return bool(self.left) and any(True for _ in waiting)
+            return bool(self.left) and any(self.owner(position) is None for position in waiting)
         return any(position // self.batch.share in self.left for position in waiting)
 
 
@@ -93,6 +125,11 @@ class Attempt(NamedTuple):
     def number(self) -> int:
         """That of its batch."""
         return self.entry.batch.number
+
+    @property
+    def size(self) -> int:
+        """For how many attempts it stands."""
+        return self.entry.runs.get(self.position, self.position + 1) - self.position
 
     @property
     def key(self) -> str:
@@ -192,6 +229,6 @@ def attempts_by_key(entries: Iterable[Entry]) -> dict[str, list[Attempt]]:
     """Each task's attempts, oldest first."""
     attempts: dict[str, list[Attempt]] = {}
     for entry in entries:
-        for position, key in enumerate(entry.batch.keys):
-            attempts.setdefault(key, []).append(Attempt(entry, position))
+        for position in entry.positions:
+            attempts.setdefault(entry.batch.keys[position], []).append(Attempt(entry, position))
     return attempts

@@ -13,12 +13,13 @@ import os
 import time
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hpckit.model.errors import HpckitError
+from hpckit.records.spans import Column
 from hpckit.system import durable
 
 T = TypeVar("T")
@@ -117,7 +118,9 @@ def dumps(record: object) -> bytes:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    """Without what the record has cached."""
+    """Without what the record has cached, or works out."""
+    if isinstance(record, Column):
+        return {}
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
@@ -171,7 +174,7 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if origin in (types.UnionType, typing.Union) and len(arguments) == 2 and arguments[1] is type(None):
         present = _decoder(arguments[0])
         return lambda data: None if data is None else present(data)
-    if origin is tuple:
+    if origin in (tuple, Sequence):
         item = _decoder(arguments[0])
         return lambda data: tuple(map(item, data))
     if origin in (dict, Mapping) and arguments[1] is not Any:

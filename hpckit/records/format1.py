@@ -106,8 +106,9 @@ def _step_data(step: Mapping[str, Any], plan: Mapping[str, Any]) -> dict[str, An
         axis = make_axis(step["family"], names, rows, [unfiled(key) for key in keys])
         variants = Varying((0,), tuple(task["variant"] for task in step["tasks"]))
         tasks = replace(tasks, axes=(axis,), variants=variants).with_filing(keys)
+    reads = [name.removeprefix("steps.") for name in used if name.startswith("steps.") and not name.endswith(".value")]
     secrets = markers_in([step, [value for name, value in plan["params"].items() if name in used]])
-    return {**step, "tasks": asdict(tasks), "edges": list(map(asdict, edges)), "secrets": secrets}
+    return {**step, "tasks": asdict(tasks), "edges": list(map(asdict, edges)), "reads": reads, "secrets": secrets}
 
 
 def decode_batch(data: Mapping[str, Any], folder: BatchDir) -> Batch:

@@ -15,6 +15,8 @@ from hpckit.records.attempt import Workspace
 
 #: Attempts to a folder. Parallel filesystems slow down on folders of many thousand files.
 BUCKET = 200
+#: Ends the name of a worker's file that says why it took no further task.
+RETIRED = "retired"
 
 
 class Mark(StrEnum):
@@ -88,6 +90,28 @@ class BatchDir:
     def usage(self, job: int, node: str) -> Path:
         """While one of the node's GPUs is idle, a file of this name ending in .alert says so."""
         return self.usages / f"{job}.{node}.json"
+
+    @property
+    def ranges(self) -> Path:
+        """Holds the workers' claims, each named by its first position."""
+        return self.path / "ranges"
+
+    def worker_file(self, worker: str, kind: str) -> Path:
+        """A worker is one slot of a packed job, as in `0.1`. Its tasks take turns at its log and its other files."""
+        return self.path / f"job-{worker}.{kind}"
+
+    def journal(self, worker: str) -> Path:
+        return self.worker_file(worker, "journal")
+
+    @property
+    def given_up(self) -> Path:
+        return self.path / "given-up"
+
+    def intent(self, number: int) -> Path:
+        return self.given_up / f"{number}.intent.json"
+
+    def decision(self, number: int) -> Path:
+        return self.given_up / f"{number}.json"
 
     def left(self, job: int) -> Path:
         """Says that a packed job takes no further task."""
@@ -209,6 +233,10 @@ class RunDir:
     @property
     def exists(self) -> bool:
         return os.path.exists(self.head) or os.path.isdir(self.revisions)
+
+
+def job_of_worker(worker: str) -> int:
+    return int(worker.partition(".")[0])
 
 
 def task_folder(area: str, step: str, key: str, group: str = "") -> str:

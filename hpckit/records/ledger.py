@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from hpckit.records import files, format1
+from hpckit.records import files, format1, journaled
 from hpckit.records.attempt import End, Outcome, Reason, Restored, Start
 from hpckit.records.batch import Batch, Pool, Receipt, Summary
 from hpckit.records.entry import Attempt, Entry
@@ -77,6 +77,8 @@ def refresh(run: RunDir, entry: Entry, only: Collection[int] | None = None) -> E
     entry.left = {job for job in range(batch.jobs) if batch.packed and folder.left(job).name in names}
     if batch.reused:
         entry.ends = {position: reused.end for position, reused in enumerate(batch.reused)}
+    elif batch.journaled:
+        journaled.refresh(entry, names)
     elif not entry.sealed and folder.summary.name in names:
         _read_summary(entry)
 
@@ -98,7 +100,7 @@ def refresh(run: RunDir, entry: Entry, only: Collection[int] | None = None) -> E
         end = entry.ends[position]
         if end.workspace and format1.may_move(end.workspace):
             entry.ends[position] = replace(end, workspace=format1.locate(run, Attempt(entry, position), end.workspace))
-    for position in marks.get(Mark.START, ()):
+    for position in list(entry.starts) if batch.journaled else marks.get(Mark.START, ()):
         if not Attempt(entry, position).succeeded:
             _read_workspace(run, entry, position)
     return entry
@@ -106,7 +108,7 @@ def refresh(run: RunDir, entry: Entry, only: Collection[int] | None = None) -> E
 
 def refresh_end(run: RunDir, entry: Entry, position: int) -> None:
     """As `refresh` for one attempt, but with a single read where it has an end record of its own."""
-    end = files.read_intact(entry.dir.mark(position, Mark.END), End)
+    end = None if entry.batch.journaled else files.read_intact(entry.dir.mark(position, Mark.END), End)
     if end and not (end.workspace and format1.may_move(end.workspace)):
         entry.ends[position] = end
     else:
@@ -124,6 +126,8 @@ def has_all_ends(entry: Entry) -> bool:
 def read_start(run: RunDir, attempt: Attempt) -> Start | None:
     """None if the attempt has not started, or its record is damaged."""
     entry, path = attempt.entry, attempt.entry.dir.mark(attempt.position, Mark.START)
+    if entry.batch.journaled:
+        return journaled.start_of(entry, attempt.position) if attempt.position in entry.lines else None
     try:
         data = files.load(path)
         if data is None:

@@ -91,6 +91,9 @@ class StepPlan:
     when: bool | str = True
     tolerate: Tolerance | None = None
     repeat: Repetition | None = None
+    #: Whether its tasks share a Python, and whether they are alike enough to be recorded as runs of indices.
+    warm: bool = False
+    folds: bool = False
     max_running: int | None = None
     max_failures: int | None = None
     #: The folder that its paths are relative to, if that is not the run's, and whether a task starts in its own.

@@ -6,11 +6,11 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hpckit.model.profile import Profile
-from hpckit.records import files, format1, ledger, results, revisions
+from hpckit.records import files, folding, format1, ledger, results, revisions
 from hpckit.records.attempt import VALUE_FILE
 from hpckit.records.entry import Entry
 from hpckit.records.files import DamagedRecordError
@@ -37,6 +37,10 @@ class Records:
     values: dict[str, Any] = field(default_factory=dict)
     #: The names in the run's `published` folder.
     published: set[str] = field(default_factory=set)
+    #: By step that is folded, the indices at which its runs of tasks begin, and the number of its tasks.
+    folded: dict[str, list[int]] = field(default_factory=dict)
+    #: Steps of more tasks than this are folded, if they can be.
+    fold_above: int | None = None
     #: That of the run's own records; see `all_damage`.
     damage: list[DamagedRecordError] = field(default_factory=list)
 
@@ -66,11 +70,15 @@ class Records:
         return list({error.place: error for error in found}.values())
 
 
-def read_records(run: RunDir, earlier: Records | None = None) -> Records:
+def read_records(
+    run: RunDir, earlier: Records | None = None, fold_above: int | None = None, coming: RunPlan | None = None
+) -> Records:
     """`earlier` spares a watcher from reading again the ends that it has seen, since those never change.
 
     Children are read before their parents and the head after both. So whatever a batch refers to is seen as well,
     although others are advancing the run meanwhile.
+
+    With `fold_above`, larger steps are folded. If a plan is `coming`, only those are that it can fold too.
     """
     while True:
         records = read_request(run)
@@ -80,9 +88,18 @@ def read_records(run: RunDir, earlier: Records | None = None) -> Records:
         if revisions.last_revision(run) <= records.head.revision:
             break
     known = {entry.batch.token: entry for entry in earlier.entries()} if earlier else {}
+    records.fold_above = fold_above
+    for name, step in records.steps.items() if fold_above is not None else ():
+        entries = list(step.entries.values())
+        plans = [plan for plan in (records.plan, coming) if plan]
+        if all(folding.can_fold(plan, records.head, name, entries, fold_above or 0) for plan in plans):
+            for entry in entries:
+                entry.is_folded = True
     for entry in records.entries():
-        if entry.batch.token in known and not known[entry.batch.token].damage:
-            entry.ends = dict(known[entry.batch.token].ends)
+        old = known.get(entry.batch.token)
+        if old and not old.damage and old.is_folded == entry.is_folded:
+            entry.ends = dict(old.ends)
+            entry.journals = {worker: replace(own, ends=list(own.ends)) for worker, own in old.journals.items()}
         ledger.refresh(run, entry)
     format1.fill_in_provenance(run, records.steps)
     if earlier:
@@ -113,11 +130,21 @@ def read_batch(run: RunDir, step: str, number: int) -> Entry:
 
 def read_results(records: Records) -> None:
     """Read what follows from the results that `records` has."""
+    _fold(records)
     _read_links(records)
     _read_values(records)
     _read_expansions(records)
     if any(step.publish for step in records.plan.steps.values()):
         records.published = set(files.list_folder(records.run.published))
+
+
+def _fold(records: Records) -> None:
+    records.folded = {}
+    for name, step in records.plan.steps.items() if records.fold_above is not None else ():
+        entries = list(records.ledger(name).entries.values())
+        is_read_so = all(entry.is_folded for entry in entries)
+        if is_read_so and folding.can_fold(records.plan, records.head, name, entries, records.fold_above or 0):
+            records.folded[name] = folding.cut_alike(entries, records.head.restarts.get(name, ()), len(step.tasks))
 
 
 def _read_values(records: Records) -> None:

@@ -21,6 +21,11 @@ from hpckit.records.recipe import digest, portable
 
 #: Task folders side by side. Parallel filesystems slow down on many thousand.
 MAX_FOLDERS = 2000
+#: Steps of more tasks than this are folded, if they can be.
+FOLD_ABOVE = 2000
+#: The most tasks that a workflow may have, and the most that it may have in steps that are folded.
+MAX_TASKS = 200_000
+MAX_FOLDED_TASKS = 5_000_000
 #: Begins the name of a column that counts identical rows, so that a join can tell them apart. No user sees it.
 HIDDEN = "#"
 _LONGEST_KEY = 100
@@ -147,6 +152,43 @@ class TaskSet:
         cells = self.cells(index)
         return {name: cells[name] for name in self.names}
 
+    def task(self, index: int) -> TaskPlan:
+        """One task, without listing the others. The set must have `plain_keys`."""
+        if "_listed" in vars(self):
+            return self._listed[index]
+        rows, params = self.rows_of(index), self.params(index)
+        return TaskPlan(self.key(index), params, self._recipe(index, rows, params), self._at(self.variants, rows))
+
+    def key(self, index: int) -> str:
+        """As `task`, for its key alone."""
+        return self._filed(slug(self.params(index)))
+
+    @property
+    def plain_keys(self) -> bool:
+        """Whether each task's key follows from its own values, since no two could have the same."""
+        for axis in self.axes:
+            if axis.keys or any(name.startswith(HIDDEN) for name in axis.names):
+                return False
+            rows = [slug(axis.values(row)).lower() for row in range(len(axis.rows))]
+            if len(set(rows)) < len(rows) or any(row.count("=") > len(axis.names) for row in rows):
+                return False
+        return not self.recipes
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for two sets in which an index means the same task. A range in front may grow or shrink."""
+        axes = [replace(self.axes[0], span=self.axes[0].span[::2]), *self.axes[1:]] if self.axes else []
+        return digest(repr(replace(self, axes=tuple(axes), project="")))
+
+    def _filed(self, key: str) -> str:
+        if self.filed == (key in self._exceptions):
+            return key
+        return f"{hashlib.sha256(key.encode()).hexdigest()[:2]}/{key}"
+
+    @cached_property
+    def _exceptions(self) -> frozenset[str]:
+        return frozenset(self.exceptions)
+
     def axes_of(self, names: Collection[str]) -> tuple[int, ...]:
         """The axes on which these placeholders depend."""
         heads = {name.partition(".")[0] for name in names}
@@ -171,11 +213,11 @@ class TaskSet:
 
     @cached_property
     def _listed(self) -> list[TaskPlan]:
-        exceptions, tasks = set(self.exceptions), []
+        tasks = []
         for index, (key, (rows, params)) in enumerate(zip(self._bare_keys(), self._walk(), strict=True)):
-            if self.filed != (key in exceptions):
-                key = f"{hashlib.sha256(key.encode()).hexdigest()[:2]}/{key}"
-            tasks.append(TaskPlan(key, params, self._recipe(index, rows, params), self._at(self.variants, rows)))
+            tasks.append(
+                TaskPlan(self._filed(key), params, self._recipe(index, rows, params), self._at(self.variants, rows))
+            )
         return tasks
 
     def _walk(self) -> Iterator[tuple[tuple[int, ...], dict[str, Any]]]:

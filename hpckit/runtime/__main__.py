@@ -9,7 +9,7 @@ from hpckit.model.errors import HpckitError, InputError
 from hpckit.records.layout import RunDir
 
 #: How many arguments follow the directory, where that is not three. hpckit adds a job's last one as it submits.
-_ARGUMENTS = {"elastic": 1, "advance": 1, "debug": 1, "shell": 1}
+_ARGUMENTS = {"mend": 0, "elastic": 1, "advance": 1, "debug": 1, "shell": 1}
 
 
 def main(role: str = "", directory: str = "", *rest: str) -> int:
@@ -24,6 +24,10 @@ def main(role: str = "", directory: str = "", *rest: str) -> int:
         from hpckit.runtime.job import run_job
 
         return run_job(run, rest[0], int(rest[1]), rest[2])
+    if role == "mend":
+        from hpckit.runtime.job import mend_from_job
+
+        return mend_from_job(run)
     if role == "advance":
         from hpckit.runtime.job import advance_from_job
 

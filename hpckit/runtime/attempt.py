@@ -22,11 +22,12 @@ from hpckit.records import files, format1, results
 from hpckit.records.attempt import VALUE_FILE, End, Outcome, Start, Value, Workspace
 from hpckit.records.entry import Attempt
 from hpckit.records.layout import Mark, new_workspace
-from hpckit.runtime.task import Task
+from hpckit.runtime.task import MADE_FOLDER, Task
 from hpckit.runtime.transfers import move_drafts
 
 #: A value of more bytes than this gets a file of its own, since `status` reads every end record.
 MAX_INLINE_VALUE = 1024
+MAX_JOURNALED_VALUE = 16384
 #: A program that starts in its own folder keeps its restart files there. This file in the checkpoint says so.
 IN_TASK_FOLDER = ".in-task-folder"
 
@@ -53,7 +54,8 @@ def begin(task: Task, start: Start) -> Task | None:
 def make_folders(task: Task) -> None:
     """Folders are made only where they may be used, because a large sweep can exhaust a quota of files."""
     run, scope = task.run, task.scope
-    _carry_over(task)
+    if task.batch.continues:
+        _carry_over(task)
     for path in scope.outputs().values():
         run.make(path if path == scope.directory else os.path.dirname(path))
     if task.step.in_task_folder or (task.step.kind == "run" and "HPCKIT_TASK_DIR" in task.step.action):
@@ -76,28 +78,34 @@ def success(task: Task) -> End:
     """The end of an attempt that has done its work. Its outputs reach the disk before the record that says so."""
     run, scope = task.run, task.scope
     paths = dict(scope.outputs())
-    returned = files.read(task.mark(Mark.VALUE), Value) if task.step.kind != "run" else None
+    returned = task.take_value() if task.step.kind != "run" else None
     if task.step.writes_value and returned is None:
         returned = Value(_written_value(task))
     value = returned.value if returned else None
-    if len(json.dumps(value)) > MAX_INLINE_VALUE:
+    if value is not None and len(json.dumps(value)) > (MAX_JOURNALED_VALUE if task.worker else MAX_INLINE_VALUE):
         run.make(scope.directory)
         paths[VALUE_FILE] = os.path.join(scope.directory, VALUE_FILE)
         files.publish(Path(paths[VALUE_FILE]), returned)
         value = None
-    if returned:
-        task.mark(Mark.VALUE).unlink(missing_ok=True)
     for path in paths.values():
         results.sync(path)
     keeps_checkpoint = task.step.checkpoint is not None and task.step.checkpoint.keep
-    workspace = replace(
-        task.workspace,
-        has_files=bool(paths) or os.path.isdir(scope.directory),
+    workspace = Workspace(
+        task.workspace.folder,
+        task.workspace.checkpoint,
+        has_files=bool(paths) or (_may_have_files(task) and os.path.isdir(scope.directory)),
         has_checkpoint=keeps_checkpoint and results.has_checkpoint(run, task.workspace),
     )
     outputs = {name: results.measure(path) for name, path in paths.items()}
     python = returned.python if returned else None
     return End(Outcome.SUCCEEDED, time.time(), workspace=workspace, outputs=outputs, value=value, python=python)
+
+
+def _may_have_files(task: Task) -> bool:
+    """A warm task is spared the look at the filesystem unless it has asked for its folder."""
+    if task.reports is None or task.step.in_task_folder or task.step.templates:
+        return True
+    return bool(task.reports.pop(MADE_FOLDER, False))
 
 
 def _written_value(task: Task) -> Any:

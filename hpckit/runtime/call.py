@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import os
 import pickle
 import signal
 import sys
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from hpckit.model.errors import InputError
@@ -39,24 +40,38 @@ def heed_termination(task: Task) -> None:
 
 
 def call(task: Task, client: Any = None) -> None:
-    context = Context.current()
-    context.client = client
     arguments = fill(reveal(task.step.args), task.lookup)
     if is_transfer(task.step):
-        transfer(task, context, unspelled(arguments))
+        transfer(task, _context(client), unspelled(arguments))
         return
-    module, _, name = task.text(task.step.action).partition(":")
-    function: Any = reduce(getattr, name.split("."), import_step_module(module))
+    module, function, takes_context = _find(
+        task.text(task.step.action) if "{{" in task.step.action else task.step.action
+    )
     if module.startswith("hpckit."):
         arguments = unspelled(arguments)  # these functions take lists, as a workflow file gives them
     else:
         arguments = as_argument(arguments)
-    if _takes_context(function):
-        arguments["ctx"] = context
+    if takes_context:
+        arguments["ctx"] = _context(client)
+    rank = os.environ.get("HPCKIT_RANK", "0") if task.worker is None else "0"
     value = function(**arguments)
     python = sys.version.split()[0] if has_own_python(task) else None
-    if context.rank == 0 and (value is not None or python):
-        task.report_value(_plain(value, context), python)
+    if rank == "0" and (value is not None or python):
+        task.report_value(_plain(value), python)
+
+
+def _context(client: Any) -> Context:
+    context = Context.current()
+    context.client = client
+    return context
+
+
+@cache
+def _find(target: str) -> tuple[str, Any, bool]:
+    """The module's name, the function, and whether that takes a context."""
+    module, _, name = target.partition(":")
+    function = reduce(getattr, name.split("."), import_step_module(module))
+    return module, function, _takes_context(function)
 
 
 def _takes_context(function: Any) -> bool:
@@ -66,12 +81,12 @@ def _takes_context(function: Any) -> bool:
         return False
 
 
-def _plain(value: Any, context: Context) -> Any:
+def _plain(value: Any) -> Any:
     try:
         return plain_result(value, Where(keys=("value",)))
     except InputError as error:
         cause = f"the function's value cannot be kept as JSON: {error.place}: {error.cause}"
-        raise InputError(cause, f"{error.remedy} {_rescue(value, context)}".strip()) from None
+        raise InputError(cause, f"{error.remedy} {_rescue(value, Context.current())}".strip()) from None
 
 
 def _rescue(value: Any, context: Context) -> str:

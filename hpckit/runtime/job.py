@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import gc
 import mmap
+import os
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -24,8 +24,10 @@ from hpckit.records import files, ledger, revisions
 from hpckit.records.attempt import Start, Workspace
 from hpckit.records.batch import Pool, Receipt
 from hpckit.records.layout import RunDir
-from hpckit.records.reading import read_request
-from hpckit.runtime import attempt, scratch
+from hpckit.records.reading import read_records, read_request
+from hpckit.records.tasks import FOLD_ABOVE
+from hpckit.runtime import scratch
+from hpckit.runtime.alone import as_if_alone
 from hpckit.runtime.launch import gpu_fault
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.task import Task
@@ -49,11 +51,7 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     assume_gpus(batch.shape, plan.profile)
     backend = open_backend(plan.backend, plan.profile, run.local_jobs)
     deadline = None if plan.backend == "local" else allocation.deadline or began + -(-batch.shape.time // 60) * 60
-    slot = Slot(task, backend, describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))
-    own = list(batch.positions(allocation.index))
-    # Jobs that pull from one list start far apart, so that they seldom reach for the same task.
-    first = allocation.index * len(own) // batch.jobs if batch.share is None else 0
-    own = own[first:] + own[:first]
+    slot = Slot(task, describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))
     if task.step.code and task.step.parents:
         from hpckit.code.links import link_new_siblings
 
@@ -61,7 +59,7 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
         link_new_siblings(copy, planned.code_folders, planned.guarded_roots, planned.private_files)
     dismissed = _dismiss_timer(task, backend)
     with telemetry.finishing(task.start_sampler(allocation.index, allocation.nodes[0])):
-        succeeded = _gpus_work(slot, own) and _run_slots(slot, own)
+        succeeded = _gpus_work(slot) and _run_slots(slot)
     if task.step.scratch:
         scratch.clear(task, allocation.nodes)
     if not dismissed:
@@ -94,12 +92,13 @@ def leave(task: Task, job: int) -> bool:
     if task.plan.backend == "local" or not (task.plan.profile.submit_from_nodes or followup):
         return False
     entry = ledger.read_entry(task.run, task.batch.step, task.batch.number)
+    entry.is_folded = entry.batch.journaled
     if not entry.batch.packed and len(entry.batch.keys) > 1 and not ledger.has_all_ends(entry):
         return False  # each job of a large array would read the ends of all the others
     ledger.refresh(task.run, entry)
     if entry.finished:
         return followup or entry.has_failures
-    if entry.closing and task.step.max_failures:
+    if (entry.closing or entry.given_up) and task.step.max_failures:
         return True  # the jobs that are still queued have nothing to do
     return entry.has_unclaimed_tasks or len(entry.left) == entry.batch.jobs
 
@@ -121,6 +120,16 @@ def advance_from_job(run: RunDir, now: float = 0, patience: float = HELPER_PATIE
             if not state.has_submission_in_doubt or time.monotonic() >= deadline:
                 return 0
         time.sleep(request.plan.profile.poll_interval)
+
+
+def mend_from_job(run: RunDir) -> int:
+    """Advance the run if one of its jobs has died. The queue's answer is shared with all who watch."""
+    from hpckit.engine.assess import assess
+    from hpckit.engine.observe import backend_of, observe
+
+    records = read_records(run, fold_above=FOLD_ABOVE)
+    queue = observe(records, backend_of(records), records.plan.profile.poll_interval)
+    return advance_from_job(run, patience=0) if assess(records, queue, time.time(), patient=True).settlements else 0
 
 
 def holds_receipt(task: Task, allocation: Allocation) -> bool:
@@ -157,28 +166,40 @@ def describe_start(task: Task, allocation: Allocation, backend: Backend) -> Star
     return Start(0, allocation.index, _UNCHOSEN, allocation.nodes)
 
 
-def _gpus_work(slot: Slot, positions: Sequence[int]) -> bool:
+def _gpus_work(slot: Slot) -> bool:
     """On a bad node, fail one task, so that the retries exclude this node. Several nodes each check their own."""
     template = slot.template
     if template.batch.shape.launch != "single" or (fault := gpu_fault(template)) is None:
         return True
-    for position in positions:
-        task = attempt.begin(replace(template, position=position), slot.start)
+    with contextlib.closing(replace(slot, template=_for_slot(slot, 0)).open_book()) as book:
+        task = next(book.begin_each(lambda: True), None)
         if task:
-            attempt.finish(task, fault, is_quiet=True)
-            break
+            book.finish(task, fault, is_quiet=True)
     return False
 
 
-def _run_slots(slot: Slot, positions: Sequence[int]) -> bool:
-    shape = slot.template.batch.shape
+def _for_slot(slot: Slot, index: int) -> Task:
+    template = slot.template
+    return replace(template, worker=f"{slot.start.job}.{index}") if template.batch.journaled else template
+
+
+def _run_slots(slot: Slot) -> bool:
+    batch = slot.template.batch
+    shape = batch.shape
     gc.freeze()  # a collection in a forked task would copy every page of the plan
 
     def work(index: int) -> int:
+        slot.template = _for_slot(slot, index)
         own = replace(slot, index=index, signals=Signals()) if shape.slots > 1 else slot
         if shape.launch == "single":
             apply_binding(Share(index, shape.slots, shape.cpus), together=False)
-        return 0 if own.work(positions) else 1
+        if batch.packed and own.template.plan.backend != "local":
+            as_if_alone(shape, os.environ)
+        if batch.journaled and own.template.step.warm:
+            from hpckit.runtime.warm import supervise
+
+            return 0 if supervise(own) else 1
+        return 0 if own.work() else 1
 
     if shape.slots == 1:
         return work(0) == 0

@@ -62,6 +62,8 @@ class Parents:
 
     def obstacle(self, position: int) -> Attempt | None:
         """The first attempt that this position waits for and that has not succeeded. Raises DamagedRecordError."""
+        if not self.step.edges and not self.batch.rounds:
+            return None
         consumed = {}
         for edge in self.step.edges:
             pins = self.batch.parents.get(edge.label)
@@ -74,6 +76,8 @@ class Parents:
                     ids.append(attempt.result_id)
                 self._ids[group] = combine(ids)
             consumed[edge.label] = self._ids[group]
+        if self.batch.tasks and consumed == self.batch.consumed:
+            return None
         expected, previous = provenance(self.batch.recipes[position], consumed), self._round_before(position)
         if previous:
             expected = next_round(previous.provenance, previous.result_id)

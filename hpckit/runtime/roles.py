@@ -6,6 +6,8 @@ command     the child of a rank that stays to pass warnings on
 head, node  under `launch: dask`, the one that becomes the driver, and one on each node that becomes its workers
 call, driver, workers
             the function, the scheduler with its client, and a node's workers, inside the step's own software
+warm, worker, warm_call
+            under `warm`, the one that enters the step's software, what it becomes there, and each of its tasks
 fetch, deliver
             for a step with `scratch`, one on each node that copies its inputs there, and one that copies outputs back
 """
@@ -91,7 +93,7 @@ def settle_in(task: Task) -> None:
     """Give this process the attempt's secrets, variables and working directory."""
     load_secrets(task.plan, task.step)
     os.environ.update(task.environment())
-    os.environ["PWD"] = task.scope.directory if task.step.in_task_folder else task.home
+    os.environ["PWD"] = task.working_directory
     os.chdir(os.environ["PWD"])
 
 
@@ -157,6 +159,25 @@ def _call(task: Task) -> int:
     return 0
 
 
+def _warm(task: Task) -> int:
+    load_secrets(task.plan, task.step)
+    os.environ.update(task.environment())
+    os.chdir(task.home)
+    software.set_environment(task)
+    return _enter("worker", task)
+
+
+def _worker(task: Task) -> int:
+    from hpckit.runtime.warm import serve
+
+    return serve(task)
+
+
+def _warm_call(task: Task) -> int:
+    call.call(task)
+    return 0
+
+
 def _driver(task: Task) -> int:
     from hpckit.runtime.on_dask import drive
 
@@ -176,6 +197,9 @@ _ROLES: dict[str, Callable[[Task], int]] = {
     "node": _node,
     "head": _head,
     "call": _call,
+    "warm": _warm,
+    "worker": _worker,
+    "warm_call": _warm_call,
     "driver": _driver,
     "workers": _workers,
     "fetch": scratch.fetch,

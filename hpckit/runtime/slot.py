@@ -7,47 +7,57 @@ import mmap
 import os
 import shutil
 import signal
+import subprocess
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from hpckit.backends.base import Backend
 from hpckit.engine.verdict import out_of_memory, out_of_time
 from hpckit.model.errors import HpckitError
 from hpckit.node import health
 from hpckit.node.signals import Signals
-from hpckit.records import files
 from hpckit.records.attempt import End, Outcome, Reason, Start
 from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
-from hpckit.records.layout import Mark
+from hpckit.records.layout import RETIRED, Mark
 from hpckit.records.logs import tail
 from hpckit.records.reading import read_records
 from hpckit.runtime import attempt
+from hpckit.runtime.books import Book, FileBook, JournalBook
+from hpckit.runtime.retiring import Streak
 from hpckit.runtime.roles import PAUSED
-from hpckit.runtime.supervisor import Exit, run_attempt
+from hpckit.runtime.spawning import Spawner, can_spawn
+from hpckit.runtime.supervisor import Exit, run_attempt, watch
 from hpckit.runtime.task import Task
 from hpckit.runtime.transfers import check_stores
 
 #: A packed job takes no task that would leave less than this many seconds to hand the rest on.
 HANDOVER = 15
+#: A worker looks whether its batch has lost a job once in so many of the profile's poll intervals.
+PEER_POLLS = 10
 
 
 @dataclass
 class Slot:
     #: Any attempt of the batch; the others differ in their position alone.
     template: Task
-    backend: Backend
     start: Start
     deadline: float | None
     #: A byte for each slot of the job, counting the out-of-memory kills that its tasks have answered for.
-    kills: mmap.mmap
+    kills: mmap.mmap = field(default_factory=lambda: mmap.mmap(-1, 1))
     index: int = 0
-    signals: Signals = field(default_factory=Signals)
+    signals: Any = field(default_factory=Signals)
+    #: Runs a task in this very process. With none, each gets a process of its own.
+    runner: Callable[[Task], Exit] | None = None
+    has_run: bool = False
     _longest: float = 0.0
-    _ran: int = 0
+    _is_first: bool = True
     _waited_in_vain: bool = False
     _whole_stores: set[str] = field(default_factory=set)
+    _streak: Streak = field(default_factory=Streak)
+    _looked_at_peers: float = field(default_factory=lambda: time.monotonic())
 
     @property
     def cut_short(self) -> bool:
@@ -55,27 +65,79 @@ class Slot:
         stopped = self.signals.stopped
         return stopped is not None and not (self.deadline and stopped > self.deadline - 2)
 
-    def work(self, positions: Iterable[int]) -> bool:
+    def open_book(self) -> Book:
+        return JournalBook(self.template, self.start) if self.template.worker else FileBook(self.template, self.start)
+
+    def work(self) -> bool:
         """Gives True if every task that it took succeeded, and it left none behind."""
-        all_succeeded = True
-        for position in positions:
-            task = replace(self.template, position=position)
-            if task.mark(Mark.START).exists():
-                all_succeeded &= task.batch.share is None
-                continue
-            if self.signals.stopped or self._out_of_time():
-                return False
-            begun = attempt.begin(task, self.start)
-            if begun:
-                succeeded = self._carry_out(begun)
+        all_succeeded, book = True, self.open_book()
+        counter = None if self.runner else health.oom_counter()
+        with contextlib.closing(book):
+            run = self.runner or self._choose_runner(book)
+            for task in book.begin_each(self.may_begin):
+                succeeded = self._carry_out(book, task, run, counter)
                 all_succeeded &= succeeded
+                self._streak.note(task, succeeded or task.step.max_failures is not None)
                 if not succeeded and task.step.max_failures:
                     self._withdraw_the_rest()
-            elif task.dir.closing.exists():
-                return False
-            else:
-                all_succeeded &= task.batch.share is None
-        return all_succeeded
+                    book.look_again()
+                self._look_at_peers()
+            book.give_back()
+        return all_succeeded and book.is_complete
+
+    def may_begin(self) -> bool:
+        if self.signals.stopped or self._out_of_time():
+            return False
+        if self._streak.failures and self.template.worker and self._streak.must_retire(self.template, self.signals):
+            own = f"slot {self.index}" + (f", on GPU {os.environ['HPCKIT_GPU']}," if "HPCKIT_GPU" in os.environ else "")
+            note = f"{own} of {self.start.nodes[0]} was retired: {self._streak.failures} tasks in a row failed there"
+            self.template.dir.worker_file(self.template.worker, RETIRED).write_text(note)
+            return False
+        return not self.signals.stopped
+
+    def count_kills(self, counter: Path | None) -> tuple[int, int]:
+        """How many processes of the job were killed for memory so far, and for how many a task has answered."""
+        return health.oom_kills(counter), sum(self.kills[:])
+
+    def finish_interrupted(
+        self, book: Book, task: Task, ended: Exit, counter: Path | None, kills: tuple[int, int]
+    ) -> None:
+        """Record the end of a task whose warm Python has died. `kills` is from before that was started."""
+        self._is_first, self.has_run = task.position == task.batch.positions(self.start.job).start, True
+        if ended.code == 0:
+            end = End(Outcome.FAILED, time.time(), Reason.ERROR, "it ended its Python, and did not return")
+            book.finish(task, end, is_quiet=True)
+        else:
+            self._conclude(book, task, ended, counter, kills)
+        self._streak.note(task, False)
+
+    def _choose_runner(self, book: Book) -> Callable[[Task], Exit]:
+        if not can_spawn(self.template):
+            return lambda task: run_attempt(task, self.signals, self.deadline, book.is_given_up)
+        spawner = Spawner(self.template)
+        log = os.open(self.template.mark(Mark.LOG), os.O_WRONLY | os.O_APPEND)
+
+        def spawn(task: Task) -> Exit:
+            try:
+                return watch(task, spawner.start(task, log), self.signals, self.deadline, book.is_given_up)
+            finally:
+                spawner.ended()
+
+        return spawn
+
+    def _look_at_peers(self) -> None:
+        """A helper starts only once the whole array has ended, so it is the others that replace a job which died."""
+        batch, profile = self.template.batch, self.template.plan.profile
+        if (
+            self.index
+            or batch.jobs == 1
+            or time.monotonic() - self._looked_at_peers < PEER_POLLS * profile.poll_interval
+        ):
+            return
+        self._looked_at_peers = time.monotonic()
+        if batch.share is None and profile.submit_from_nodes:
+            command = [self.template.plan.python, "-P", "-m", "hpckit.runtime", "mend", str(self.template.run.path)]
+            subprocess.run(command, check=False)
 
     def _withdraw_the_rest(self) -> None:
         """If that was one failure too many. The records alone show it, and stop any job from starting a task."""
@@ -93,32 +155,34 @@ class Slot:
     def _out_of_time(self) -> bool:
         """A slot's first task always runs, so that every job gets something done."""
         expected = self.template.batch.shape.task_time or 1.2 * self._longest
-        return bool(self._ran and self.deadline and time.time() + expected + HANDOVER > self.deadline)
+        return bool(self.has_run and self.deadline and time.time() + expected + HANDOVER > self.deadline)
 
-    def _carry_out(self, task: Task) -> bool:
+    def _carry_out(self, book: Book, task: Task, run: Callable[[Task], Exit], counter: Path | None) -> bool:
         if not self._parents_succeeded(task):
             end = End(Outcome.RELEASED, time.time(), Reason.PARENT, "a task before it has not succeeded")
-            return attempt.finish(task, end, is_quiet=True)
+            book.finish(task, end, is_quiet=True)
+            self._streak.failures -= 1  # it is no fault of this slot's
+            return False
+        began, kills = time.time(), self.count_kills(counter)
         try:
             check_stores(task, self._whole_stores)
             attempt.make_folders(task)
+            ended = run(task)
         except (HpckitError, OSError) as error:
-            return attempt.finish(task, _failure(task, error), is_quiet=True)
-
-        began, counter = time.time(), health.oom_counter()
-        kills_before, answered_before = health.oom_kills(counter), sum(self.kills[:])
-        try:
-            ended = run_attempt(task, self.signals, self.deadline)
+            return book.finish(task, _failure(task, error), is_quiet=True)
         finally:
             if task.batch.shape.launch != "single":
                 shutil.rmtree(task.private, ignore_errors=True)
-        self._ran, self._longest = self._ran + 1, max(self._longest, time.time() - began)
-        kills = health.oom_kills(counter) - kills_before
+        self._is_first, self.has_run = not self.has_run, True
+        self._longest = max(self._longest, time.time() - began)
+        return self._conclude(book, task, ended, counter, kills)
+
+    def _conclude(self, book: Book, task: Task, ended: Exit, counter: Path | None, before: tuple[int, int]) -> bool:
         # After a failure on several nodes, one of them may be cut off and still writing.
         is_quiet = task.batch.shape.nodes == 1 or ended.code in (0, PAUSED)
-        if self._ran_out_of_memory(task, ended.code, kills, answered_before):
-            return attempt.finish(task, out_of_memory(task.batch.shape, time.time()), is_quiet)
-        return attempt.finish(task, self._judge(task, ended), is_quiet)
+        if self._ran_out_of_memory(task, ended.code, health.oom_kills(counter) - before[0], before[1]):
+            return book.finish(task, out_of_memory(task.batch.shape, time.time()), is_quiet)
+        return book.finish(task, self._judge(task, ended), is_quiet)
 
     def _parents_succeeded(self, task: Task) -> bool:
         """Slurm's dependencies cannot be trusted alone, and some jobs are started whatever their parents did."""
@@ -136,10 +200,10 @@ class Slot:
 
     def _was_killed(self, parent: Attempt) -> bool:
         from hpckit.engine.assess import assess
-        from hpckit.engine.observe import observe
+        from hpckit.engine.observe import backend_of, observe
 
         records = read_records(self.template.run)
-        queue = observe(records, self.backend, records.plan.profile.poll_interval)
+        queue = observe(records, backend_of(records), records.plan.profile.poll_interval)
         entry = (
             assess(records, queue, time.time(), patient=True)
             .records.ledger(parent.entry.batch.step)
@@ -168,8 +232,8 @@ class Slot:
         saved = saves and task.step.kind == "run" and task.mark(Mark.STOP).exists()
         fault = None
         if code or ended.warned or shape.launch == "ranks":
-            fault = files.read_intact(task.mark(Mark.FAULT), End)
-        if code or saved:
+            fault = task.reported_fault()
+        if (code or saved) and not self.runner:
             # Slurm signals every process at once, and the task's death may be seen before this process's own signal.
             by_signal = code < 0 or code > 128 or shape.launch != "single" or ended.warned or saved
             self.signals.await_stop(1 if by_signal and not ended.overdue else 0.05)
@@ -186,7 +250,7 @@ class Slot:
             return None
         if fault and fault.outcome is Outcome.PAUSED:
             return fault
-        if self.signals.stopped and task.batch.packed and self._ran > 1:
+        if self.signals.stopped and task.batch.packed and not self._is_first:
             return End(Outcome.RELEASED, now, Reason.TIMEOUT, "its job reached its time limit")
         if ended.overdue or self.signals.stopped or saved:
             return out_of_time(shape, saves, now)

@@ -33,7 +33,7 @@ fi
 def has_own_python(task: Task) -> bool:
     """Whether the step's Python must be started afresh. Variables such as LD_LIBRARY_PATH act only at a start."""
     step = task.step
-    return bool(step.python or step.container or step.env or _modules(task))
+    return bool(step.python or step.container or step.env or modules_of(task))
 
 
 def set_environment(task: Task, again: bool = False) -> None:
@@ -113,7 +113,7 @@ def _trap(task: Task) -> str:
 def exec_in_software(task: Task, command: Sequence[str]) -> NoReturn:
     if image := task.text(task.step.container):
         command = [*_container(task), image if is_url(image) else locate(image, Path(task.home)), *command]
-    if modules := _modules(task):
+    if modules := modules_of(task):
         command = with_modules(modules, command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a command would inherit that
     sys.stdout.flush()
@@ -129,7 +129,7 @@ def with_modules(modules: Sequence[str], command: Sequence[str]) -> list[str]:
     return [_bash(), "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
 
 
-def _modules(task: Task) -> list[str]:
+def modules_of(task: Task) -> list[str]:
     of_site = task.plan.profile.modules if task.plan.backend != "local" else ()
     return " ".join((*of_site, *map(task.text, task.step.modules))).split()
 

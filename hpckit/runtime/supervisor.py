@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from hpckit.backends.local import KILL_WAIT
@@ -17,7 +18,7 @@ from hpckit.runtime.secrets import open_log
 from hpckit.runtime.task import Task
 
 #: Seconds between looks at whether a task was cancelled, in a job that must go on for its other tasks.
-GIVEN_UP_POLL = 5
+GIVEN_UP_POLL = 2
 
 
 @dataclass
@@ -27,9 +28,11 @@ class Exit:
     #: Whether it overran a limit of its own, and whether it was warned to stop.
     overdue: bool = False
     warned: bool = False
+    #: For a warm worker, how long its log was when it started.
+    log: int = 0
 
 
-def run_attempt(task: Task, signals: Signals, deadline: float | None) -> Exit:
+def run_attempt(task: Task, signals: Signals, deadline: float | None, is_given_up: Callable[[Task], bool]) -> Exit:
     """`deadline` is the job's."""
     with open_log(task.mark(Mark.LOG), task.plan) as log:
 
@@ -38,19 +41,21 @@ def run_attempt(task: Task, signals: Signals, deadline: float | None) -> Exit:
             os.dup2(log, 2)
             return play_attempt(task)
 
-        pid = fork(main, own_group=True)
-        ended = _watch(task, pid, signals, deadline)
-        send(-pid, signal.SIGKILL)  # whatever the task left in the background
-    return ended
+        return watch(task, fork(main, own_group=True), signals, deadline, is_given_up)
 
 
-def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Exit:
-    now, task_time, saving = time.time(), task.batch.shape.task_time, task.step.checkpoint
-    warn_at = stop_at = kill_at = None
-    if deadline:
-        # A short job would be warned before it began, so the lead is at most a third of its time.
-        warn_at = deadline - min((saving or Checkpointing()).lead, (deadline - now) / 3)
-        stop_at = now + task_time if task_time else None
+def warning_time(task: Task, deadline: float | None) -> float | None:
+    """A short job would be warned before it began, so the lead is at most a third of its time."""
+    if deadline is None:
+        return None
+    return deadline - min((task.step.checkpoint or Checkpointing()).lead, (deadline - time.time()) / 3)
+
+
+def watch(task: Task, pid: int, signals: Signals, deadline: float | None, is_given_up: Callable[[Task], bool]) -> Exit:
+    """Wait for the process that leads the task's group."""
+    task_time, saving = task.batch.shape.task_time, task.step.checkpoint
+    warn_at, kill_at = warning_time(task, deadline), None
+    stop_at = time.time() + task_time if task_time and deadline else None
     ended, is_stopping = Exit(), False
     # This process tells the task's whole group itself, and warns it first.
     child = Children([pid], signals, spared=[pid])
@@ -59,8 +64,7 @@ def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Ex
         if not ended.warned and (signals.stopped or (warn_at and now >= warn_at)):
             ended.warned = True
             _warn(task, pid)
-        is_given_up = task.batch.packed and task.mark(Mark.END).exists()
-        if not is_stopping and (signals.stopped or is_given_up or (stop_at and now >= stop_at)):
+        if not is_stopping and (signals.stopped or is_given_up(task) or (stop_at and now >= stop_at)):
             is_stopping, ended.overdue = True, not signals.stopped
             send(-pid, signal.SIGTERM)
             # Slurm gives a task that saves as long as the site allows.
@@ -72,6 +76,7 @@ def _watch(task: Task, pid: int, signals: Signals, deadline: float | None) -> Ex
         if task.batch.packed and not is_stopping:
             coming.append(now + GIVEN_UP_POLL)
         ended.code = child.wait(min(coming) - now if coming else None).get(pid, 0)
+    send(-pid, signal.SIGKILL)  # whatever the task left in the background
     return ended
 
 

@@ -20,7 +20,7 @@ from hpckit.records.attempt import End, Outcome, Reason, Start, Value, Workspace
 from hpckit.records.batch import Batch
 from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
-from hpckit.records.layout import BatchDir, Mark, RunDir
+from hpckit.records.layout import BatchDir, Mark, RunDir, job_of_worker, new_workspace
 from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.records.reading import read_batch
 from hpckit.records.recipe import digest
@@ -32,6 +32,9 @@ from hpckit.system import durable
 SCRATCH = "HPCKIT_SCRATCH"
 #: In a scratch folder of `hpckit debug`: the link to the run that holds the parents' results.
 DEBUGGED_RUN = "debugged-run"
+_WORKER = "HPCKIT_WORKER"
+#: Among a task's `reports`: that it has asked for its folder.
+MADE_FOLDER = "folder"
 
 
 @dataclass(frozen=True)
@@ -43,18 +46,32 @@ class Task:
     parents: Parents
     #: None until a job has begun the attempt.
     start: Start | None = None
+    #: In a journaled batch, the job and the slot that run it.
+    worker: str | None = None
+    #: Where it runs in its runner's own process, what it has reported. That needs no file then.
+    reports: dict[str, Any] | None = None
 
     @classmethod
     def open(cls, run: RunDir, step: str, number: int, position: int | None = None) -> Task:
         """With a `position`, an attempt that has begun. With none, the first one, as it is before that."""
         entry = read_batch(run, step, number)
         plan = read_plan_of(run, entry.batch)
-        start = None if position is None else ledger.read_start(run, Attempt(entry, position))
+        batch, worker, start = entry.batch, None, None
+        if position is not None and batch.journaled:
+            worker = os.environ[_WORKER]
+            workspace = new_workspace(step, batch.keys[position], str(number), batch.token)
+            start = Start(time.time(), job_of_worker(worker), workspace)
+        elif position is not None:
+            start = ledger.read_start(run, Attempt(entry, position))
         if position is not None and start is None:
             raise DamagedRecordError(entry.dir.mark(position, Mark.START))
         link = run.path / DEBUGGED_RUN
         source = RunDir(link.readlink()) if link.is_symlink() else run
-        return cls(run, plan, entry.batch, position or 0, Parents(source, plan.steps[step], entry.batch), start)
+        return cls(run, plan, entry.batch, position or 0, Parents(source, plan.steps[step], entry.batch), start, worker)
+
+    def at(self, position: int, start: Start) -> Task:
+        """Another attempt of the same batch."""
+        return Task(self.run, self.plan, self.batch, position, self.parents, start, self.worker, self.reports)
 
     @property
     def is_debugged(self) -> bool:
@@ -73,6 +90,15 @@ class Task:
         assert self.start is not None
         return self.start.workspace
 
+    @property
+    def began(self) -> float:
+        assert self.start is not None
+        return self.start.time
+
+    @property
+    def working_directory(self) -> str:
+        return self.scope.directory if self.step.in_task_folder else self.home
+
     @cached_property
     def dir(self) -> BatchDir:
         return self.run.batch(self.batch.step, self.batch.number)
@@ -82,7 +108,7 @@ class Task:
         folder, checkpoint = self.run.absolute(self.workspace.folder), self.run.absolute(self.workspace.checkpoint)
         index, results = self.batch.indices[self.position], partial(self.parents.results, self.plan, self.position)
         scope = Scope(self.run, self.plan, self.step, index, folder, checkpoint, results)
-        if self.key in self.batch.rounds:
+        if self.batch.rounds and self.key in self.batch.rounds:
             return replace(
                 scope, round=self.batch.rounds[self.key].number, previous=self.parents.previous(self.position)
             )
@@ -98,7 +124,7 @@ class Task:
         return self.mark(Mark.PRIVATE)
 
     def mark(self, kind: Mark) -> Path:
-        return self.dir.mark(self.position, kind)
+        return self.dir.worker_file(self.worker, kind) if self.worker else self.dir.mark(self.position, kind)
 
     def lookup(self, name: str) -> Any:
         """A placeholder's value, with any credential back in it."""
@@ -106,6 +132,8 @@ class Task:
             return self._write_list(name.removesuffix(AS_FILE))
         if name in ("task.dir", "task.checkpoint", "task.value"):
             self.run.make(self.scope.checkpoint if name == "task.checkpoint" else self.scope.directory)
+            if self.reports is not None:
+                self.reports[MADE_FOLDER] = True
         value = self.scope(name)
         is_in_the_run = name.startswith(("outputs.", "task.", "run.", "steps.")) and not is_value(name, self.plan.steps)
         if not is_in_the_run:
@@ -121,6 +149,7 @@ class Task:
         value = self.lookup(name)
         if markers_in(self.scope(name)):
             raise InputError(f"{{{{ {name} }}}} holds a secret, which no file of the run may", "Pass it under env.")
+        self.list_file(name).parent.mkdir(exist_ok=True)
         durable.write(self.list_file(name), os.fsencode(lines_of(value, name)), sync=False)
         return str(self.list_file(name))
 
@@ -145,18 +174,29 @@ class Task:
 
     def environment(self) -> dict[str, str]:
         """What every process of the attempt is told."""
+        return self.shared_environment() | self.own_environment()
+
+    def own_environment(self) -> dict[str, str]:
+        scope = self.scope
+        return {
+            "HPCKIT_TASK_INDEX": str(scope.index),
+            "HPCKIT_TASK_DIR": scope.directory,
+            "HPCKIT_CHECKPOINT_DIR": scope.checkpoint,
+        }
+
+    def shared_environment(self) -> dict[str, str]:
+        """What is the same for all the tasks of a worker."""
         env = {
             "HPCKIT_RUN_DIR": str(self.run.path),
             "HPCKIT_STEP": self.step.name,
-            "HPCKIT_TASK_INDEX": as_text(self.scope.index),
-            "HPCKIT_TASK_DIR": self.scope.directory,
-            "HPCKIT_CHECKPOINT_DIR": self.scope.checkpoint,
             "HPCKIT_STOP_FILE": str(self.mark(Mark.STOP)),
             "HPCKIT_PROGRESS_FILE": str(self.mark(Mark.PROGRESS)),
             "HPCKIT_WORLD_SIZE": str(self.batch.shape.processes),
             "HPCKIT_FIRST_NODE": os.environ.get("SLURMD_NODENAME", ""),
             "PYTHONUNBUFFERED": "1",
         }
+        if self.worker:
+            env[_WORKER] = self.worker
         if self.plan.profile.file and os.path.isfile(self.plan.profile.file):
             env["HPCKIT_SITE"] = self.plan.profile.file  # for the stores that the task's own code writes
         if self.plan.profile.simulated_gpus and self.plan.on_nodes:
@@ -165,11 +205,42 @@ class Task:
 
     def report_fault(self, outcome: Outcome, reason: Reason, message: str, node: str | None = None) -> None:
         """Tell the job's runner why the attempt does not succeed. Of several reports the first is kept."""
-        files.claim(self.mark(Mark.FAULT), End(outcome, time.time(), reason, redact(message), node))
+        fault = End(outcome, time.time(), reason, redact(message), node)
+        if self.reports is None:
+            files.claim(self.mark(Mark.FAULT), fault)
+        else:
+            self.reports.setdefault(Mark.FAULT, fault)
 
     def report_value(self, value: Any, python: str | None = None) -> None:
         """It is not synced, since the job's runner copies it into the attempt's end."""
-        files.publish(self.mark(Mark.VALUE), Value(redact_value(value), python), sync=False)
+        if self.plan.secrets or self.step.secrets or self.reports is None:
+            value = redact_value(value)
+        if self.reports is None:
+            files.publish(self.mark(Mark.VALUE), Value(value, python), sync=False)
+        else:
+            self.reports[Mark.VALUE] = Value(value, python)
+
+    def reported_fault(self) -> End | None:
+        if self.reports is None:
+            return files.read_intact(self.mark(Mark.FAULT), End)
+        return self.reports.get(Mark.FAULT)
+
+    def take_value(self) -> Value | None:
+        """The one that it has reported, which is then forgotten."""
+        if self.reports is not None:
+            return self.reports.pop(Mark.VALUE, None)  # type: ignore[no-any-return]
+        value = files.read(self.mark(Mark.VALUE), Value)
+        if value:
+            self.mark(Mark.VALUE).unlink()
+        return value
+
+    def forget_reports(self) -> None:
+        """A worker's next task has the same files."""
+        if self.reports is not None:
+            self.reports.clear()
+            return
+        for kind in (Mark.FAULT, Mark.VALUE):
+            self.mark(kind).unlink(missing_ok=True)
 
     def start_sampler(self, job: int, node: str) -> int:
         variable = "HPCKIT_LOCAL_JOB" if self.plan.backend == "local" else "SLURM_JOB_ID"

@@ -60,6 +60,8 @@ def _progress(context: Context) -> Progress:
 
 def check_stores(task: Task, passed: set[str]) -> None:
     """Refuse an incomplete store among what the task reads. `passed` spares a job's later tasks the same checks."""
+    if not task.step.inputs and not task.step.reads:
+        return
     references = [name for name in names_of(task.step) if name.startswith("steps.") and is_path(name, task.plan)]
     wholes = tuple(f"steps.{edge.label}." for edge in task.step.edges if edge.reach is Reach.ALL)
     for name in {*references, *(f"inputs.{name}" for name in task.step.inputs)} - passed:

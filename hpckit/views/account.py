@@ -18,9 +18,9 @@ from hpckit.model.shell import fill_command
 from hpckit.model.template import AS_FILE, Lookup, as_text, fill, fill_text
 from hpckit.planning.scope import Scope
 from hpckit.records import ledger
-from hpckit.records.attempt import Outcome
 from hpckit.records.entry import Attempt, attempts_by_key
-from hpckit.records.layout import Mark, RunDir
+from hpckit.records.layout import RunDir
+from hpckit.records.logs import log_of
 from hpckit.runtime import recall
 from hpckit.runtime.live_code import code_files
 from hpckit.runtime.recall import NotKnownError, Recalled
@@ -270,11 +270,8 @@ def _job(attempt: Attempt, index: int | None) -> str | None:
 
 
 def _log(attempt: Attempt) -> str | None:
-    folder, batch = attempt.entry.dir, attempt.entry.batch
-    logs = [folder.mark(attempt.position, Mark.LOG)]
-    if attempt.outcome is Outcome.FAILED:
-        logs.append(folder.job_log(attempt.position // (batch.share or len(batch.keys))))
-    return next((str(log) for log in logs if log.exists()), None)
+    log = log_of(attempt)
+    return str(log.path) if log else None
 
 
 def _parents(state: RunState, recalled: Recalled) -> list[ParentAccount]:

@@ -29,7 +29,7 @@ def _on_jobs(plan: Proposal) -> Iterator[str]:
         yield f"{plan.helperless}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`"
     if site.max_jobs and sum(job.pack.jobs for job in plan.jobs) >= site.max_jobs:
         yield f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end"
-    failed = sum(task.state is State.FAILED for task in state.all_tasks())
+    failed = sum(task.size for task in state.all_tasks() if task.state is State.FAILED)
     if failed:
         yield f"{plural(failed, 'task')} failed; `hpckit retry {state.run.name}` runs such tasks again"
     for job in plan.jobs:

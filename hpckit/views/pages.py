@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +13,9 @@ from hpckit.engine.task import State
 from hpckit.model.site import Domain, Node, Topology
 from hpckit.model.units import MIB, human_size, plural
 from hpckit.placement import hostlist
-from hpckit.records.logs import tail
 from hpckit.views import markup
 from hpckit.views.markup import COLOURS, GREY, Html, tag
-from hpckit.views.status import explain, how_far, logs_of
+from hpckit.views.status import count_tasks, explain, how_far, logs_of
 from hpckit.views.tallies import describe_counts, describe_effects
 
 #: A larger movie would swell the notebook's file.
@@ -61,13 +59,13 @@ def plan_page(plan: Mapping[str, Any]) -> Html:
 def run_page(state: RunState) -> Html:
     rows, failures = [], []
     for name, tasks in state.tasks.items():
-        counts, (done, remark) = Counter(task.state for task in tasks), how_far(state, name)
-        total = len(tasks) or 1
+        counts, (done, remark) = count_tasks(tasks), how_far(state, name)
+        total = counts.total() or 1
         shares = [(done / total, COLOURS["succeeded"]), (counts[State.FAILED] / total, COLOURS["failed"])]
         rows.append((tag("b", name), markup.badge(state.state_of(name)), markup.bar(shares), remark))
         for task in [task for task in tasks if task.state is State.FAILED][:2]:
             failures.append(tag("div", f"{name}[{task.index}] failed: {explain(state, state.plan.steps[name], task)}"))
-            failures += (markup.block(tail(log, 10)) for log in logs_of(task)[-1:])
+            failures += (markup.block(log.tail(10)) for log in logs_of(task)[-1:])
     silent = [markup.note("Slurm does not answer; still trying")] if state.queue.unreachable else []
     return markup.card(f"Run {state.run.name}", state.state, markup.table((), rows), *failures, *silent)
 

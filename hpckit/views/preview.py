@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from typing import Any
 
 from hpckit.backends.slurm.script import render
@@ -17,6 +16,7 @@ from hpckit.placement import hostlist
 from hpckit.placement.choose import describe_spans
 from hpckit.planning.place import ESTIMATE_SLACK, spans_of
 from hpckit.views.notes import plan_notes
+from hpckit.views.status import count_tasks
 from hpckit.views.tallies import describe_counts, describe_effects, describe_size
 
 #: The text shows this many jobs of a step.
@@ -49,7 +49,7 @@ def _step_json(plan: Proposal, name: str) -> dict[str, Any]:
         "message": waiting.message if waiting else "",
         "reasons": dict(plan.reasons[name]),
         "undecided": sum(task.is_undecided for task in tasks),
-        "kept": dict(Counter(task.state.value for task in tasks if not task.due and not task.is_undecided)),
+        "kept": dict(count_tasks(task for task in tasks if not task.due and not task.is_undecided)),
         **_effects_json(plan, name),
         "jobs": [_job_json(plan, job) for job in plan.jobs if job.step == name],
         "later": [_job_json(plan, job) for job in plan.later if job.step == name],

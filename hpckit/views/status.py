@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hpckit.engine.state import Publication, RunState
 from hpckit.engine.task import DEAD_ENDS, Standing, State, TaskState
+from hpckit.engine.verdict import end_record
 from hpckit.model.errors import HpckitError
 from hpckit.planning.scope import Scope
 from hpckit.records import files, ledger, published, results
@@ -17,7 +17,7 @@ from hpckit.records.batch import parse_attempt_name
 from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import Mark
-from hpckit.records.logs import tail
+from hpckit.records.logs import Log, log_of
 from hpckit.records.plan import StepPlan
 from hpckit.records.queue import JobState
 
@@ -67,6 +67,7 @@ def _step_json(state: RunState, step: StepPlan) -> dict[str, Any]:
     data: dict[str, Any] = {
         "state": state.state_of(step.name).value,
         "tasks": [_task_json(state, step, task) for task in state.tasks[step.name]],
+        "counts": count_tasks(state.tasks[step.name]),
         "warnings": alerts_of(state, step.name),
     }
     if not data["tasks"]:
@@ -98,20 +99,21 @@ def published_of(state: RunState, step: str, task: TaskState) -> Mapping[str, st
     return {output: scope.published(output) for output in scope.step.publish}
 
 
-def logs_of(task: TaskState) -> list[Path]:
-    """The log of each attempt, oldest first. A job that died before the task began left only its own log."""
-    logs = []
-    for attempt in task.own:
-        folder, batch = attempt.entry.dir, attempt.entry.batch
-        candidates = [folder.mark(attempt.position, Mark.LOG)] if attempt.started else []
-        if attempt.outcome is Outcome.FAILED:
-            candidates.append(folder.job_log(attempt.position // (batch.share or len(batch.keys))))
-        logs += [log for log in candidates if log.exists()][:1]
-    return logs
+def logs_of(task: TaskState) -> list[Log]:
+    """The log of each attempt, oldest first."""
+    return [log for log in map(log_of, task.own) if log]
 
 
 def log_ending(task: TaskState) -> str:
-    return "".join(f"\n    {line}" for path in logs_of(task)[-1:] for line in tail(path, LOG_LINES).splitlines())
+    return "".join(f"\n    {line}" for log in logs_of(task)[-1:] for line in log.tail(LOG_LINES).splitlines())
+
+
+def count_tasks(tasks: Iterable[TaskState]) -> Counter[str]:
+    """By state."""
+    counts: Counter[str] = Counter()
+    for task in tasks:
+        counts[task.state.value] += task.size
+    return counts
 
 
 def failure(state: RunState) -> HpckitError:
@@ -133,6 +135,7 @@ def alerts_of(state: RunState, step: str) -> list[str]:
     """What could not be published, and what the step's running jobs have flagged."""
     alerts = [_describe_refusal(state, own) for own in state.refused if own.step == step]
     for entry in state.records.ledger(step).entries.values():
+        alerts += entry.retirements
         if not entry.started or entry.finished:
             continue
         from hpckit.records.usage import Alert
@@ -152,13 +155,18 @@ def progress_of(task: TaskState) -> Progress | None:
     live = task.live
     if live is None or not live.started:
         return None
-    return files.read_intact(live.entry.dir.mark(live.position, Mark.PROGRESS), Progress)
+    line = live.entry.lines.get(live.position)
+    if line is None:
+        return files.read_intact(live.entry.dir.mark(live.position, Mark.PROGRESS), Progress)
+    path = live.entry.dir.worker_file(line.worker, Mark.PROGRESS)
+    progress = files.read_intact(path, Progress)
+    return progress if progress and progress.time >= line.began else None  # or it is that of the task before
 
 
 def how_far(state: RunState, step: str) -> tuple[float, str]:
     """How many of a step's tasks are done, counting a part of a lone one, and a few words on it."""
     tasks = state.tasks[step]
-    done = sum(task.state in (State.SUCCEEDED, State.SKIPPED) for task in tasks)
+    done = sum(task.size for task in tasks if task.state in (State.SUCCEEDED, State.SKIPPED))
     if not tasks:
         return 0, why_no_tasks(state, step)
     if alerts := alerts_of(state, step):
@@ -166,7 +174,7 @@ def how_far(state: RunState, step: str) -> tuple[float, str]:
     if len(tasks) == 1 and (progress := progress_of(tasks[0])):
         return (progress.done / progress.total if progress.total else 0), describe_progress(progress)
     if done or any(task.state is State.RUNNING for task in tasks):
-        return done, count_states([task.state for task in tasks])
+        return done, count_states(count_tasks(tasks))
     return done, explain(state, state.plan.steps[step], tasks[0])
 
 
@@ -175,8 +183,8 @@ def describe_progress(progress: Progress) -> str:
     return f"{progress.done:,.0f}{total} {progress.note}".rstrip()
 
 
-def count_states(states: Sequence[str]) -> str:
-    return ", ".join(f"{count:,} {state}" for state, count in Counter(states).items()) if len(states) > 1 else ""
+def count_states(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items()) if sum(counts.values()) > 1 else ""
 
 
 def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
@@ -192,7 +200,7 @@ def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
             return f"stopped too often without finishing: {end.message}"
         return end.message if end and end.outcome.value == task.state.value else "the run was cancelled"
     if task.state is State.UNKNOWN and last and last.entry.receipt:
-        return f"its job has completed, but its record does not show: {last.entry.dir.mark(last.position, Mark.END)}"
+        return f"its job has completed, but its record does not show: {end_record(last)}"
     if task.state is State.UNKNOWN:
         return "it is not yet known whether its submission reached the queue"
     if task.due:
@@ -241,6 +249,8 @@ def _task_json(state: RunState, step: StepPlan, task: TaskState) -> dict[str, An
     # In a large step, all that are blocked are so for the reason that the first one is.
     if task.state is not State.SUCCEEDED and (task.state is not State.BLOCKED or task.index < MAX_DETAILED):
         data["message"] = explain(state, step, task)
+    if task.size > 1:
+        data["count"] = task.size
     if step.publish:
         data["published"] = published_of(state, step.name, task)
     if step.repeat:
@@ -256,7 +266,9 @@ def _task_json(state: RunState, step: StepPlan, task: TaskState) -> dict[str, An
 
 def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, Any]:
     batch, logs, end = attempt.entry.batch, logs_of(task), attempt.end
-    data: dict[str, Any] = {"job": attempt.entry.job, "log": str(logs[-1]) if logs else None}
+    data: dict[str, Any] = {"job": attempt.entry.job, "log": str(logs[-1].path) if logs else None}
+    if logs and attempt.position in attempt.entry.lines and logs[-1].path.parent == attempt.entry.dir.path:
+        data["log_bytes"] = [logs[-1].first, logs[-1].stop]
     if batch.reused:
         data["reused_from"] = batch.reused[attempt.position].run
     if attempt.resumed:
@@ -273,9 +285,9 @@ def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, An
         if end.python:
             data["python"] = end.python
         if task.state is State.FAILED:
-            data |= {"reason": end.reason.value, "log_tail": tail(logs[-1], LOG_LINES) if logs else ""}
+            data |= {"reason": end.reason.value, "log_tail": logs[-1].tail(LOG_LINES) if logs else ""}
     if progress := progress_of(task):
-        data["progress"] = vars(progress)
+        data["progress"] = {"done": progress.done, "total": progress.total, "note": progress.note}
     failures = [own.end for own in task.own if own.end and own.outcome is Outcome.FAILED]
     if failures:
         data["failures"] = [{"reason": own.reason.value, "message": own.message, "node": own.node} for own in failures]

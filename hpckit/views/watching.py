@@ -105,7 +105,10 @@ def _live_table(state: RunState) -> Any:
     for name, tasks in state.tasks.items():
         word, (done, note) = state.state_of(name), how_far(state, name)
         grid.add_row(
-            name, Text(word, COLOURS.get(word, "dim")), ProgressBar(len(tasks) or 1, done, width=24), Text(note)
+            name,
+            Text(word, COLOURS.get(word, "dim")),
+            ProgressBar(sum(task.size for task in tasks) or 1, done, width=24),
+            Text(note),
         )
     if state.queue.unreachable:
         grid.add_row("", Text("Slurm does not answer; still trying", "yellow"))

@@ -9,6 +9,7 @@ import threading
 import time
 
 from hpckit.model.errors import HpckitError
+from hpckit.records import journal
 
 
 class Killed(BaseException):
@@ -100,6 +101,12 @@ def install(monkeypatch, clock):
     def for_actors(simulated, real):
         return lambda *args: simulated(*args) if current() else real(*args)
 
+    def append_in_halves(file, line):
+        for half in (line[: len(line) // 2], line[len(line) // 2 :]):
+            before_write()
+            os.write(file, half)
+
+    monkeypatch.setattr(journal, "append", append_in_halves)
     unlink = os.unlink
     for name in ("link", "replace", "rename", "unlink", "mkdir"):
         monkeypatch.setattr(os, name, guarded(getattr(os, name)))

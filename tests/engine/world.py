@@ -4,8 +4,8 @@ Only a task's own work is stood in for. It writes what it is and what it read, i
 """
 
 import json
-import mmap
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import hpckit
@@ -55,7 +55,9 @@ class World:
         monkeypatch.setattr(prepare, "default_backend", lambda: "slurm")
         for module in (prepare, observe):
             monkeypatch.setattr(module, "open_backend", lambda *_: self.backend)
-        monkeypatch.setattr(slot, "run_attempt", self._work)
+        monkeypatch.setattr(slot, "run_attempt", lambda task, signals, deadline, _: self._work(task, signals, deadline))
+        monkeypatch.setattr(slot, "can_spawn", lambda task: False)
+        monkeypatch.setattr(slot.Slot, "_look_at_peers", lambda slot: None)
 
     def workflow(self):
         def step(name, reads="", **keys):
@@ -132,8 +134,8 @@ class World:
         if not task.batch.positions(own.index):
             return 0
         begun = Start(0, own.index, Workspace("", ""))
-        worker = slot.Slot(task, self.backend, begun, None, mmap.mmap(-1, 1), signals=NoSignals())
-        succeeded = worker.work(task.batch.positions(own.index))
+        template = replace(task, worker=f"{own.index}.0") if task.batch.journaled else task
+        succeeded = slot.Slot(template, begun, None, signals=NoSignals()).work()
         if job.leave(task, own.index):
             job.advance_from_job(self.run, patience=0)
         return 0 if succeeded else 1

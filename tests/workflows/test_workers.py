@@ -1,0 +1,168 @@
+"""Packed tasks: journals, warm processes, bad slots, and sweeps that are too large to list."""
+
+import json
+
+import pytest
+
+from tests.harness import states, until
+
+WORK = """
+    import functools, os, signal, sys, time
+
+    @functools.cache
+    def model():
+        with open("loads", "a") as file:
+            print(os.getpid(), file=file)
+
+    def work(i, ctx):
+        model()
+        print("task", i)
+        if i == 2 and not os.path.exists("mended"):
+            raise ValueError("two")
+        if i == 4 and not os.path.exists("mended"):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if i == 6 and not os.path.exists("mended"):
+            os._exit(0)
+        if i == 8:
+            (ctx.directory / "note").write_text("kept")
+        return {"square": i * i, "index": os.environ["HPCKIT_TASK_INDEX"], "word": os.environ.get("WORD")}
+
+    def square(i):
+        if i % 1000 == 999 and not os.path.exists("mended"):
+            raise ValueError(i)
+        return i * i
+
+    def wait(i):
+        if i == 2500:
+            open("waiting", "w").close()
+        while i >= 2500 and not os.path.exists("go"):
+            time.sleep(0.05)
+        with open("ran", "a") as file:
+            print(i, file=file)
+"""
+
+
+def count_files(project):
+    return int(project.sh("find .hpckit | wc -l").stdout)
+
+
+@pytest.mark.parametrize("keys", ["warm: false", "warm: true", "warm: true, env: {WORD: own}"])
+def test_a_fault_fails_its_task_alone_and_each_task_has_its_own_log_and_value(project, keys):
+    project.write("work.py", WORK)
+    step = "sweep: {i: {range: 12}}, call: 'work:work', args: {i: '{{ i }}'}, max_running: 1"
+    status = project.finish(f"steps: {{a: {{{step}, {keys}}}}}", check=1)
+    tasks = status["steps"]["a"]["tasks"]
+    is_warm = "true" in keys
+    failed = {task["index"]: task["message"] for task in tasks if task["state"] == "failed"}
+    assert failed.pop(2) == "ValueError: two" and failed.pop(4) == "killed by SIGSEGV"
+    assert failed == ({6: "it ended its Python, and did not return"} if is_warm else {})
+    assert tasks[11]["value"] == {"square": 121, "index": "11", "word": "own" if "env" in keys else None}
+    assert len(project.lines("loads")) == (3 if is_warm else 12)
+    assert project.hpckit("logs", "a", "--task", "7").stdout == "task 7\n"
+    assert project.read(tasks[2]["log"]).startswith("task 2\nTraceback")
+    assert project.read(".hpckit/flow.default/steps/a/i=8/note") == "kept"
+
+    project.write("mended", "")
+    assert states(project.json("retry", "--wait"), "a") == ["succeeded"] * 12
+
+
+@pytest.mark.parametrize("action", ["run: 'echo {{ i }}'", "call: 'builtins:dict', args: {i: '{{ i }}'}, warm: true"])
+def test_a_task_with_no_outputs_costs_no_file(local, action):
+    local.finish(f"steps: {{a: {{sweep: {{i: {{range: 600}}}}, {action}}}}}")
+    assert count_files(local) < 45
+
+
+def test_a_warm_python_that_cannot_start_fails_its_tasks_and_says_why(local):
+    flow = "steps: {a: {sweep: {i: [1, 2]}, call: 'builtins:dict', warm: true, python: /no/python}}"
+    tasks = local.finish(flow, check=1)["steps"]["a"]["tasks"]
+    assert all(task["state"] == "failed" and "cannot start /no/python" in task["log_tail"] for task in tasks)
+
+
+def test_a_warm_task_s_secret_stays_out_of_its_log_and_value(local):
+    local.write("key", "sesame-123")
+    local.write("work.py", "def show(key):\n    print(key)\n    return key\n")
+    local.finish("""
+        params: {key: {type: secret, file: key}}
+        steps: {a: {sweep: {i: {range: 3}}, call: "work:show", args: {key: "{{ key }}"}, warm: true}}
+    """)
+    assert "HPCKIT_SECRET" in local.hpckit("logs", "a", "--task", "1").stdout
+    assert local.sh("grep -r sesame .hpckit", check=1).stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("run: x", "only a function"),
+        ("call: 'builtins:dict', checkpoint: true", "a process of its own"),
+        ("call: 'builtins:dict', env: {A: '{{ i }}'}", "may differ between tasks"),
+    ],
+)
+def test_a_step_that_cannot_be_warm_is_refused(local, keys, words):
+    local.write("flow.yaml", f"steps: {{a: {{sweep: {{i: [1, 2]}}, warm: true, {keys}}}}}")
+    assert words in local.hpckit("plan", "flow.yaml", check=2).stderr
+
+
+def test_a_slot_that_keeps_failing_is_retired(local):
+    status = local.finish(
+        """
+        steps:
+          a:
+            sweep: {i: {range: 30}}
+            run: test $HPCKIT_WORKER != 0.1 && sleep 0.05
+        """,
+        check=1,
+    )
+    assert status["steps"]["a"]["counts"] == {"succeeded": 27, "failed": 3}
+    assert "slot 1 of" in status["steps"]["a"]["warnings"][0]
+
+
+def test_tasks_that_all_fail_retire_no_slot(local):
+    step = local.finish("steps: {a: {sweep: {i: {range: 30}}, run: 'false'}}", check=1)["steps"]["a"]
+    assert step["counts"] == {"failed": 30} and step["warnings"] == []
+
+
+LARGE = (
+    "params: {n: 6000}\nsteps: {a: {sweep: {i: {range: '{{ n }}'}}, call: 'work:%s', args: {i: '{{ i }}'}, warm: true}}"
+)
+
+
+def test_a_large_sweep_is_folded_and_still_retried_extended_and_gathered(local):
+    local.write("work.py", WORK)
+    step = local.finish(LARGE % "square", "--label", "x", check=1)["steps"]["a"]
+    assert step["counts"] == {"succeeded": 5994, "failed": 6} and len(step["tasks"]) == 6000
+    assert "5,994 succeeded, 6 failed" in local.hpckit("status").stdout
+    assert local.python("import hpckit; print(len(hpckit.open_run().glance().tasks['a']))") == 12
+
+    local.write("mended", "")
+    assert "6 tasks to run again" in local.hpckit("retry").stderr
+    words = ("--label", "x", "-p", "n=7000")
+    assert local.json("plan", "flow.yaml", *words)["steps"]["a"]["reasons"] == {"new": 1000}
+    local.finish(None, *words)
+    gather = "\n  sum: {call: 'work:total', args: {of: '{{ steps.a.value }}'}}"
+    local.write("sums.py", "def total(of): return sum(of)")
+    status = local.finish(
+        (LARGE % "square").replace("steps: {a: ", "steps:\n  a: ")[:-1] + gather.replace("work", "sums"), *words
+    )
+    assert status["steps"]["sum"]["tasks"][0]["value"] == sum(i * i for i in range(7000))
+    assert [task["attempts"] for task in status["steps"]["a"]["tasks"]].count(1) == 6994
+
+
+def test_a_large_sweep_goes_on_after_a_cancel_and_runs_again_after_an_edit(project):
+    project.write("work.py", WORK)
+    project.write("flow.yaml", LARGE % "wait")
+    waiting = project.spawn(project.line_for("submit", "flow.yaml", "--wait"))
+    until(lambda: project.exists("waiting"), "task 2500 to begin")
+    project.hpckit("cancel")
+    assert waiting.wait(60) == 1
+    counts = project.json("status")["steps"]["a"]["counts"]
+    assert counts.keys() == {"succeeded", "cancelled"} and counts["cancelled"] >= 3500
+    project.write("go", "")
+    assert project.finish()["steps"]["a"]["counts"] == {"succeeded": 6000}
+    assert len(set(project.lines("ran"))) == 6000 > len(project.lines("ran")) - 9
+
+    project.write("flow.yaml", LARGE.replace("warm", "version: 2, warm") % "wait")
+    assert project.json("plan", "flow.yaml")["steps"]["a"]["reasons"] == {"its version changed": 6000}
+    assert (
+        json.loads(project.sh(project.line_for("submit", "flow.yaml", "--wait", "--json")).stdout)["state"]
+        == "succeeded"
+    )
