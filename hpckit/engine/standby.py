@@ -13,8 +13,10 @@ from dataclasses import replace
 from hpckit.engine.actions import Fill
 from hpckit.engine.batches import with_tasks
 from hpckit.engine.state import RunState
-from hpckit.engine.task import Standing, State
-from hpckit.records.entry import Entry
+from hpckit.engine.task import Standing, State, TaskState
+from hpckit.engine.upstream import Group
+from hpckit.records.batch import Batch
+from hpckit.records.entry import Attempt, Entry
 from hpckit.records.plan import StepPlan
 from hpckit.records.recipe import digest
 
@@ -53,7 +55,7 @@ def _rounds_left(state: RunState, step: StepPlan, with_due: bool) -> Counter[tup
 
 
 def _after_a_round(remaining: Counter[tuple[int, int]], room: Counter[int]) -> Counter[tuple[int, int]]:
-    """As in `fillings`, the tasks with the most rounds before them go first."""
+    """As in `_fill`, the tasks with the most rounds before them go first."""
     after: Counter[tuple[int, int]] = Counter()
     for (variant, rounds), count in sorted(remaining.items(), reverse=True):
         served = min(count, room[variant]) if rounds else 0
@@ -96,22 +98,40 @@ def fillings(state: RunState) -> Iterator[Fill]:
     for name in state.records.steps:
         step = None if state.records.cancelled else state.plan.steps.get(name)
         useful = standing_by(state, step) if step else []
-        closed = {
-            entry: replace(entry.batch, standby=None) for entry in _open_entries(state, name) if entry not in useful
-        }
-        due = [task for task in state.tasks[name] if task.due] if useful else []
-        due = [task for task in due if all(group.standing is Standing.DONE for group in task.needs)]
-        due.sort(key=lambda task: len(task.rounds))
-        filled = {}
-        for entry in useful:
-            standby = entry.batch.standby
-            if standby and _has_its_turn(state, entry):
-                own = [task for task in due if task.task.variant == standby.variant][: standby.tasks]
-                taken = set(own)
-                due = [task for task in due if task not in taken]
-                filled[entry] = with_tasks(entry.batch, state, own, lambda g: [t.result for t in g.tasks if t.result])
+        filled = _fill(state, name, useful) if useful else {}
+        # Where one has had its turn in vain, so would all the later ones, since what they need is in no job.
+        if filled and not any(batch.keys for batch in filled.values()) and not _can_go_on(state, name):
+            useful, filled = [], {}
+        unused = (entry for entry in _open_entries(state, name) if entry not in useful)
+        closed = {entry: replace(entry.batch, standby=None) for entry in unused}
         if closed or filled:
             yield Fill(closed | filled)
+
+
+def _fill(state: RunState, step: str, entries: Sequence[Entry]) -> dict[Entry, Batch]:
+    """Of those whose turn has come."""
+    ready = sorted(filter(_is_ready, state.tasks[step]), key=lambda task: len(task.rounds))
+    filled = {}
+    for entry in entries:
+        standby = entry.batch.standby
+        if standby and _has_its_turn(state, entry):
+            own = [task for task in ready if task.task.variant == standby.variant][: standby.tasks]
+            taken = set(own)
+            ready = [task for task in ready if task not in taken]
+            filled[entry] = with_tasks(entry.batch, state, own, _results)
+    return filled
+
+
+def _results(group: Group) -> list[Attempt]:
+    return [task.result for task in group.tasks if task.result]
+
+
+def _is_ready(task: TaskState) -> bool:
+    return task.due and all(group.standing is Standing.DONE for group in task.needs)
+
+
+def _can_go_on(state: RunState, step: str) -> bool:
+    return any(task.live or _is_ready(task) for task in state.tasks[step])
 
 
 def _open_entries(state: RunState, step: str) -> list[Entry]:

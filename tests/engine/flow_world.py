@@ -7,6 +7,7 @@ from pathlib import Path
 import hpckit
 from hpckit.engine.task import State
 from hpckit.model.units import parse_time
+from hpckit.records import ledger
 from hpckit.records.layout import Mark
 from hpckit.runtime.supervisor import Exit
 from tests.engine import actors
@@ -23,7 +24,7 @@ class FlowWorld(World):
         self.versions, self.moods = Counter(), Counter()
         #: The tasks that always fail, each as its step and the sum of its swept values.
         self.broken = set()
-        #: The tasks that are at work, each with its actor.
+        #: The actors that are in the middle of a task.
         self.working = []
 
     def workflow(self):
@@ -54,7 +55,7 @@ class FlowWorld(World):
         used = [*names, *(f"steps.{parent}.x" for parent in node.parents), "outputs.x", "task.value"]
         keys = {"each": node.each, "max_running": node.max_running, "max_failures": node.max_failures}
         if self.gpus:
-            keys["resources"] = hpckit.Resources(gpus=self.gpus, time="10m")
+            keys["resources"] = hpckit.Resources(gpus=self.gpus, time="2m")
         if node.sweep:
             keys["sweep"] = dict(node.sweep)
         for name, source in node.sweep.items():
@@ -77,8 +78,7 @@ class FlowWorld(World):
         return hpckit.Step(run=command, outputs={"x": "x"}, retries=self.retries, pack=self.packed, **keys)
 
     def _work(self, task, signals, deadline):
-        own = (task, actors.current())
-        self.working.append(own)
+        self.working.append(actors.current())
         try:
             self._check_limit(task)
             return self._make(task)
@@ -87,13 +87,19 @@ class FlowWorld(World):
                 raise AssertionError("a file is gone that a task still needs") from error
             return Exit(1)
         finally:
-            self.working.remove(own)
+            self.working.remove(actors.current())
 
     def _check_limit(self, task):
-        running = {own.process for own in self.backend.running() if own.process.poll() is None}
-        beside = [other for other, actor in self.working if other.step.name == task.step.name and actor in running]
-        wanted = [other for other in beside if not other.mark(Mark.END).exists()]
-        assert len(wanted) <= (task.step.max_running or len(wanted)), "more tasks run at once than the step allows"
+        if task.step.max_running is None:
+            return
+        entries = ledger.read_step(self.run, task.step.name).entries.values()
+        by_token = {entry.batch.token: ledger.refresh(self.run, entry) for entry in entries}
+        busy = 0
+        for own in self.backend.running():
+            entry = by_token.get(own.submission.token)
+            if entry and own.process.poll() is None:
+                busy += any(entry.end(position) is None for position in entry.batch.positions(own.job.index))
+        assert busy <= task.step.max_running, "more tasks run at once than the step allows"
 
     def _make(self, task):
         node, params = self.nodes[task.step.name], dict(task.scope.params)

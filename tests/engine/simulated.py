@@ -1,9 +1,10 @@
 """A back end that lives in one process. It passes the same contract suite as the real ones."""
 
 import itertools
+import time
 from dataclasses import dataclass, replace
 
-from hpckit.backends.base import RefusedError, Submission
+from hpckit.backends.base import BusyError, RefusedError, Submission
 from hpckit.model.errors import UnreachableError
 from hpckit.model.site import Gres, Hardware, Node, Partition, Site
 from hpckit.records.queue import NEVER_SATISFIED, Job, JobState
@@ -13,6 +14,7 @@ from hpckit.records.queue import NEVER_SATISFIED, Job, JobState
 class SimulatedJob:
     job: Job
     submission: Submission
+    begin: float
     process: object = None
 
 
@@ -22,8 +24,9 @@ class SimulatedBackend:
     `in_job()` says whether the caller runs on a compute node.
     """
 
-    def __init__(self, profile, launch, on_call=lambda: None, in_job=lambda: False):
-        self.profile, self.launch, self.on_call, self.in_job = profile, launch, on_call, in_job
+    def __init__(self, profile, launch, on_call=lambda: None, in_job=lambda: False, now=time.time):
+        self.profile, self.launch, self.on_call = profile, launch, on_call
+        self.in_job, self.now = in_job, now
         #: What jobs have tried to submit, at a site that forbids it.
         self.refused = []
         self.all = []
@@ -47,11 +50,15 @@ class SimulatedBackend:
         if self.in_job() and not self.profile.submit_from_nodes:
             self.refused.append(submission)
             raise RefusedError("Access/permission denied", "Submit from a login node.")
+        if self.max_jobs and sum(own.job.alive for own in self.all) + submission.request.jobs > self.max_jobs:
+            raise BusyError("QOSMaxSubmitJobPerUserLimit", "Wait for some jobs to end.")
+        delays = [int(own.value.removeprefix("now+")) for own in submission.request.directives if own.name == "begin"]
+        begin = self.now() + sum(delays)
         loss = self.losses.pop() if self.losses else None
         job_id, name = str(next(self.ids)), f"{submission.request.name}.{submission.token}"
         if loss != "request":
             indices = range(submission.request.jobs)
-            self.all += [SimulatedJob(Job(job_id, index, name, JobState.PENDING), submission) for index in indices]
+            self.all += [SimulatedJob(Job(job_id, i, name, JobState.PENDING), submission, begin) for i in indices]
         self.on_call()
         if loss:
             raise UnreachableError("the controller did not answer")
@@ -100,7 +107,7 @@ class SimulatedBackend:
                 met = {self._is_met(kind, parent, own.job.index) for kind, parent in own.submission.waits}
                 if False in met:
                     self.end(own, JobState.CANCELLED, NEVER_SATISFIED)
-                elif None not in met and not self._is_throttled(own):
+                elif None not in met and own.begin <= self.now() and not self._is_throttled(own):
                     own.job = replace(own.job, state=JobState.RUNNING)
                     own.process = self.launch(own)
 

@@ -121,13 +121,13 @@ class Campaign(RuleBasedStateMachine):
         for actor in pick(self.world.alive(), which):
             actor.run(writes)
             # Any other death leaves a task that needs another job.
-            is_at_work = any(other is actor for _, other in self.world.working)
-            is_final = is_at_work and not (self.world.retries or self.world.packed)
+            is_final = actor in self.world.working and not (self.world.retries or self.world.packed)
             jobs = [own for own in self.world.backend.running() if own.process is actor]
             if is_cut_off and jobs:
                 self.world.backend.end(jobs[0], JobState.NODE_FAILURE, kill=False)
             else:
                 actor.kill()
+            self.needs_user |= self.world.backend.max_jobs is not None  # it may have had no room for a helper
             self.needs_user |= actor.name != "job" or not (self.world.profile.submit_from_nodes or is_final)
 
     @rule(which=WHICH, total=st.integers(0, 2))
@@ -247,8 +247,8 @@ def the_skip_of_a_late_step_gives_an_empty_list(monkeypatch):
 def a_sweep_consumes_the_step_that_gave_its_list(monkeypatch):
     list_tasks = expanding.list_tasks
 
-    def with_the_source(state, name, where):
-        return replace(list_tasks(state, name, where), step_recipe=state.unexpanded[name].identity)
+    def with_the_source(state, name, *others):
+        return replace(list_tasks(state, name, *others), step_recipe=state.unexpanded[name].identity)
 
     monkeypatch.setattr(expanding, "list_tasks", with_the_source)
 

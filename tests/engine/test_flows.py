@@ -207,6 +207,20 @@ def test_a_step_that_is_forced_while_it_stands_by_gets_new_jobs(make):
     assert states(world, "fan") == ["succeeded", "succeeded"]
 
 
+def test_the_standby_rounds_of_a_loop_whose_parent_is_edited_are_closed_at_once(make, monkeypatch):
+    monkeypatch.setattr("hpckit.engine.advance.MAX_LOOKS", 8)
+    world = make([Node("make"), Node("loop", reads=("make",), loop="fixed")], jobs_submit=False)
+    world.rounds = 10
+    world.submit().run(FOREVER)
+    job_of(world, "make").run(FOREVER)
+    world.versions["make"] = 1
+    user = world.submit()
+    user.run(FOREVER)
+    assert user.code == 0
+    world.drain()
+    assert world.result("loop")["round"] == 9
+
+
 def test_the_standby_jobs_that_a_killed_submit_left_out_are_added(make):
     world = make([Node("loop", loop="fixed")], jobs_submit=False)
     world.rounds = 3
@@ -266,6 +280,18 @@ def test_a_temporary_output_is_made_again_for_a_reader_that_is_decided_late(make
     assert not world.output_of(world.look().tasks["make"][0].result).exists()
     world.moods["pick"] = ITEMS_1_2
     assert world.finish(force="pick") == {"pick": 1, "make": 1, "fan": 2}
+
+
+def test_a_plan_costs_the_temporary_outputs_that_a_late_reader_may_need_again(make):
+    nodes = [Node("make", sweep=TWO, temporary=True), Node("mend", each="make"), Node("check")]
+    world = make([*nodes, Node("extra", reads=("make",), when="check")], gpus=1)
+    world.moods["check"] = NOT_OK
+    world.finish()
+    world.moods["check"] = 0
+    spent, plan = world.gpu_hours(), world.plan(force="check")
+    assert [job.step for job in plan.jobs] == ["check"]
+    assert world.finish(force="check") == {"check": 1, "make": 2, "mend": 2, "extra": 1}
+    assert world.gpu_hours() - spent == pytest.approx(plan.gpu_hours)
 
 
 def test_a_temporary_output_is_not_made_again_for_the_same_list(make):
