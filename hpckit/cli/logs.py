@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from hpckit.api.run import Run, open_run
+from hpckit.cli.choosing import open_with_step
 from hpckit.cli.common import json_option, print_json, run_argument, say, site_option
 from hpckit.cli.views import task_title
 from hpckit.engine.choice import Choice
@@ -76,9 +77,10 @@ def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str
     try:
         return open_run(run, site=site), step
     except InputError:
-        if step is None and run in (latest := open_run(site=site)).observe().tasks:
-            return latest, run
-        raise
+        if step is not None:
+            raise
+    handle, _, step = open_with_step(run, None, site)
+    return handle, step
 
 
 def _chosen(state: RunState, step: str | None, index: int | None, failed: bool) -> Iterator[tuple[str, TaskState]]:

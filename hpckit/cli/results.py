@@ -67,5 +67,5 @@ def _describe(found: Table) -> str:
 def _short(cell: Any) -> str:
     text = printable(cell_text(cell))
     if len(text) > MAX_CELL:
-        return text[: MAX_CELL - 1] + "…"
+        return "…" + text[1 - MAX_CELL :] if text.startswith("/") else text[: MAX_CELL - 1] + "…"
     return text

@@ -10,6 +10,7 @@ from hpckit.api.run import open_run
 from hpckit.cli.common import json_option, resource_options, resources_from, run_argument, say, site_option
 from hpckit.cli.views import report, wait_and_report
 from hpckit.model.units import plural
+from hpckit.views.notes import temporaries_at_risk
 
 
 @click.command()
@@ -38,6 +39,8 @@ def retry(
     handle = open_run(run, site=site)
     count = handle.retry(steps, resources_from(resources), tasks)
     say(f"{handle.name}: {plural(count, 'task')} to run again" if count else f"{handle.name}: nothing has failed")
+    for note in temporaries_at_risk(handle.observe()) if count else ():
+        say(f"note: {note}")
     if wait or (count and handle.is_local):
         return wait_and_report(handle, as_json)
     if as_json:

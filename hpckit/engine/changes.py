@@ -46,6 +46,9 @@ class Changes:
     unlisted: set[str] = field(default_factory=set)
     #: The notes of publications that are to be made again.
     republished: list[str] = field(default_factory=list)
+    #: The published paths that get another result, and those that are left as the user has edited them.
+    overwritten: list[str] = field(default_factory=list)
+    kept_edits: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,12 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
             if task.due and task.rounds:
                 result = task.rounds[-1]  # the next round goes on from it
             end = result.end if result else None
+            if result and end and end.input_changed:
+                why[task.index] = "an input was edited after it was submitted"
+                result.entry.lost.add(result.position)
+                changes.lost.setdefault(step.name, []).append(result)
+                dropped.append(task.index)
+                continue
             if result is None or end is None or end.workspace is None or not end.outputs:
                 continue
             scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(end.workspace.folder))

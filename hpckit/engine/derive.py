@@ -74,7 +74,7 @@ def _derive_tasks(state: RunState, step: StepPlan) -> list[TaskState]:
         if step.name in head.held and (task.due or task.is_undecided):
             task.hold()
         tasks.append(task)
-    _stop_after_failures(step, tasks)
+    _stop_after_failures(step, tasks, since=head.last_discounted(step.name))
     return tasks
 
 
@@ -150,9 +150,10 @@ def _describe_mismatch(state: RunState, step: StepPlan, task: TaskState) -> str:
     return f"no task of {edge.parent} has {', '.join(f'{name}={task.task.params[name]}' for name in shared)}"
 
 
-def _stop_after_failures(step: StepPlan, tasks: Sequence[TaskState]) -> None:
-    """Tasks that are running may finish."""
-    if step.max_failures is None or sum(task.state is State.FAILED for task in tasks) < step.max_failures:
+def _stop_after_failures(step: StepPlan, tasks: Sequence[TaskState], since: int) -> None:
+    """Tasks that are running may finish. Failures up to the batch `since` were known to the last `retry`."""
+    failed = (task for task in tasks if task.state is State.FAILED and (not task.latest or task.latest.number > since))
+    if step.max_failures is None or sum(1 for _ in failed) < step.max_failures:
         return
     for task in tasks:
         if task.state is not State.RUNNING:
@@ -208,7 +209,9 @@ def _obstacle(state: RunState, step: StepPlan) -> Unexpanded | None:
         case Standing.SKIPPED:
             return Unexpanded(State.SKIPPED, why or f"{other} was skipped")
         case Standing.DEAD:
-            return Unexpanded(State.BLOCKED, f"{other} did not succeed")
+            is_partly = not step.tolerate and other in step.deciders and any(t.result for t in state.tasks[other])
+            hint = "; with `tolerate`, this step goes on with those of its tasks that did" if is_partly else ""
+            return Unexpanded(State.BLOCKED, f"{other} did not succeed{hint}")
         case Standing.UNMATCHED:
             return Unexpanded(State.FAILED, why)
     return Unexpanded(State.PENDING, f"its tasks are known once {other} {'has its own' if each else 'has ended'}")

@@ -137,7 +137,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     state = _under_new_plan(records, planned, source_of(workflow), backend)
     _limit(state, until, force)
     changes = compare(state, Request(options.retry, resume, force, workflow.where_of))
-    changes.republished = check_targets(state, workflow.where_of)
+    check_targets(state, workflow.where_of, changes)
     drafter = Drafter(state, site, backend.estimate, where=workflow.where_of, forecasts=True, unlisted=changes.unlisted)
     drafts = tuple(drafter.drafts())
     now = tuple(draft for draft in drafts if planned.needs_standby or not draft.batch.standby)

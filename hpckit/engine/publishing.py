@@ -27,5 +27,10 @@ def publications(state: RunState) -> Iterator[Publication]:
             scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(result.workspace.folder))
             for output in step.publish:
                 target = scope.published(output)
-                name = f"{digest(portable(target, state.plan.directory))}.{digest([result.result_id, output])}"
+                name = f"{path_digest(state, target)}.{digest([result.result_id, output])}"
                 yield Publication(step.name, scope.output(output), target, name)
+
+
+def path_digest(state: RunState, target: str) -> str:
+    """Begins the name of each note on that path."""
+    return digest(portable(target, state.plan.directory))

@@ -196,7 +196,9 @@ def _values(names: Sequence[str], params: Mapping[str, Any]) -> str:
 
 def _is_sound(state: RunState, step: StepPlan, task: TaskState, offer: Offer) -> bool:
     """Whether its files are as they were made, and it would outlive its run."""
-    if any(inspect(Scope(state.run, state.plan, step, task.index, offer.folder), offer.standing)):
+    if offer.end.input_changed or any(
+        inspect(Scope(state.run, state.plan, step, task.index, offer.folder), offer.standing)
+    ):
         return False
     value = offer.end.value
     if VALUE_FILE in offer.end.outputs:

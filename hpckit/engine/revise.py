@@ -23,7 +23,7 @@ from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.where import Where
 from hpckit.records import files, revisions
 from hpckit.records.layout import Mark, RunDir
-from hpckit.records.plan import Head
+from hpckit.records.plan import Head, Restart
 
 
 def store(proposal: Proposal) -> None:
@@ -63,6 +63,8 @@ def retry(state: RunState, choice: Choice, resources: Resources, backend: Backen
             continue
         count += max(len(again), 1)
         _lift_stops(state, stops, name, again)
+        if state.plan.steps[name].max_failures:
+            _restart_the_count(state, stops, name, again)
         add_restarts(state, state.plan.steps[name], {task.task.key: restart_of(task) for task in again if task.history})
         step = records.plan.steps[name]
         variants = tuple(replace(own, needs=replace(own.needs, **changes)) for own in step.variants)
@@ -107,6 +109,15 @@ def _lift_stops(state: RunState, stops: dict[str, tuple[str, ...]], step: str, t
         stops[step] = tuple(sorted(staying.intersection(stops[step] or staying)))
         if not stops[step]:
             del stops[step]
+
+
+def _restart_the_count(state: RunState, stops: dict[str, tuple[str, ...]], step: str, again: list[TaskState]) -> None:
+    """Of `max_failures`. The tasks that it has stopped and that are not retried stay cancelled."""
+    chosen, last = {task.task.key for task in again}, state.records.next_number(step) - 1
+    others = {task.task.key for task in state.tasks[step] if task.state is State.CANCELLED} - chosen
+    if others:
+        stops[step] = tuple(sorted(others))
+    add_restarts(state, state.plan.steps[step], dict.fromkeys(chosen, Restart(last)))
 
 
 def _commit(state: RunState) -> None:

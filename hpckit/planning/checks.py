@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from hpckit.planning.scope import Scope, is_value, split_reference
 from hpckit.planning.written import head_of
 from hpckit.records.layout import RunDir, new_workspace
 from hpckit.records.plan import RunPlan, StepPlan
-from hpckit.records.tasks import slug
+from hpckit.records.tasks import TaskSet, slug
 
 #: What Linux lets a program's arguments take, with the usual stack limit of 8 MiB.
 MAX_ARGUMENTS = 2 * MIB
@@ -145,7 +145,7 @@ def publish_targets(sample: Sample) -> Iterator[tuple[str, Where]]:
             if Path(target).is_relative_to(sample.run.path.parent):
                 raise where.error(f"{target} lies among the runs", "Publish to a folder of your own.")
             if same or target in seen:
-                names = " and ".join(f"{{{{ {name} }}}}" for name in same or tasks.names if name in tasks.names)
+                names = _telling([name for name in same or tasks.names if name in tasks.names], tasks)
                 raise where.error(f"several tasks would publish {target}", f"Put {names or 'a name'} into the path.")
             seen.add(target)
             yield target, where
@@ -156,10 +156,15 @@ def check_late_targets(sample: Sample) -> None:
     late, tasks = sample.step.late, sample.step.tasks
     for output, template in sample.step.publish.items() if late and late.bound > 1 else ():
         if not tasks.axes_of(sample.names(template)):
-            names = " and ".join(f"{{{{ {name} }}}}" for name in tasks.names) or "a swept name"
+            names = _telling(tasks.names, tasks) or "a swept name"
             raise (sample.where / "publish" / output).error(
                 "all its tasks would have this path", f"Put {names} into it."
             )
+
+
+def _telling(names: Sequence[str], tasks: TaskSet) -> str:
+    """The placeholders that tell tasks apart in a path."""
+    return " and ".join(f"{{{{ {name}{'.name' if name in tasks.files else ''} }}}}" for name in names)
 
 
 def check_length(sample: Sample) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from hpckit.code import CodeRequest
+from hpckit.code import Code, CodeRequest
 from hpckit.model.params import locate
 from hpckit.model.template import Placeholder, split
 from hpckit.planning import transfers
@@ -49,6 +51,26 @@ def code_request(sample: Sample, modules: Sequence[str], paths: Sequence[str]) -
         values=values,
         samples=cache(partial(_texts, sample, sampled)),
     )
+
+
+def identity(code: Code, workflow: str) -> str | None:
+    """The digest that counts in a recipe. A workflow's own `.py` counts without its comments and its `workflow`."""
+    name = os.path.basename(workflow)
+    if not name.endswith(".py") or name not in code.files:
+        return code.digest
+    module = ast.parse(code.files[name])
+    rest = [statement for statement in module.body if not _assigns_workflow(statement)]
+    functions = (node for node in rest if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef))
+    if any(isinstance(node, ast.Name) and node.id == "workflow" for own in functions for node in ast.walk(own)):
+        return code.digest
+    return replace(code, files={**code.files, name: "\n".join(map(ast.unparse, rest)).encode()}).digest
+
+
+def _assigns_workflow(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign(targets=[ast.Name("workflow")]) | ast.AnnAssign(target=ast.Name("workflow")):
+            return True
+    return False
 
 
 def _texts(sample: Sample, scopes: Sequence[Scope] | None, template: str) -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from operator import truediv
@@ -61,16 +61,8 @@ def with_recipes(sample: Sample, used: Collection[str], stamp: Stamp) -> TaskSet
     heads = {head_of(name) for name in used}
     files = [name for name in step.tasks.files if name in heads]
     axes = step.tasks.axes_of([*sample.names(_outside_templates(step)), *files])
-    stamps = []
-    for scope in map(sample.scope, step.tasks.along(axes)):
-        found = [*locations(scope, sample.where), *((("sweep", name), scope.params[name]) for name in files)]
-        image = _image(scope)
-        if image:
-            found.append((("container",), image))
-        stamped = [
-            (keys, within_result(location), _stamp(stamp, location, sample.where, keys)) for keys, location in found
-        ]
-        stamps.append(digest(portable(sorted(stamped, key=lambda file: file[0]), project)))
+    found = (outside_files(scope, files, sample.where) for scope in map(sample.scope, step.tasks.along(axes)))
+    stamps = [stamp_of(own, stamp, project, sample.where) for own in found]
     counted = [name for name in step.tasks.names if name in heads] + [name for name in used if name == "task.index"]
     return replace(
         step.tasks,
@@ -79,6 +71,21 @@ def with_recipes(sample: Sample, used: Collection[str], stamp: Stamp) -> TaskSet
         stamps=Varying(axes, tuple(stamps)),
         project=project,
     )
+
+
+def outside_files(scope: Scope, used: Collection[str], where: Where) -> list[tuple[tuple[str, ...], str]]:
+    """As `locations`, with the task's image and those of its swept files that are `used`."""
+    found = list(locations(scope, where))
+    found += [(("sweep", name), scope.params[name]) for name in scope.step.tasks.files if name in used]
+    image = _image(scope)
+    if image:
+        found.append((("container",), image))
+    return found
+
+
+def stamp_of(files: Iterable[tuple[tuple[str, ...], str]], stamp: Stamp, project: str, where: Where) -> str:
+    stamped = [(keys, within_result(location), _stamp(stamp, location, where, keys)) for keys, location in files]
+    return digest(portable(sorted(stamped, key=lambda file: file[0]), project))
 
 
 def stamp_known_inputs(sample: Sample, stamp: Stamp) -> None:

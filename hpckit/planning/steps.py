@@ -23,7 +23,7 @@ from hpckit.model.workflow import DEVICE_ORDERS, WORKDIRS, Step, Workflow, parse
 from hpckit.planning import checks, graph, recipes
 from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.checks import Sample
-from hpckit.planning.code import code_request
+from hpckit.planning.code import code_request, identity
 from hpckit.planning.fanout import FanOut, sample_of
 from hpckit.planning.sweep import MAX_TASKS, SweepReader
 from hpckit.planning.variants import plan_variants
@@ -146,7 +146,7 @@ class _StepPlanner:
         self.check_templates(sample)
         code = self.code(sample)
         variants, chosen = plan_variants(self.written, sample)
-        recipe = recipes.shared_recipe(self.written, sample.scope(0), code.digest, code.versions)
+        recipe = recipes.shared_recipe(self.written, sample.scope(0), identity(code, self.where.file), code.versions)
         tasks, sample = draft.tasks, replace(sample, step=replace(sample.step, recipe=recipe))
         if draft.late or not len(tasks):
             recipes.stamp_known_inputs(sample, self.outside.stamp)
@@ -264,6 +264,9 @@ class _StepPlanner:
             notes.append(f"nothing uses the swept {', '.join(unused[:5])}, which only labels the tasks")
         if not len(draft.tasks) and not notes:
             notes.append("its sweep is empty, so it has no tasks")
+        edges = (*draft.edges, *draft.conditions, *(draft.late.sources if draft.late else ()))
+        if draft.tolerate and not any(self.plan.steps[edge.parent].tasks.axes for edge in edges):
+            notes.append("it gathers nothing, so its `tolerate` does nothing; give that to the step that gathers it")
         unnamed = self.unnamed_outputs(draft)
         if unnamed:
             notes.append(f"nothing tells it where to write {unnamed[0]}; `workdir: task` starts it in that folder")

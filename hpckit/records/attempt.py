@@ -96,6 +96,8 @@ class End:
     workspace: Workspace | None = None
     outputs: Mapping[str, Extent] = field(default_factory=dict)
     value: Any = None
+    #: Whether an input was not as the plan found it. The result then serves only until the next `submit`.
+    input_changed: bool = False
     #: The version of the Python that ran a function, where the step has software of its own.
     python: str | None = None
 

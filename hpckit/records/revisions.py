@@ -44,6 +44,11 @@ def find_head(run: RunDir) -> Head | None:
         return None
 
 
+@lru_cache(maxsize=1)
+def find_revision(run: RunDir, number: int) -> Head | None:
+    return files.read_intact(run.revision(number), Head)
+
+
 def last_revision(run: RunDir) -> int:
     numbers = (name.removesuffix(".json") for name in files.list_folder(run.revisions))
     return max((int(number) for number in numbers if number.isdecimal()), default=0)

@@ -147,6 +147,10 @@ class TaskSet:
         cells = self.cells(index)
         return {name: cells[name] for name in self.names}
 
+    def stamp(self, index: int) -> str:
+        """That of all a task's inputs, as they were at the plan."""
+        return str(self._at(self.stamps, self.rows_of(index)))
+
     def axes_of(self, names: Collection[str]) -> tuple[int, ...]:
         """The axes on which these placeholders depend."""
         heads = {name.partition(".")[0] for name in names}

@@ -24,6 +24,7 @@ from hpckit.records.layout import Mark
 from hpckit.records.logs import tail
 from hpckit.records.reading import read_records
 from hpckit.runtime import attempt
+from hpckit.runtime.inputs import has_changed_input
 from hpckit.runtime.roles import PAUSED
 from hpckit.runtime.supervisor import Exit, run_attempt
 from hpckit.runtime.task import Task
@@ -47,6 +48,7 @@ class Slot:
     _longest: float = 0.0
     _ran: int = 0
     _waited_in_vain: bool = False
+    _input_changed: bool = False
     _whole_stores: set[str] = field(default_factory=set)
 
     @property
@@ -105,6 +107,7 @@ class Slot:
         except (HpckitError, OSError) as error:
             return attempt.finish(task, _failure(task, error), is_quiet=True)
 
+        self._input_changed = has_changed_input(task)
         began, counter = time.time(), health.oom_counter()
         kills_before, answered_before = health.oom_kills(counter), sum(self.kills[:])
         try:
@@ -177,7 +180,8 @@ class Slot:
         missing = self._missing_output(task, patient=not ended.warned) if ended_well else None
         if ended_well and not (missing or ended.overdue or self.signals.stopped):
             try:
-                return attempt.success(task)
+                end = attempt.success(task)
+                return replace(end, input_changed=True) if self._input_changed or has_changed_input(task) else end
             except (HpckitError, OSError) as error:
                 return _failure(task, error)
 

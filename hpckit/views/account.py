@@ -237,11 +237,15 @@ def _attempt(state: RunState, attempt: Attempt, task: TaskState | None, is_loop:
     message = ""
     if end:
         outcome, message = end.outcome.value, end.message
+    if end and end.input_changed:
+        message = "an input was edited between the plan and this attempt, so the next submit runs it again"
     if attempt.entry.void and attempt.entry.receipt:
         message = f"it was not submitted: {attempt.entry.receipt.problem}"
     elif attempt.succeeded and attempt.removed:
         message = "its files were deleted since"
-    elif attempt.succeeded and not attempt.has_result:
+    elif attempt.succeeded and not attempt.has_result and attempt.freed:
+        message = "it was made anew, since a task needed its temporary output"
+    elif attempt.succeeded and not attempt.has_result and not message:
         message = "its result was lost or damaged since"
     return AttemptAccount(
         name=attempt.name,

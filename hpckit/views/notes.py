@@ -52,10 +52,29 @@ def _on_results(plan: Proposal) -> Iterator[str]:
             yield f"{name} was made before a step that it waits for last ran; edit its `version` to make it again"
         if any(_lacks_its_link(plan.state, name, task) for task in tasks if name not in plan.changes.hits):
             yield f"steps/{name} lacks a link, which is put back; to rerun a task, delete its output"
+    for paths, what in (
+        (plan.changes.overwritten, "published by another run, and is replaced"),
+        (plan.changes.kept_edits, "edited since it was published, and is left as it is"),
+    ):
+        if paths:
+            yield f"{paths[0]}{f' and {len(paths) - 1:,} more' if len(paths) > 1 else ''}: {what}"
+    yield from temporaries_at_risk(plan.state)
     offered = [hit for hits in plan.changes.offered.values() for hit in hits]
     if offered:
         results, source = plural(len(offered), "identical result"), offered[0].offer.run.name
         yield f"`reuse: true` or --reuse would take {results} or more from other runs, such as {source}"
+
+
+def temporaries_at_risk(state: RunState) -> Iterator[str]:
+    for name, step in state.plan.steps.items():
+        waiting = (task for task in state.tasks[name] if task.is_undecided) if step.reads else ()
+        groups = {group for task in waiting for group in task.needs}
+        for parent in {group.edge.parent for group in groups}:
+            read = {own.removeprefix(f"{parent}.") for own in step.reads}
+            tasks = {task for group in groups if group.edge.parent == parent for task in group.tasks}
+            count = sum(1 for task in tasks if task.result and not read.isdisjoint(task.result.freed))
+            if count:
+                yield f"if {name} has to run, so do {plural(count, 'task')} of {parent}, whose temporary output is deleted"
 
 
 def _predates_a_parent(state: RunState, name: str) -> bool:

@@ -188,3 +188,53 @@ def test_one_task_can_be_cancelled_and_retried_while_the_rest_goes_on(project):
     project.write("go", "")
     status = project.json("retry", "--step", "a", "--task", "1", "--wait", check=1)
     assert states(status, "a") == ["cancelled", "succeeded", "succeeded"] and states(status, "b")[1] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    "reading", ["inputs: {f: d/a}, run: 'cat {{ inputs.f }}", "sweep: {f: {glob: d/*}}, run: 'cat {{ f }}"]
+)
+def test_a_result_of_an_input_that_was_edited_in_the_queue_is_not_taken_for_the_planned_one(local, reading):
+    local.write("d/a", "1")
+    flow = "steps: {edit: {run: 'test -e once || echo 99 > $(echo d)/a; touch once'}, read: {after: edit, %s > {{ task.value }}'}}"
+    assert only(local.finish(flow % reading), "read")["value"] == 99
+    local.write("d/a", "1")
+    assert "an input was edited after it was submitted" in local.hpckit("plan", "flow.yaml").stdout
+    assert only(local.finish(), "read")["value"] == 1
+    assert "nothing to submit" in local.hpckit("plan", "flow.yaml").stdout
+
+
+def test_one_task_can_be_retried_after_the_sweep_has_stopped(local):
+    local.finish(
+        "steps: {a: {sweep: {i: {range: 5}}, max_running: 1, max_failures: 1, run: 'test {{ i }} != 0'}}", check=1
+    )
+    status = local.json("retry", "--task", "3", check=1)
+    assert states(status, "a") == ["failed", "cancelled", "cancelled", "succeeded", "cancelled"]
+
+
+def test_the_plan_says_what_a_retry_may_cost_and_whose_file_is_replaced(local):
+    local.finish("""
+        params: {k: 1}
+        steps:
+          a: {sweep: {i: [0, 1, 2]}, run: "test {{ i }} != 0; touch {{ outputs.o }}", outputs: {o: o}, temporary: o}
+          b: {tolerate: 1, run: "echo {{ k }} {{ steps.a.o }} > {{ outputs.o }}", outputs: {o: o}, publish: {o: out}}
+    """)
+    risk = "if b has to run, so do 2 tasks of a, whose temporary output is deleted"
+    assert risk in local.json("plan", "flow.yaml", "--retry")["notes"] and risk in local.hpckit("retry").stderr
+    assert "out: published by another run, and is replaced" in local.hpckit("plan", "flow.yaml", "-p", "k=2").stdout
+    local.write("out", "mine")
+    assert "out: edited since it was published" in local.hpckit("plan", "flow.yaml").stdout
+
+
+def test_an_edit_of_a_python_workflow_s_own_statement_runs_only_what_it_changes(local):
+    text = """
+        from hpckit import Step, Workflow
+        def square(x):
+            return x * x
+        workflow = Workflow("w", {"a": Step(call=square, sweep={"x": range(2)}, args={"x": "{{ x }}"})})
+    """
+    local.write("w.py", text)
+    local.hpckit("submit", "w.py")
+    local.write("w.py", text.replace("range(2)", "range(3)").replace("x * x", "x * x  # squared"))
+    assert local.json("plan", "w.py")["steps"]["a"]["reasons"] == {"new": 1}
+    local.write("w.py", text.replace("x * x", "x**2"))
+    assert local.json("plan", "w.py")["steps"]["a"]["reasons"] == {"its code changed": 2}

@@ -102,7 +102,7 @@ def _use(jobs: Sequence[JobUse]) -> dict[str, Any]:
 def _mean_cpus(jobs: Sequence[JobUse]) -> float | None:
     measured = [job for job in jobs if job.usage and all(usage.cpu is not None for usage in job.usage)]
     seconds = sum(job.hours * 3600 for job in measured)
-    return sum(usage.cpu or 0 for job in measured for usage in job.usage) / seconds if seconds else None
+    return sum(usage.cpu or 0 for job in measured for usage in job.usage) / seconds if seconds >= 1 else None
 
 
 def _suggest(step: StepPlan, jobs: Sequence[JobUse]) -> dict[str, Any] | None:

@@ -1,0 +1,47 @@
+"""Notices an input that was edited between the plan and the task, whose result is then not what its recipe says."""
+
+from __future__ import annotations
+
+import glob
+import os
+from pathlib import Path
+
+from hpckit.model.errors import HpckitError
+from hpckit.model.params import is_url
+from hpckit.model.where import Where
+from hpckit.records import revisions
+from hpckit.runtime.task import Task
+
+#: Seconds by which a plan may have taken its stamps before it was stored, or two hosts' clocks may differ.
+_MARGIN = 600
+
+
+def has_changed_input(task: Task) -> bool:
+    """Only what was touched since the plan is stamped again. Of a folder or a pattern, that is the folder itself."""
+    step, tasks = task.step, task.step.tasks
+    if not (step.inputs or tasks.files or step.kind == "stage") or not tasks.step_recipe or task.is_debugged:
+        return False
+    from hpckit.engine.stamping import Stamper
+    from hpckit.planning.recipes import outside_files, stamp_of
+
+    found = outside_files(task.scope, tasks.used, Where())
+    head = revisions.find_revision(task.run, task.batch.revision)
+    if head is None or not any(_touched(location) > head.submitted - _MARGIN for _, location in found):
+        return False
+    stamper = Stamper.of_run(task.run, urls=dict(task.plan.url_stamps))
+    try:
+        return stamp_of(found, stamper, task.plan.directory, Where()) != tasks.stamp(task.scope.index)
+    except HpckitError:
+        return True
+
+
+def _touched(location: str) -> float:
+    if is_url(location):
+        return 0.0
+    path = next(
+        path for path in (Path(location), *Path(location).parents) if not glob.has_magic(str(path)) or path.exists()
+    )
+    try:
+        return os.stat(path).st_ctime
+    except OSError:
+        return float("inf")
