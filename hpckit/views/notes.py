@@ -74,7 +74,8 @@ def temporaries_at_risk(state: RunState) -> Iterator[str]:
             tasks = {task for group in groups if group.edge.parent == parent for task in group.tasks}
             count = sum(1 for task in tasks if task.result and not read.isdisjoint(task.result.freed))
             if count:
-                yield f"if {name} has to run, so do {plural(count, 'task')} of {parent}, whose temporary output is deleted"
+                remade = f"{plural(count, 'task')} of {parent}"
+                yield f"if {name} has to run, so do {remade}, whose temporary output is deleted"
 
 
 def _predates_a_parent(state: RunState, name: str) -> bool:
