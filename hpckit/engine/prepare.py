@@ -19,6 +19,7 @@ from hpckit.engine import trials
 from hpckit.engine.assess import assess
 from hpckit.engine.changes import Changes, Request, compare
 from hpckit.engine.drafts import Draft, Drafter
+from hpckit.engine.forecast import later_drafts
 from hpckit.engine.naming import name_run, source_of
 from hpckit.engine.observe import backend_of, check_owner, observe
 from hpckit.engine.resuming import parse_resume
@@ -146,7 +147,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         changes=changes,
         site=site,
         jobs=now,
-        later=tuple(draft for draft in drafts if draft.batch.standby and not planned.needs_standby),
+        later=() if planned.needs_standby else tuple(later_drafts(drafter, drafts)),
         estimates=trials.try_jobs(drafts, site, backend, workflow.where_of),
         codes=tuple(steps.codes),
         secrets=secrets,

@@ -17,7 +17,7 @@ from hpckit.records.plan import StepPlan
 
 def served(state: RunState) -> Iterator[Free]:
     # A result that is made anew sends its readers back to work, and those may read any other temporary output.
-    if _missed(state, by_undecided=True):
+    if may_be_wanted(state):
         return
     for step in state.plan.steps.values():
         for output in step.temporary:
@@ -31,6 +31,11 @@ def wanted_again(state: RunState) -> dict[Attempt, str]:
     Where jobs may not submit, that cannot wait until it is certain that the reader runs.
     """
     return _missed(state, by_undecided=state.plan.needs_standby)
+
+
+def may_be_wanted(state: RunState) -> dict[Attempt, str]:
+    """As `wanted_again`, if every reader that is not decided yet turns out to run."""
+    return _missed(state, by_undecided=True)
 
 
 def _unneeded(state: RunState, step: StepPlan, output: str) -> list[TaskState]:
@@ -84,7 +89,7 @@ def _missed_rounds(state: RunState, step: StepPlan) -> Iterator[Attempt]:
 
 
 def _reads_previous_folder(step: StepPlan) -> bool:
-    texts = [step.action, dict(step.args), dict(step.inputs), dict(step.env), dict(step.templates)]
+    texts = [step.action, step.args, step.inputs, step.env, step.templates]
     return any(name == "task.previous_dir" for name, _ in names_in(texts, Where()))
 
 

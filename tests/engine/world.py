@@ -48,7 +48,9 @@ class World:
         timing = {"file_latency": 5, "poll_interval": 1, "submit_grace": 20}
         self.profile = hpckit.Profile(run_root=str(folder / "runs"), submit_from_nodes=jobs_submit, **timing)
         self.clock, self.actors = actors.Clock(), []
-        self.backend = SimulatedBackend(self.profile, self._launch, actors.before_write, _in_job, lambda: self.clock.now)
+        self.backend = SimulatedBackend(
+            self.profile, self._launch, actors.before_write, _in_job, lambda: self.clock.now
+        )
         #: How many of the next tasks fail, and by attempt what each task has written.
         self.failures, self.written = 0, {}
         actors.install(monkeypatch, self.clock)
