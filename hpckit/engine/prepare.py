@@ -20,6 +20,7 @@ from hpckit.engine import trials
 from hpckit.engine.assess import assess
 from hpckit.engine.changes import Changes, Request, compare
 from hpckit.engine.drafts import Draft, Drafter
+from hpckit.engine.forecast import later_drafts
 from hpckit.engine.naming import name_run, source_of
 from hpckit.engine.observe import backend_of, check_owner, observe
 from hpckit.engine.resuming import parse_resume
@@ -142,7 +143,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     state = _under_new_plan(_refolded(records, planned), planned, source_of(workflow), backend)
     _limit(state, until, force)
     changes = compare(state, Request(options.retry, resume, force, workflow.where_of))
-    changes.republished = check_targets(state, workflow.where_of)
+    check_targets(state, workflow.where_of, changes)
     drafter = Drafter(state, site, backend.estimate, where=workflow.where_of, forecasts=True, unlisted=changes.unlisted)
     drafts = tuple(drafter.drafts())
     now = tuple(draft for draft in drafts if planned.needs_standby or not draft.batch.standby)
@@ -151,7 +152,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         changes=changes,
         site=site,
         jobs=now,
-        later=tuple(draft for draft in drafts if draft.batch.standby and not planned.needs_standby),
+        later=() if planned.needs_standby else tuple(later_drafts(drafter, drafts)),
         estimates=trials.try_jobs(drafts, site, backend, workflow.where_of),
         codes=tuple(steps.codes),
         secrets=secrets,

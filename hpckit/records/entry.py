@@ -15,7 +15,7 @@ from hpckit.records.layout import BatchDir
 
 
 class Line(NamedTuple):
-    """What a journal says of an attempt besides its end: who ran it, since when, and which bytes of the log it wrote."""
+    """What a journal says of an attempt besides its end: who ran it, since when, and its bytes of the log."""
 
     worker: str
     began: float

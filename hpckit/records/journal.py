@@ -131,7 +131,7 @@ class JournalWriter:
         self._append(["s", position, round(began, 4), log])
 
     def ended(self, position: int, began: float, log: tuple[int, int], end: End) -> None:
-        if end.outcome is Outcome.SUCCEEDED and end.workspace and not end.workspace.has_files:
+        if end.outcome is Outcome.SUCCEEDED and end.workspace and not (end.workspace.has_files or end.input_changed):
             self._append(["o", position, round(began, 4), round(end.time, 4), *log, end.value, end.python])
         else:
             self._append(["e", position, round(began, 4), *log, json.loads(files.dumps(end))])

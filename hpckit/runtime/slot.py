@@ -10,7 +10,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from hpckit.records.reading import read_records
 from hpckit.runtime import attempt
 from hpckit.runtime.books import Book, FileBook, JournalBook
 from hpckit.runtime.retiring import Streak
+from hpckit.runtime.inputs import has_changed_input
 from hpckit.runtime.roles import PAUSED
 from hpckit.runtime.spawning import Spawner, can_spawn
 from hpckit.runtime.supervisor import Exit, run_attempt, watch
@@ -55,6 +56,7 @@ class Slot:
     _longest: float = 0.0
     _is_first: bool = True
     _waited_in_vain: bool = False
+    _input_changed: bool = False
     _whole_stores: set[str] = field(default_factory=set)
     _streak: Streak = field(default_factory=Streak)
     _looked_at_peers: float = field(default_factory=lambda: time.monotonic())
@@ -167,6 +169,7 @@ class Slot:
         try:
             check_stores(task, self._whole_stores)
             attempt.make_folders(task)
+            self._input_changed = has_changed_input(task)
             ended = run(task)
         except (HpckitError, OSError) as error:
             return book.finish(task, _failure(task, error), is_quiet=True)
@@ -241,7 +244,8 @@ class Slot:
         missing = self._missing_output(task, patient=not ended.warned) if ended_well else None
         if ended_well and not (missing or ended.overdue or self.signals.stopped):
             try:
-                return attempt.success(task)
+                end = attempt.success(task)
+                return replace(end, input_changed=True) if self._input_changed or has_changed_input(task) else end
             except (HpckitError, OSError) as error:
                 return _failure(task, error)
 
