@@ -14,6 +14,8 @@ from hpckit.runtime.task import Task
 
 #: Seconds by which a plan may have taken its stamps before it was stored, or two hosts' clocks may differ.
 _MARGIN = 600
+#: By location and the time it was touched, since a job's tasks often share an input.
+_stamps: dict[tuple[str, float], str] = {}
 
 
 def has_changed_input(task: Task) -> bool:
@@ -26,13 +28,17 @@ def has_changed_input(task: Task) -> bool:
 
     found = outside_files(task.scope, tasks.used, Where())
     head = revisions.find_revision(task.run, task.batch.revision)
-    if head is None or not any(_touched(location) > head.submitted - _MARGIN for _, location in found):
+    touched = {location: _touched(location) for _, location in found}
+    if head is None or max(touched.values(), default=0) < head.submitted - _MARGIN:
         return False
-    stamper = Stamper.of_run(task.run, urls=dict(task.plan.url_stamps))
+    known = {location: _stamps[location, when] for location, when in touched.items() if (location, when) in _stamps}
+    stamper = Stamper.of_run(task.run, files=known, urls=dict(task.plan.url_stamps))
     try:
         return stamp_of(found, stamper, task.plan.directory, Where()) != tasks.stamp(task.scope.index)
     except HpckitError:
         return True
+    finally:
+        _stamps.update({(location, touched[location]): stamp for location, stamp in stamper.files.items()})
 
 
 def _touched(location: str) -> float:
