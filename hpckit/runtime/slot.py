@@ -26,8 +26,8 @@ from hpckit.records.logs import tail
 from hpckit.records.reading import read_records
 from hpckit.runtime import attempt
 from hpckit.runtime.books import Book, FileBook, JournalBook
-from hpckit.runtime.retiring import Streak
 from hpckit.runtime.inputs import has_changed_input
+from hpckit.runtime.retiring import Streak
 from hpckit.runtime.roles import PAUSED
 from hpckit.runtime.spawning import Spawner, can_spawn
 from hpckit.runtime.supervisor import Exit, run_attempt, watch

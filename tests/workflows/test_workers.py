@@ -112,7 +112,7 @@ def test_a_slot_that_keeps_failing_is_retired(local):
         """,
         check=1,
     )
-    assert status["steps"]["a"]["counts"] ["failed"] in (3, 6)  # 6 if the other slot was slow to start
+    assert status["steps"]["a"]["counts"]["failed"] in (3, 6)  # 6 if the other slot was slow to start
     assert "slot 1 of" in status["steps"]["a"]["warnings"][0]
 
 
