@@ -160,7 +160,7 @@ def _check_results(state: RunState, step: StepPlan, changes: Changes) -> dict[in
                 why[task.index] = "an input was edited after it was submitted"
                 result.entry.lost.add(result.position)
                 changes.lost.setdefault(step.name, []).append(result)
-                dropped.append(task.index)
+                dropped.add(task.index)
                 continue
             if result is None or end is None or end.workspace is None or not end.outputs:
                 continue

@@ -155,6 +155,8 @@ def _offers(run: RunDir, name: str, step: StepPlan) -> list[Offer]:
     """The results of one step of another run."""
     try:
         entries = [e for e in ledger.read_step(run, name).entries.values() if e.batch.step_recipe == step.recipe.digest]
+        # It is not worth listing a folded sweep just to say what `reuse` would take.
+        entries = [entry for entry in entries if step.reuse or entry.batch.tasks is None]
         attempts = [attempt for entry in entries for attempt in ledger.refresh(run, entry).attempts()]
     except (HpckitError, OSError):
         return []  # it is being removed, or a newer hpckit wrote it
