@@ -77,6 +77,9 @@ def orphans(queue: Queue, entry: Entry) -> dict[int, int]:
 def verdict(records: Records, attempt: Attempt, ended: EndedJob, failed: FailedDependencies, now: float) -> End:
     """How an orphaned attempt ended."""
     job, batch = ended.job, attempt.entry.batch
+    if _lost_its_line(attempt, job.index):
+        message = f"job {job.id} has ended it, but its line is missing from a journal: {end_record(attempt)}"
+        return End(Outcome.FAILED, now, Reason.DAMAGED, message)
     if records.cancelled:
         return End(Outcome.CANCELLED, now, message="the run was cancelled")
     if job.state is JobState.NODE_FAILURE:
@@ -107,6 +110,14 @@ def verdict(records: Records, attempt: Attempt, ended: EndedJob, failed: FailedD
         return End(Outcome.CANCELLED, now, Reason.UNKNOWN, message)
     message = f"job {job.id} wrote no log: can the compute nodes write to {records.run.path}?"
     return End(Outcome.FAILED, now, Reason.STARTUP, message)
+
+
+def _lost_its_line(attempt: Attempt, job: int) -> bool:
+    """A worker that leaves in good order has ended or given back all that it claimed."""
+    entry = attempt.entry
+    if not entry.batch.journaled or attempt.started:
+        return False
+    return entry.sealed or (entry.owner(attempt.position) is not None and job in entry.left)
 
 
 def end_record(attempt: Attempt) -> Path:

@@ -158,6 +158,7 @@ def _quoted_in_place(value: object, spot: _Spot) -> str | None:
     return text if spot.context in ("single", "double") else None
 
 
+@lru_cache(maxsize=1024)
 def _is_operand(spot: _Spot) -> bool:
     """Whether bash reads this as arithmetic without any (( )): in [[ a -gt b ]], a subscript, an offset or `let`."""
     before, after = spot.before.rstrip("\"'"), spot.after.lstrip("\"'")

@@ -70,6 +70,8 @@ def names_in(value: object, where: Where) -> Iterator[tuple[str, Where]]:
 
 
 def as_text(value: object) -> str:
+    if type(value) in (str, int):
+        return str(value)
     if value is None:
         return ""
     if isinstance(value, Spelled):

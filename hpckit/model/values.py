@@ -70,6 +70,8 @@ def as_argument(value: Any) -> Any:
 
 def plain_result(value: Any, where: Where) -> Any:
     """What a function returned, as JSON with NaN and infinity. An array becomes a list, and a key text."""
+    if type(value) in (float, bool, str):
+        return value
     try:
         return json.loads(json.dumps(value, default=_result_item))
     except (TypeError, ValueError, RecursionError):

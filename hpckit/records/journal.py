@@ -128,11 +128,12 @@ class JournalWriter:
         self._append(["r", first, stop])
 
     def started(self, position: int, began: float, log: int) -> None:
-        self._append(["s", position, round(began, 4), log])
+        append(self._file, b'["s",%d,%.4f,%d]\n' % (position, began, log))
 
     def ended(self, position: int, began: float, log: tuple[int, int], end: End) -> None:
         if end.outcome is Outcome.SUCCEEDED and end.workspace and not (end.workspace.has_files or end.input_changed):
-            self._append(["o", position, round(began, 4), round(end.time, 4), *log, end.value, end.python])
+            given = _encode([end.value, end.python])[1:].encode()
+            append(self._file, b'["o",%d,%.4f,%.4f,%d,%d,%b\n' % (position, began, end.time, *log, given))
         else:
             self._append(["e", position, round(began, 4), *log, json.loads(files.dumps(end))])
         if time.monotonic() - self._synced > SYNC_INTERVAL:

@@ -29,6 +29,7 @@ MAX_FOLDED_TASKS = 5_000_000
 #: Begins the name of a column that counts identical rows, so that a join can tell them apart. No user sees it.
 HIDDEN = "#"
 _LONGEST_KEY = 100
+_PLAIN_KEY = re.compile(r"[\w.,=-]{1,64}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class TaskSet:
 
     def params(self, index: int) -> dict[str, Any]:
         cells = self.cells(index)
-        return {name: cells[name] for name in self.names}
+        return cells if len(cells) == len(self.names) else {name: cells[name] for name in self.names}
 
     def task(self, index: int) -> TaskPlan:
         """One task, without listing the others. The set must have `plain_keys`."""
@@ -272,9 +273,10 @@ def slug(values: Mapping[str, Any]) -> str:
 
     How a number was spelled plays no part in it.
     """
-    values = unspelled(values)
+    if not all(type(value) in (int, str) for value in values.values()):
+        values = unspelled(values)
     plain = ",".join(f"{name}={as_text(value)}" for name, value in values.items())
-    if re.fullmatch(r"[\w.,=-]{1,64}", plain, re.ASCII):
+    if _PLAIN_KEY.fullmatch(plain):
         return without_markers(plain)
     return without_markers(f"{re.sub(r'[^A-Za-z0-9_.,=-]+', '_', plain)[:40]}-{digest(values)[:8]}")
 

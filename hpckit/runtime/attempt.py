@@ -56,7 +56,7 @@ def make_folders(task: Task) -> None:
     run, scope = task.run, task.scope
     if task.batch.continues:
         _carry_over(task)
-    for path in scope.outputs().values():
+    for path in map(scope.output, task.step.outputs):
         run.make(path if path == scope.directory else os.path.dirname(path))
     if task.step.in_task_folder or (task.step.kind == "run" and "HPCKIT_TASK_DIR" in task.step.action):
         run.make(scope.directory)

@@ -78,12 +78,22 @@ def test_looking_records_nothing(world):
 
 @pytest.mark.parametrize("content", ["", None], ids=["empty", "missing"])
 def test_a_damaged_end_is_named_and_only_its_task_runs_again(local, content):
-    local.finish(SWEEP)
+    local.finish(SWEEP.replace("sweep:", "pack: false, sweep:"))
     harm(record := Path(local.dir, RUN, "batches/a/1/0/1.end.json"), content)
     status = local.json("status")
     assert (states(status, "a"), states(status, "other")) == (["succeeded", "failed"], ["succeeded"])
     assert str(record) in local.hpckit("status").stdout
     local.sh("rm ran")
+    local.finish()
+    assert local.lines("ran") == ["a1"]
+
+
+@pytest.mark.parametrize("harming", ["truncate -s -9", "sed -i 4q"], ids=["torn", "cut"])
+def test_a_journal_that_has_lost_its_end_costs_those_tasks_alone(local, harming):
+    local.finish(SWEEP.replace("sweep:", "max_running: 1, sweep:"))
+    local.sh(f"{harming} {RUN}/batches/a/1/job-0.0.journal; rm ran")
+    local.hpckit("wait", check=1)
+    assert states(local.json("status"), "a") == ["succeeded", "failed"] and not local.exists("ran")
     local.finish()
     assert local.lines("ran") == ["a1"]
 
@@ -199,13 +209,13 @@ def test_a_node_whose_clock_is_wrong_still_knows_how_long_its_job_has(monkeypatc
     assert current_allocation().deadline == 1000 + skew + left
 
 
-def test_a_large_batch_is_read_from_its_summary_and_from_its_ends_if_that_is_damaged(local):
-    status = local.finish("steps: {a: {sweep: {i: {range: 201}}, run: 'true'}}")
-    local.sh(f"mv {RUN}/batches/a/1/0 bucket")
-    assert local.json("status") == status
-    local.sh(f"mv bucket {RUN}/batches/a/1/0; truncate -s 9 {RUN}/batches/a/1/summary.json")
-    damaged = local.json("status")
-    assert damaged["steps"] == status["steps"] and "summary.json" in damaged["damaged"][0]
+def test_a_large_batch_is_read_from_its_summary_and_from_its_journals_if_that_is_damaged(local):
+    local.finish("steps: {a: {sweep: {i: {range: 2001}}, call: 'builtins:dict', warm: true}}")
+    local.sh(f"mkdir away; mv {RUN}/batches/a/1/*.journal away")
+    assert "2,001 succeeded" in local.hpckit("status").stdout
+    local.sh(f"mv away/* {RUN}/batches/a/1; truncate -s 9 {RUN}/batches/a/1/summary.json")
+    damaged = local.hpckit("status").stdout
+    assert "2,001 succeeded" in damaged and "summary.json" in damaged
 
 
 def test_a_run_of_a_newer_format_is_refused_and_spoils_no_other(local):
