@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from hpckit.domain.output import Output, Series
     from hpckit.domain.solver import Fields, Solver, Stencil, Subdomain
     from hpckit.domain.team import worker_memory
+    from hpckit.executor.executor import Executor
     from hpckit.interactive.cluster import Cluster
     from hpckit.interactive.elastic import ElasticCluster
     from hpckit.interactive.views import Store, topology
-    from hpckit.model.errors import GpuError, HpckitError, InputError, StoreError, UnreachableError, suggest
+    from hpckit.model.errors import CallError, GpuError, HpckitError, InputError, StoreError, UnreachableError, suggest
     from hpckit.model.params import Param
     from hpckit.model.profile import Profile
     from hpckit.model.resources import Resources
@@ -81,7 +82,7 @@ __all__ = [
 ]  # fmt: skip
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
 __all__ += ["Block", "atomic_write", "parse_size", "rim", "suggest", "unpack", "usable_cpus", "worker_memory"]
-__all__ += ["Account", "Debugged", "show"]
+__all__ += ["Account", "CallError", "Debugged", "Executor", "show"]
 
 _HOMES = {
     "api.debugging": "Debugged",
@@ -93,10 +94,11 @@ _HOMES = {
     "domain.output": "Output Series",
     "domain.solver": "Fields Solver Stencil Subdomain",
     "domain.team": "worker_memory",
+    "executor.executor": "Executor",
     "interactive.cluster": "Cluster",
     "interactive.elastic": "ElasticCluster",
     "interactive.views": "Store topology",
-    "model.errors": "GpuError HpckitError InputError StoreError UnreachableError suggest",
+    "model.errors": "CallError GpuError HpckitError InputError StoreError UnreachableError suggest",
     "model.params": "Param",
     "model.profile": "Profile",
     "model.resources": "Resources",

@@ -36,6 +36,21 @@ class Decide:
 
 
 @dataclass(frozen=True)
+class CloseTail:
+    """Let a batch of a fed step take no further task."""
+
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Release:
+    """Let these positions of a journaled batch have new jobs, unless they have started."""
+
+    entry: Entry
+    positions: Spans
+
+
+@dataclass(frozen=True)
 class CancelJobs:
     #: Each is an id, and an index unless the whole array is meant.
     jobs: Sequence[tuple[str, int | None]]
@@ -142,5 +157,5 @@ class Drop:
 
 Action = (
     RecordReceipt | GiveUp | CancelJobs | Link | Restore | Remove | Seal | Place | Submit | Guard
-    | Decide | Expand | Reuse | Fill | Publish | Free | Drop
+    | Decide | Expand | Reuse | Fill | Publish | Free | Drop | CloseTail | Release
 )  # fmt: skip

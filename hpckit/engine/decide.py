@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 
-from hpckit.engine import followups, retention, standby, temporary
+from hpckit.engine import feeding, followups, retention, standby, temporary
 from hpckit.engine.actions import (
     Action,
     CancelJobs,
@@ -85,7 +85,7 @@ def _reshape(state: RunState) -> list[Action]:
     dropped = temporary.wanted_again(state)
     if dropped:
         return [Drop(list(dropped))]
-    return list(standby.fillings(state))
+    return [*standby.fillings(state), *feeding.reshape(state)]
 
 
 def needs_advance(state: RunState, now: float) -> bool:
@@ -136,6 +136,8 @@ def withdraw(state: RunState, wanted: Set[Attempt], now: float) -> Iterator[Give
 def _needless_jobs(state: RunState, wanted: Set[Attempt]) -> list[Job]:
     needless = []
     for entry in state.records.entries():
+        if entry.batch.tail is not None:
+            continue  # further tasks may come
         needless += [job for job in state.queue.jobs_of(entry) if job.alive and _is_needless(job, entry, wanted)]
     # The tasks of a batch that cannot be read are submitted anew.
     unreadable = {job for step in state.records.steps.values() for job in step.unreadable.values()}
@@ -231,6 +233,8 @@ def _tidy(state: RunState) -> Iterator[Action]:
                 # A result of a later revision was taken from another run by a `submit` that is still under way.
                 yield from (Remove(a) for a in expendable if a.entry.batch.revision <= state.head.revision)
     for entry in state.records.entries():
+        if entry.batch.tail is not None:
+            continue
         is_large = len(entry.batch.keys) > BUCKET and entry.format > 1 and not entry.batch.reused
         if (is_large or entry.claims > MAX_KEPT_CLAIMS) and entry.finished and not entry.sealed and not entry.damage:
             yield Seal(entry)

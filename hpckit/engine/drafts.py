@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hpckit.backends.base import Estimate, JobRequest, RefusedError
-from hpckit.engine import followups, standby
+from hpckit.engine import feeding, followups, standby
 from hpckit.engine.batches import spans_of, with_tasks
 from hpckit.engine.boosts import Estimator, boost_of, failed_nodes, try_request
 from hpckit.engine.state import RunState
@@ -113,7 +113,12 @@ class Drafter:
             yield from self._draft_standby(step, standing)
 
     def _draft_due(self, step: StepPlan) -> Iterator[Draft]:
-        for group, due in self._groups(step).items():
+        groups = list(self._groups(step).items())
+        if step.is_fed:
+            # One batch takes all the workers that are free. The rest stays due until some have left.
+            free = feeding.free_workers(self.state, step)
+            step, groups = replace(step, max_running=free), groups[: int(free > 0)]
+        for group, due in groups:
             indices = indices_in(spans_of(due)) if step.folds else [task.index for task in due]
             for pack in self._admitted(self._packs(step, step.variants[group.variant], group.boost, indices)):
                 tasks = due if step.folds else [self.state.tasks[step.name][index] for index in pack.indices]
@@ -247,7 +252,7 @@ class Drafter:
     def _batch(self, step: StepPlan, pack: Pack, waits: Sequence[Wait], tasks: Sequence[TaskState] = ()) -> Batch:
         """The step's next one, as yet without its tasks."""
         state, plan = self.state, self.state.plan
-        if step.max_running:
+        if step.max_running and not step.is_fed:
             waits = list(dict.fromkeys([*waits, *self._in_turn(step)]))
         return Batch(
             step=step.name,
@@ -270,6 +275,7 @@ class Drafter:
             guarded=followups.needs_guard(plan, step, pack),
             decides=followups.decides(plan, step),
             journaled=pack.share != 1,
+            tail=len(step.tasks) if step.is_fed else None,
         )
 
     def _next_number(self, step: StepPlan) -> int:

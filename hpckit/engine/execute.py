@@ -12,7 +12,7 @@ from hpckit.engine.pools import place_waiting_jobs
 from hpckit.engine.reuse import Finder
 from hpckit.engine.state import Publication
 from hpckit.engine.submitter import Submitter
-from hpckit.records import files, journaled, ledger, published, results, revisions, spans
+from hpckit.records import feed, files, journaled, ledger, published, results, revisions, spans
 from hpckit.records.attempt import End, Outcome, Restored
 from hpckit.records.batch import Summary
 from hpckit.records.entry import Attempt, Entry
@@ -30,6 +30,12 @@ def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: floa
             return give_up(run, entry, ends, released) and not entry.batch.journaled
         case actions.Decide(entry):
             journaled.decide(entry, entry.undecided or GivenUp(()))
+            return False
+        case actions.CloseTail(entry):
+            feed.close_tail(run, entry.dir)
+            return False
+        case actions.Release(entry, positions):
+            journaled.give_up(entry, GivenUp((Part(positions, End(Outcome.RELEASED, now, given_up=True)),)))
             return False
         case actions.CancelJobs(jobs):
             submitter.backend.cancel(jobs)

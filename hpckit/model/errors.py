@@ -33,6 +33,10 @@ class StoreError(HpckitError):
     """A store is incomplete or damaged."""
 
 
+class CallError(HpckitError):
+    """An executor's call has given neither a value nor an exception of its own, as when its worker was killed."""
+
+
 class GpuError(HpckitError):
     """A granted GPU does not work. `place` is its node, which a retry then avoids."""
 

@@ -17,6 +17,8 @@ SHORT = 300
 #: An automatic pack is this many jobs, unless they would each run longer than LONGEST_PACK.
 PACK_JOBS = 4
 LONGEST_PACK = 4 * 3600
+#: The jobs of a fed step have time for as many tasks as fit into so many seconds, at least.
+SHORTEST_POOL = 1800
 #: Up to this many multi-node tasks get a job and a pool each. More become an array, which shares its directives.
 PLACED_JOBS = 32
 
@@ -51,6 +53,9 @@ def _can_pack(step: StepPlan, needs: Needs, launch: str) -> bool:
 
 def _divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iterator[Pack]:
     count, shape = len(indices), fit.shape
+    if step.is_fed:
+        yield _pool(indices, fit, site, step.max_running or 1)
+        return
     can_pack = count > 1 and _can_pack(step, fit.needs, shape.launch)
     if step.folds or (count > 1 and is_pulled(step, fit.needs, shape.launch, site.backend)):
         yield _pull(indices, fit, site)
@@ -81,6 +86,25 @@ def _pull(indices: Sequence[int], fit: Fit, site: Site) -> Pack:
         longest = min(LONGEST_PACK, fit.partition.max_time or LONGEST_PACK)
         jobs = min(max(jobs, -(-count * fit.shape.time // (slots * longest))), site.max_array, count)
     return Pack(_packed(fit, slots, -(-count // jobs)), indices, jobs, None)
+
+
+def _pool(indices: Sequence[int], fit: Fit, site: Site, workers: int) -> Pack:
+    """All the workers that a fed step may have, with time for tasks that are still to come."""
+    slots = _pool_slots(fit, site, workers)
+    jobs = min(workers // slots, site.max_array)
+    rounds = max(-(-len(indices) // (jobs * slots)), SHORTEST_POOL // fit.shape.time)
+    rounds = max(min(rounds, LONGEST_PACK // fit.shape.time), 1)
+    return Pack(_packed(fit, slots, rounds * slots), indices, jobs, None)
+
+
+def _pool_slots(fit: Fit, site: Site, workers: int) -> int:
+    """A job stays while any of its slots is busy, so a GPU gets a job of its own where that frees it sooner."""
+    if site.backend == "local" and not fit.shape.gpus_per_node:
+        return workers
+    most = min(fit.room, workers)
+    if site.backend != "local" and not fit.partition.whole_nodes:
+        most = 1 if fit.shape.gpus_per_node else min(most, -(-workers // PACK_JOBS))
+    return next((slots for slots in range(most, (most - 1) // 2, -1) if workers % slots == 0), most)
 
 
 def _packed(fit: Fit, slots: int, tasks: int) -> Fit:

@@ -31,6 +31,8 @@ def check_warm(step: StepPlan, written: Written) -> None:
 
 def folds(step: StepPlan, plan: RunPlan) -> bool:
     """Whether its tasks are many, make no files, and are all submitted at once and alike. `plan` has its parents."""
+    if step.is_fed:
+        return True
     if len(step.tasks) <= FOLD_ABOVE or step.outputs or step.max_failures or len(step.variants) > 1:
         return False
     if not is_pulled(step, step.variants[0].needs, step.variants[0].launch, plan.backend):

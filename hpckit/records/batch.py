@@ -162,6 +162,8 @@ class Batch:
     tasks: TaskSet | None = None
     spans: Spans = ()
     consumed: Mapping[str, str] = field(default_factory=dict)
+    #: Of a fed step: each task from this index on is the batch's too, until its tail is closed.
+    tail: int | None = None
 
     def __post_init__(self) -> None:
         tasks, indices = self.tasks, numbers(self.spans)

@@ -58,10 +58,12 @@ def apply(entry: Entry, cuts: Iterable[int] = ()) -> None:
     """Give the entry its starts and ends. If it is folded, a run of alike positions has one, and `cuts` part runs."""
     seen = entry.starts
     entry.ends, entry.started, entry.starts, entry.lines = {}, set(), {}, {}
+    size = len(entry.batch.keys)  # a worker may have gone further along an open tail since the batch was read
     for worker, journal in entry.journals.items():
         for line in journal.ends:
-            _take_end(entry, worker, line)
-        if journal.running:
+            if line[1] < size:
+                _take_end(entry, worker, line)
+        if journal.running and journal.running[1] < size:
             _, position, began, log = journal.running
             entry.lines[position] = Line(worker, began, log, None)
     entry.started = set(entry.lines)

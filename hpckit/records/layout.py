@@ -104,6 +104,15 @@ class BatchDir:
         return self.worker_file(worker, "journal")
 
     @property
+    def tail_mark(self) -> Path:
+        """Says that the batch's open tail is being closed."""
+        return self.path / "tail.closing"
+
+    @property
+    def tail(self) -> Path:
+        return self.path / "tail.json"
+
+    @property
     def given_up(self) -> Path:
         return self.path / "given-up"
 
@@ -172,6 +181,15 @@ class RunDir:
     @property
     def queue(self) -> Path:
         return self.path / "queue.json"
+
+    @property
+    def feed(self) -> Path:
+        return self.path / "feed.json"
+
+    @property
+    def calls(self) -> Path:
+        """Holds an executor's pickles."""
+        return self.path / "calls"
 
     @property
     def local_jobs(self) -> Path:

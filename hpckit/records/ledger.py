@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from hpckit.records import files, format1, journaled
+from hpckit.records import feed, files, format1, journaled
 from hpckit.records.attempt import End, Outcome, Reason, Restored, Start
 from hpckit.records.batch import Batch, Pool, Receipt, Summary
 from hpckit.records.entry import Attempt, Entry
@@ -56,6 +56,8 @@ def read_entry(run: RunDir, step: str, number: int) -> Entry:
     batch = files.decode(data, Batch, folder.record)
     if batch.standby:
         batch = files.read(folder.filling, Batch) or batch
+    if batch.tail is not None:
+        batch = feed.as_closed(batch, folder)
     return Entry(folder, batch)
 
 

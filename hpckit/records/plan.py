@@ -22,6 +22,8 @@ from hpckit.records.tasks import Axis, TaskSet
 
 #: The function of a step that is a Dask cluster for interactive use.
 STANDING = "hpckit.cluster.standing:hold"
+#: The function of a step whose tasks are an executor's calls.
+FED = "hpckit.runtime.pickled:run_call"
 #: The `call` that stages results out.
 EXPORT = "hpckit:export"
 
@@ -163,6 +165,10 @@ class StepPlan:
         return self.action == STANDING
 
     @property
+    def is_fed(self) -> bool:
+        return self.action == FED
+
+    @property
     def is_export(self) -> bool:
         return self.kind == "call" and self.action == EXPORT
 
@@ -203,6 +209,10 @@ class RunPlan:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "params", respell(self.params, self.spellings))
+
+    @property
+    def is_fed(self) -> bool:
+        return any(step.is_fed for step in self.steps.values())
 
     @property
     def on_nodes(self) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hpckit.model.profile import Profile
-from hpckit.records import files, folding, format1, ledger, results, revisions
+from hpckit.records import feed, files, folding, format1, ledger, results, revisions
 from hpckit.records.attempt import VALUE_FILE
 from hpckit.records.entry import Entry
 from hpckit.records.files import DamagedRecordError
@@ -87,6 +87,8 @@ def read_records(
         records.steps = {name: children_first[name] for name in names}
         if revisions.last_revision(run) <= records.head.revision:
             break
+    if records.plan.is_fed:
+        _add_fed_tasks(records)
     known = {entry.batch.token: entry for entry in earlier.entries()} if earlier else {}
     records.fold_above = fold_above
     for name, step in records.steps.items() if fold_above is not None else ():
@@ -125,7 +127,16 @@ def read_batch(run: RunDir, step: str, number: int) -> Entry:
     entry = ledger.read_entry(run, step, number)
     if entry.format == 1:
         return read_records(run).ledger(step).entries[number]  # what it consumes follows from the other batches
+    entry.batch = feed.grow_batch(entry.batch, feed.ENDLESS)
     return entry
+
+
+def _add_fed_tasks(records: Records) -> None:
+    """The feed is read after the batches, so that none of them has a task which the plan lacks."""
+    count = feed.read_count(records.run)
+    records.plan = feed.grow_plan(records.plan, count)
+    for entry in records.entries():
+        entry.batch = feed.grow_batch(entry.batch, count)
 
 
 def read_results(records: Records) -> None:

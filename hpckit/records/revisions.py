@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from hpckit.model.errors import HpckitError
-from hpckit.records import files, format1
+from hpckit.records import feed, files, format1
 from hpckit.records.batch import Batch
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import RunDir
@@ -85,7 +85,7 @@ def read_plan(run: RunDir, digest: str) -> RunPlan:
 
 def read_plan_of(run: RunDir, batch: Batch) -> RunPlan:
     """A batch's plan, with the tasks of the late steps that it needs. Raises DamagedRecordError."""
-    plan = read_plan(run, batch.plan)
+    plan = feed.grow_plan(read_plan(run, batch.plan), feed.ENDLESS)
     for step, name in batch.expansions.items():
         plan = plan.with_step(plan.steps[step].expanded(name, read_expansion(run, step, name).tasks))
     return plan

@@ -91,6 +91,8 @@ def leave(task: Task, job: int) -> bool:
     followup = task.batch.followup or revisions.last_revision(task.run) > task.batch.revision
     if task.plan.backend == "local" or not (task.plan.profile.submit_from_nodes or followup):
         return False
+    if task.step.is_fed:
+        return True  # other tasks may be waiting for this worker's place
     entry = ledger.read_entry(task.run, task.batch.step, task.batch.number)
     entry.is_folded = entry.batch.journaled
     if not entry.batch.packed and len(entry.batch.keys) > 1 and not ledger.has_all_ends(entry):

@@ -35,6 +35,8 @@ class Streak:
 
     def must_retire(self, template: Task, sleeper: Sleeper) -> bool:
         """If in doubt, it takes no task until another worker has ended one."""
+        if template.step.is_fed:
+            return False  # an executor's calls are not alike, and to raise is an ordinary way for one to end
         if self.failures < self.leeway * (LATER_STREAK if self.has_succeeded else FIRST_STREAK):
             return False
         began, pause = time.monotonic(), 0.05

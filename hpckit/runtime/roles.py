@@ -30,6 +30,7 @@ from hpckit.node.context import Paused
 from hpckit.node.signals import run_program
 from hpckit.records.attempt import Outcome, Reason
 from hpckit.runtime import call, launch, scratch, software
+from hpckit.runtime.pickled import CallEndedError
 from hpckit.runtime.secrets import load_secrets
 from hpckit.runtime.task import Task, deal_ranks, own_index
 
@@ -45,6 +46,8 @@ def play(role: str, task: Task) -> int:
         task.report_fault(Outcome.PAUSED, Reason.CHECKPOINT, "saved a checkpoint")
         # A rank that failed would take the others down before they have saved.
         return 0 if task.batch.shape.launch == "ranks" else PAUSED
+    except CallEndedError as ended:
+        task.report_fault(ended.outcome, ended.reason, str(ended))
     except SystemExit as stop:
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)

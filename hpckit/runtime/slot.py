@@ -26,6 +26,7 @@ from hpckit.records.logs import tail
 from hpckit.records.reading import read_records
 from hpckit.runtime import attempt
 from hpckit.runtime.books import Book, FileBook, JournalBook
+from hpckit.runtime.fed import FedBook
 from hpckit.runtime.inputs import has_changed_input
 from hpckit.runtime.retiring import Streak
 from hpckit.runtime.roles import PAUSED
@@ -68,7 +69,11 @@ class Slot:
         return stopped is not None and not (self.deadline and stopped > self.deadline - 2)
 
     def open_book(self) -> Book:
-        return JournalBook(self.template, self.start) if self.template.worker else FileBook(self.template, self.start)
+        return self.open_journal() if self.template.worker else FileBook(self.template, self.start)
+
+    def open_journal(self) -> JournalBook:
+        kind = FedBook if self.template.step.is_fed else JournalBook
+        return kind(self.template, self.start)
 
     def work(self) -> bool:
         """Gives True if every task that it took succeeded, and it left none behind."""

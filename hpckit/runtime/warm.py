@@ -21,7 +21,7 @@ from hpckit.node.signals import Deaf, flush_all, fork, run_program, send
 from hpckit.records.journal import Journal
 from hpckit.records.layout import Mark
 from hpckit.runtime import call, roles
-from hpckit.runtime.books import GivenUpWatch, JournalBook
+from hpckit.runtime.books import GivenUpWatch
 from hpckit.runtime.secrets import open_log
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.supervisor import Exit, warning_time
@@ -41,7 +41,7 @@ def supervise(slot: Slot) -> bool:
     while True:
         kills = slot.count_kills(counter)
         ended = _watch(slot, fork(partial(_become_worker, slot), own_group=True))
-        book = JournalBook(slot.template, slot.start)
+        book = slot.open_journal()
         try:
             task = book.interrupted
             if task is None and ended.code not in (0, _NOT_ALL):

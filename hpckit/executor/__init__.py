@@ -1,0 +1,1 @@
+"""A `concurrent.futures.Executor` whose calls are the tasks of a run."""
