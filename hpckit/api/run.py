@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,7 @@ from hpckit.views.watching import Watcher, watching
 
 if TYPE_CHECKING:
     from hpckit.api.debugging import Debugged
+    from hpckit.engine.cleaning import Readers
     from hpckit.views.account import Account
 
 SiteChoice = Profile | str | os.PathLike[str] | None
@@ -88,17 +89,24 @@ class Run:
     def _backend(self) -> Backend:
         return backend_of(read_request(self._dir))
 
-    def observe(self, shared: bool = False, earlier: RunState | None = None, fold_above: int | None = None) -> RunState:
+    def observe(
+        self,
+        shared: bool = False,
+        earlier: RunState | None = None,
+        fold_above: int | None = None,
+        focus: Collection[int] = (),
+    ) -> RunState:
         """The state of every task.
 
         Args:
             shared: a recent answer of the queue to any watcher will do.
             earlier: what this gave before, which spares reading the records that cannot have changed.
             fold_above: in a step of more tasks than this, one may stand for a run of tasks that have fared alike.
+            focus: the indices of tasks that stand for themselves even so.
         """
         if not self._dir.exists:
             raise HpckitError("this run was moved or removed", "Open it where it lies now.", str(self.dir))
-        records = read_records(self._dir, earlier.as_recorded if earlier else None, fold_above)
+        records = read_records(self._dir, earlier.as_recorded if earlier else None, fold_above, focus=focus)
         max_age = records.plan.profile.poll_interval if shared and records.plan.backend != "local" else 0
         queue = observe(records, self._backend, max_age, always=bool(records.all_damage()))
         return assess(records, queue, time.time(), patient=True)
@@ -107,15 +115,19 @@ class Run:
         """As `observe`, at a cost that does not grow with a large sweep. JSON lists each of up to 200,000 tasks."""
         return self.observe(shared, fold_above=MAX_TASKS if as_json else FOLD_ABOVE)
 
+    def focus_on(self, indices: Collection[int], shared: bool = False) -> RunState:
+        """As `observe`, for a caller that wants these tasks, and those that failed."""
+        return self.observe(shared, fold_above=MAX_TASKS, focus=indices)
+
     def status(self) -> dict[str, Any]:
         """What `hpckit status --json` prints."""
         return status_json(self.glance(as_json=True))
 
-    def advance(self, site: Site | None = None) -> RunState:
-        """Submit whatever is due, once."""
+    def advance(self, site: Site | None = None, *, patient: bool = True) -> RunState:
+        """Submit whatever is due, once. If `patient`, it waits a few seconds for a submission that is in doubt."""
         from hpckit.engine.advance import advance
 
-        return advance(self._dir, self._backend, self._secrets, site)
+        return advance(self._dir, self._backend, self._secrets, site, patient=patient)
 
     def wait(self, timeout: float | None = None, *, check: bool = False, watcher: Watcher | None = None) -> str:
         """Advance the run until it ends, and give its state. With `check`, any state but succeeded raises.
@@ -129,7 +141,12 @@ class Run:
         with exiting_on_signals() if self.is_local else nullcontext():
             try:
                 with nullcontext(watcher) if watcher else watching(lines=False) as show:
-                    state = follow(lambda earlier: self.observe(True, earlier, FOLD_ABOVE), self.advance, show, timeout)
+                    state = follow(
+                        lambda earlier: self.observe(True, earlier, FOLD_ABOVE),
+                        partial(self.advance, patient=False),
+                        show,
+                        timeout,
+                    )
             finally:
                 self._backend.close()
         if check and state.state is not State.SUCCEEDED:
@@ -171,7 +188,7 @@ class Run:
         from hpckit.engine import revise
         from hpckit.engine.advance import advance
 
-        while revise.stop(self._own_state(listed=bool(choice.indices)), choice) is None:
+        while revise.stop(self._own_state(choice.indices), choice) is None:
             pass
         return advance(self._dir, self._backend, self._secrets, may_submit=not self.is_local).state.value
 
@@ -187,7 +204,7 @@ class Run:
         """
         from hpckit.engine import revise
 
-        state = self._own_state(listed=bool(tasks))
+        state = self._own_state(tasks)
         if not state.records.has_plan:
             raise state.records.damage[-1]
         count = revise.retry(
@@ -261,7 +278,7 @@ class Run:
         from hpckit.runtime.recall import choose_task
         from hpckit.views.account import account_of_task
 
-        state = self.observe()
+        state = self.focus_on([index or 0])
         return account_of_task(state, step, choose_task(state, step, index, State.FAILED))
 
     def debug(
@@ -286,13 +303,15 @@ class Run:
         """
         from hpckit.api.debugging import Options, debug
 
-        return debug(self.observe(), step, index, Options(shell, here, as_submitted, checkpoint), self._secrets)
+        return debug(
+            self.focus_on([index or 0]), step, index, Options(shell, here, as_submitted, checkpoint), self._secrets
+        )
 
     def attach(self, step: str, index: int | None = None) -> int:
         """Start a shell beside a running task, by default the first, in its job and software. Gives its exit code."""
         from hpckit.api.debugging import attach
 
-        return attach(self.observe(), step, index, self._secrets)
+        return attach(self.focus_on([index or 0]), step, index, self._secrets)
 
     def logs(self, step: str, index: int = 0) -> str:
         """What a task printed, over all its attempts."""
@@ -300,28 +319,29 @@ class Run:
             errors="replace"
         )
 
-    def remove(self, dry_run: bool = False) -> int:
+    def remove(self, dry_run: bool = False, *, _readers: Readers | None = None) -> int:
         """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""
         from hpckit.engine.cleaning import remove_run
 
-        return remove_run(self._own_state(), dry_run)
+        return remove_run(self._own_state(), dry_run, _readers)
 
     def remove_replaced(self, dry_run: bool = False) -> dict[Path, int]:
         """Delete replaced results and the checkpoints of older recipes. Gives each folder, with the bytes freed."""
         from hpckit.engine.cleaning import remove_replaced
 
-        return remove_replaced(self._own_state(listed=True), dry_run)
+        return remove_replaced(self._own_state(fold_above=MAX_TASKS), dry_run)
 
     def _task(self, step: str, index: int) -> TaskState:
-        tasks = self.observe(shared=True).tasks_of(step)
-        if not 0 <= index < len(tasks):
-            remedy = f"Its tasks are 0 to {len(tasks) - 1}." if tasks else "It has none, or none yet."
+        tasks = self.focus_on([index], shared=True).tasks_of(step)
+        size = sum(task.size for task in tasks)
+        if not 0 <= index < size:
+            remedy = f"Its tasks are 0 to {size - 1}." if tasks else "It has none, or none yet."
             raise InputError(f"the step {step} has no task {index}", remedy)
-        return tasks[index]
+        return next(task for task in tasks if task.index == index)
 
-    def _own_state(self, listed: bool = False) -> RunState:
+    def _own_state(self, focus: Collection[int] = (), fold_above: int = FOLD_ABOVE) -> RunState:
         """For a change to the run, which takes its owner and an answer from the back end."""
-        state = self.observe() if listed else self.glance()
+        state = self.observe(fold_above=fold_above, focus=focus)
         check_owner(state.records)
         if state.queue.unreachable:
             raise state.queue.unreachable

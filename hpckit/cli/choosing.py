@@ -7,17 +7,20 @@ from hpckit.engine.state import RunState
 from hpckit.model.errors import InputError, suggest
 
 
-def open_with_step(first: str | None, second: str | None, site: str | None) -> tuple[Run, RunState, str | None]:
-    """One word is a step if the latest run has such a step, and otherwise a run."""
+def open_with_step(
+    first: str | None, second: str | None, site: str | None, task: int | None = None
+) -> tuple[Run, RunState, str | None]:
+    """One word is a step if the latest run has such a step, and otherwise a run. `task` is the one of interest."""
+    focus = [task or 0]
     if first is None or second is not None:
         run = open_run(first, site=site)
-        return run, run.observe(), second
+        return run, run.focus_on(focus), second
     try:
         latest = open_run(site=site)
     except InputError:
         run = open_run(first, site=site)  # there is no run here, but the word may be a run's directory
-        return run, run.observe(), None
-    state = latest.observe()
+        return run, run.focus_on(focus), None
+    state = latest.focus_on(focus)
     if any(name == first or name.startswith(f"{first}.") for name in state.tasks):
         return latest, state, first
     try:
@@ -25,7 +28,7 @@ def open_with_step(first: str | None, second: str | None, site: str | None) -> t
     except InputError:
         cause = f"'{first}' is neither a run nor a step of {latest.name}"
         raise InputError(cause, suggest(first, [*state.tasks, latest.name])) from None
-    return run, run.observe(), None
+    return run, run.focus_on(focus), None
 
 
 def require_step(state: RunState, step: str | None) -> str:

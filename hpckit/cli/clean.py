@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import time
+from functools import cache
 
 import click
 
 from hpckit.api.run import Run, open_run, runs
 from hpckit.cli.common import json_option, print_json, say, site_option
+from hpckit.engine.cleaning import find_readers
 from hpckit.model.errors import InputError
 from hpckit.model.units import human_size, parse_time, plural
 from hpckit.model.where import Where
@@ -44,9 +46,14 @@ def clean(
     if older_than:
         chosen = _older_than(chosen, older_than, dry_run)
     removed = []
+    readers = cache(find_readers)
     for run in chosen:
         try:
-            folders = run.remove_replaced(dry_run) if replaced else {run.dir: run.remove(dry_run)}
+            folders = (
+                run.remove_replaced(dry_run)
+                if replaced
+                else {run.dir: run.remove(dry_run, _readers=readers(run.dir.parent))}
+            )
         except InputError as error:
             if names:
                 raise

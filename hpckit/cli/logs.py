@@ -43,7 +43,11 @@ def logs(
     Example: hpckit logs simulate -f
     """
     handle, step = _open(run, step or named_step, site)
-    state = handle.observe()
+
+    def look(shared: bool) -> RunState:
+        return handle.focus_on([task or 0], shared) if failed or task is not None else handle.observe(shared)
+
+    state = look(shared=False)
     if as_json:
         chosen = _chosen(state, step, task, failed)
         print_json(
@@ -69,7 +73,7 @@ def logs(
         if not follow or state.finished or not state.records.has_plan:
             break
         time.sleep(1)
-        state = handle.observe(shared=True)
+        state = look(shared=True)
     if not printed:
         say("no such task has printed anything")
 

@@ -25,7 +25,7 @@ def report(run: str | None, page: str | None, site: str | None, as_json: bool) -
 
     Example: hpckit report wave --html report.html
     """
-    state = open_run(run, site=site).observe()
+    state = open_run(run, site=site).glance(as_json=True)
     figures = report_json(state)
     if page:
         from hpckit.operations.report.page import report_page

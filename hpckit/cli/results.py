@@ -36,8 +36,8 @@ def results(
     """
     if is_csv and as_json:
         raise InputError("--csv and --json exclude each other", "Give one of them.")
-    _, state, step = open_with_step(run, step, site)
-    found = results_table(state, step)
+    handle, state, step = open_with_step(run, step, site)
+    found = results_table(handle.observe() if state.records.folded else state, step)
     if found.rows:
         found = found.sorted_by(sort)
     elif step in state.tasks:

@@ -39,7 +39,7 @@ def retry(
     handle = open_run(run, site=site)
     count = handle.retry(steps, resources_from(resources), tasks)
     say(f"{handle.name}: {plural(count, 'task')} to run again" if count else f"{handle.name}: nothing has failed")
-    for note in temporaries_at_risk(handle.observe()) if count else ():
+    for note in temporaries_at_risk(handle.glance()) if count else ():
         say(f"note: {note}")
     if wait or (count and handle.is_local):
         return wait_and_report(handle, as_json)

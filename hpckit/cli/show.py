@@ -42,7 +42,7 @@ def _of_word(first: str, second: str | None, index: int | None, site: str | None
     """A step comes before a file of the same name."""
     is_file = second is None and os.path.lexists(first) and not RunDir(Path(first)).exists
     try:
-        _, state, step = open_with_step(first, second, site)
+        _, state, step = open_with_step(first, second, site, index)
     except InputError:
         if is_file:
             return _of_file(first, index, site)

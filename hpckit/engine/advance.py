@@ -35,6 +35,7 @@ def advance(
     site: Site | None = None,
     now: float = 0,
     may_submit: bool = True,
+    patient: bool = True,
 ) -> RunState:
     """Gives the state that it leaves.
 
@@ -43,9 +44,10 @@ def advance(
         site: a snapshot that was just taken, which spares another.
         now: lets a timer act although its node's clock is behind.
         may_submit: False for a job at a site that forbids it. The records alone then serve if Slurm is out of reach.
+        patient: whether to wait for a submission that is in doubt. A caller that will come again need not.
     """
     submitter = Submitter(run, backend, secrets or {}, may_submit, site)
-    patience = time.monotonic() + 2 * SHORT_GRACE
+    patience, pause = time.monotonic() + 2 * SHORT_GRACE * patient, 0.25
     records: Records | None = None
     for _ in range(MAX_LOOKS):
         records = read_records(run, records, FOLD_ABOVE)
@@ -62,8 +64,9 @@ def advance(
         if submitter.submitted or not in_step:
             continue
         state = assess(records, queue, moment)
-        if not state.has_submission_in_doubt or records.cancelled or time.monotonic() > patience:
+        if not state.has_submission_in_doubt or records.cancelled or time.monotonic() >= patience:
             submitter.report_missing_secret()
             return state
-        time.sleep(0.5)  # another caller is submitting, or was killed while it did
+        pause = min(2 * pause, SHORT_GRACE / 2)
+        time.sleep(pause)  # another caller is submitting, or was killed while it did
     raise HpckitError("the run's records change faster than they can be acted on", "Try again later.", run.name)

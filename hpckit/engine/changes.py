@@ -202,10 +202,10 @@ def _restart(state: RunState, step: StepPlan, retry: bool) -> dict[int, str]:
             restarts[task.task.key] = Restart(task.history[-1].number if task.history else 0)
             why[task.index] = "the checkpoint that it was to resume from is gone"
         elif task.counted and (task.state is State.CANCELLED or (task.state is State.FAILED and retry)):
-            restarts[restart_key(step, task)] = restart_of(task)
+            restarts[head_key(step, task)] = restart_of(task)
             why[task.index] = "it was cancelled" if task.state is State.CANCELLED else "it failed"
         elif task.state is State.FAILED and task.lost_its_record:
-            restarts[restart_key(step, task)] = restart_of(task)
+            restarts[head_key(step, task)] = restart_of(task)
             why[task.index] = "its record is damaged"
     add_restarts(state, step, restarts)
     return why
@@ -221,13 +221,14 @@ def hidden_restarts(state: RunState, step: StepPlan, retry: bool) -> dict[str, R
         if not is_hidden or end is None or end.outcome is Outcome.SUCCEEDED or end.reason is Reason.OUTDATED:
             continue
         if retry or end.outcome is Outcome.CANCELLED or end.reason is Reason.DAMAGED:
-            own = restart_key(step, listed[key]) if key in listed else key
+            own = head_key(step, listed[key]) if key in listed else key
             restarts[own] = replace(earlier.get(own, Restart(0)), after=history[-1].number)
     return restarts
 
 
-def restart_key(step: StepPlan, task: TaskState) -> str:
-    return folding.restart_key(task.index, task.size) if step.folds else task.task.key
+def head_key(step: StepPlan, task: TaskState) -> str:
+    """That by which the head restarts or stops it."""
+    return folding.run_key(task.index, task.size) if step.folds else task.task.key
 
 
 def restart_of(task: TaskState) -> Restart:

@@ -25,9 +25,10 @@ class Choice:
             chosen |= inner or {word: state.tasks_of(word)}
         if not self.indices:
             return chosen
-        most = max(map(len, chosen.values()), default=0)
+        most = max((len(state.plan.steps[name].tasks) for name in chosen), default=0)
         for index in self.indices:
             if not 0 <= index < most:
                 remedy = f"Tasks are numbered from 0 to {most - 1}." if most else "The step has no tasks, or none yet."
                 raise InputError(f"there is no task {index}", remedy, "--task")
-        return {name: [tasks[i] for i in sorted(set(self.indices)) if i < len(tasks)] for name, tasks in chosen.items()}
+        wanted = set(self.indices)
+        return {name: [task for task in tasks if task.index in wanted] for name, tasks in chosen.items()}

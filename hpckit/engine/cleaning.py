@@ -14,9 +14,15 @@ from hpckit.records.finding import list_runs
 from hpckit.records.layout import RunDir
 from hpckit.records.revisions import find_plan
 
+#: By the name of a run, the other runs that read a path in it, each with that path.
+Readers = dict[str, list[tuple[RunDir, str]]]
 
-def remove_run(state: RunState, dry_run: bool) -> int:
-    """Gives its size. One that is under way, or holds another run's input, is refused."""
+
+def remove_run(state: RunState, dry_run: bool, readers: Readers | None = None) -> int:
+    """Gives its size. One that is under way, or holds another run's input, is refused.
+
+    `readers` spares a caller that removes many runs from looking at all the others each time.
+    """
     run, records = state.run, state.records
     has_work = any(not entry.finished for entry in records.entries())
     if records.all_damage():
@@ -25,7 +31,7 @@ def remove_run(state: RunState, dry_run: bool) -> int:
         is_under_way = has_work or not state.finished
     if is_under_way:
         raise InputError(f"the run {run.name} is under way", f"Wait for it, or `hpckit cancel {run.name}` first.")
-    _check_holds_no_input(run)
+    _check_holds_no_input(run, find_readers(run.path.parent) if readers is None else readers)
     size = sum(status.st_size for status in results.file_statuses(str(run.path)))
     if not dry_run:
         # Once renamed, the run is gone for everyone, even if the slow part is interrupted.
@@ -48,11 +54,21 @@ def remove_replaced(state: RunState, dry_run: bool) -> dict[Path, int]:
     return freed
 
 
-def _check_holds_no_input(run: RunDir) -> None:
-    own = os.path.realpath(run.path)
-    for other in list_runs(run.path.parent):
-        plan = find_plan(other) if other != run else None
+def find_readers(root: Path) -> Readers:
+    readers: Readers = {}
+    runs = list_runs(root)
+    names = {Path(os.path.realpath(run.path)): run.name for run in runs}
+    for run in runs:
+        plan = find_plan(run)
         for path in (plan.directory, *plan.inputs) if plan else ():
-            if Path(os.path.realpath(path)).is_relative_to(own):
-                cause = f"the run {run.name} holds {path}, an input of the run {other.name}"
-                raise InputError(cause, "Move that file elsewhere, or remove that run first.")
+            real = Path(os.path.realpath(path))
+            for holder in {names[folder] for folder in (real, *real.parents) if folder in names} - {run.name}:
+                readers.setdefault(holder, []).append((run, path))
+    return readers
+
+
+def _check_holds_no_input(run: RunDir, readers: Readers) -> None:
+    for other, path in readers.get(run.name, ()):
+        if other.exists:
+            cause = f"the run {run.name} holds {path}, an input of the run {other.name}"
+            raise InputError(cause, "Move that file elsewhere, or remove that run first.")

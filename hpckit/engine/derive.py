@@ -20,7 +20,7 @@ from hpckit.planning.scope import Result, Scope
 from hpckit.records import files
 from hpckit.records.attempt import VALUE_FILE
 from hpckit.records.entry import Attempt, attempts_by_key
-from hpckit.records.folding import restarts_by_index
+from hpckit.records.folding import indices_named, restarts_by_index
 from hpckit.records.joins import Edge, Reach
 from hpckit.records.plan import StepPlan
 from hpckit.records.recipe import digest, provenance
@@ -55,7 +55,7 @@ def _derive_tasks(state: RunState, step: StepPlan) -> list[TaskState]:
     tasks = []
     bounds: Sequence[int] = state.records.folded.get(step.name) or range(len(step.tasks) + 1)
     listed = map(step.tasks.task, bounds[:-1]) if step.name in state.records.folded else step.tasks
-    by_index = restarts_by_index(restarts, bounds)
+    by_index, stopped = restarts_by_index(restarts, bounds), indices_named(stopped_keys, bounds)
     for index, stop, planned in zip(bounds, bounds[1:], listed, strict=False):
         restart = by_index.get(index) or restarts.get(planned.key)
         task = TaskState(index, planned, histories.get(planned.key, ()), None, restart, floor, stop - index)
@@ -74,7 +74,7 @@ def _derive_tasks(state: RunState, step: StepPlan) -> list[TaskState]:
         judge(task, step, standing, state.records.cancelled, value_of)
         if task.live and state.unseen_ends and task.live.result_id in state.unseen_ends:
             task.state = State.UNKNOWN
-        if stops_all or planned.key in stopped_keys:
+        if stops_all or planned.key in stopped_keys or index in stopped:
             task.stop("it was cancelled")
         if step.name in head.held and (task.due or task.is_undecided):
             task.hold()

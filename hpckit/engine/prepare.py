@@ -204,7 +204,7 @@ def _refolded(records: Records, planned: RunPlan) -> Records:
     above = MAX_TASKS if may_reuse else FOLD_ABOVE
     for name, step in records.steps.items():
         entries = list(step.entries.values())
-        if any(entry.is_folded for entry in entries) and not can_fold(planned, records.head, name, entries, above):
+        if any(entry.is_folded for entry in entries) and not can_fold(planned, name, entries, above):
             return read_records(records.run, fold_above=above, coming=planned)
     return replace(records, fold_above=above)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from hpckit.backends.base import Backend
 from hpckit.code import keep_code
 from hpckit.engine import sharing
-from hpckit.engine.changes import add_restarts, hidden_restarts, restart_key, restart_of
+from hpckit.engine.changes import add_restarts, head_key, hidden_restarts, restart_of
 from hpckit.engine.choice import Choice
 from hpckit.engine.derive import derive_step
 from hpckit.engine.drafts import Drafter
@@ -68,7 +68,7 @@ def retry(state: RunState, choice: Choice, resources: Resources, backend: Backen
         add_restarts(
             state,
             state.plan.steps[name],
-            {restart_key(state.plan.steps[name], task): restart_of(task) for task in again if task.history},
+            {head_key(state.plan.steps[name], task): restart_of(task) for task in again if task.history},
         )
         step = records.plan.steps[name]
         variants = tuple(replace(own, needs=replace(own.needs, **changes)) for own in step.variants)
@@ -96,8 +96,9 @@ def stop(state: RunState, choice: Choice) -> int | None:
     """Cancel the chosen tasks. Gives how many were under way, or None if the run has changed meanwhile."""
     stops, count = dict(state.head.stops), 0
     for name, tasks in choice.tasks(state).items():
-        keys = [task.task.key for task in tasks if task.state in (State.PENDING, State.RUNNING, State.UNKNOWN)]
-        count += len(keys)
+        going = [task for task in tasks if task.state in (State.PENDING, State.RUNNING, State.UNKNOWN)]
+        keys = [head_key(state.plan.steps[name], task) for task in going]
+        count += sum(task.size for task in going)
         if not choice.indices and (keys or state.state_of(name) is State.PENDING):
             stops[name], count = (), max(count, 1)
         elif keys:
@@ -108,9 +109,10 @@ def stop(state: RunState, choice: Choice) -> int | None:
 
 def _lift_stops(state: RunState, stops: dict[str, tuple[str, ...]], step: str, tasks: Collection[TaskState]) -> None:
     if step in stops:
-        cancelled = (task for task in state.tasks[step] if task.state is State.CANCELLED)
-        staying = {task.task.key for task in cancelled} - {task.task.key for task in tasks}
-        stops[step] = tuple(sorted(staying.intersection(stops[step] or staying)))
+        lifted = {task.index for task in tasks}
+        stopped = (task for task in state.tasks[step] if task.state is State.CANCELLED and task.note)
+        staying = (task for task in stopped if task.index not in lifted)
+        stops[step] = tuple(sorted(head_key(state.plan.steps[step], task) for task in staying))
         if not stops[step]:
             del stops[step]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
@@ -18,7 +17,7 @@ from hpckit.operations.schedules.manage import describe_schedule
 from hpckit.operations.schedules.records import ScheduleDir
 from hpckit.records.layout import RunDir
 from hpckit.system import durable
-from hpckit.views.status import alerts_of
+from hpckit.views.status import alerts_of, count_tasks
 
 _RUN_STATES = ("pending", "running", "succeeded", "failed", "cancelled", "blocked", "unknown")
 _TASK_STATES = (*_RUN_STATES, "skipped")
@@ -55,12 +54,12 @@ class _Metrics:
             self.gauges[name].labels(**labels).set(value * scale)
 
     def add_run(self, run: Run) -> None:
-        state = run.observe(shared=True)
+        state = run.glance(as_json=True, shared=True)
         own = {"workflow": state.plan.name, "run": run.name}
         for word in _RUN_STATES:
             self.set("run_state", state.state == word, **own, state=word)
         for name, step in report_json(state)["steps"].items():
-            counts, used = Counter(task.state.value for task in state.tasks[name]), step.get("used", {})
+            counts, used = count_tasks(state.tasks[name]), step.get("used", {})
             for word in _TASK_STATES:
                 self.set("run_tasks", counts[word], **own, step=name, state=word)
             self.set("run_attempts", step["attempts"], **own, step=name)

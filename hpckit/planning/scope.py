@@ -72,7 +72,7 @@ class Scope:
 
     @property
     def directory(self) -> str:
-        return self.folder or self.run.link(self.step.name, self.step.tasks[self.index].key)
+        return self.folder or self.run.link(self.step.name, self.step.key_of(self.index))
 
     @property
     def home(self) -> Path:

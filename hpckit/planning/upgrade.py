@@ -47,5 +47,5 @@ def keep_fingerprints(
                 if same_launch and same_index and format1.unchanged_task(last, name, old_index, stamps, used_index):
                     fingerprints[f"{name} {task.key} {task.recipe}"] = old.recipe
             recipes.append(fingerprints.get(f"{name} {task.key} {task.recipe}", task.recipe))
-        steps[name] = replace(step, tasks=replace(step.tasks, recipes=tuple(recipes)))
+        steps[name] = replace(step, tasks=replace(step.tasks, recipes=tuple(recipes)), folds=False)
     return replace(plan, steps=steps, fingerprints=fingerprints)

@@ -62,6 +62,8 @@ class Entry:
     #: If it is folded, one position stands for each run of alike ones, and `runs` has where each run stops.
     is_folded: bool = False
     runs: dict[int, int] = field(default_factory=dict)
+    #: The positions that are read in full even so.
+    focus: tuple[int, ...] = ()
 
     @property
     def void(self) -> bool:

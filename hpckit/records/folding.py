@@ -8,22 +8,22 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 
-from hpckit.records import journaled
+from hpckit.records import journaled, spans
 from hpckit.records.entry import Entry
-from hpckit.records.plan import Head, Restart, RunPlan
+from hpckit.records.plan import Restart, RunPlan
 
-#: Begins the key of a restart that is for a run of indices, as in `#0-5000`.
+#: Begins the key of a restart or a stop that is for a run of indices, as in `#0-5000`.
 _RUN = "#"
 
 
-def can_fold(plan: RunPlan, head: Head, name: str, entries: Sequence[Entry], above: int) -> bool:
+def can_fold(plan: RunPlan, name: str, entries: Sequence[Entry], above: int) -> bool:
     """Whether the step has more than `above` tasks, and all that its batches say can be told by index."""
     if any(entry.batch.tasks is None for entry in entries):
         return False
     step = plan.steps.get(name)
     if step is None:
         return True
-    if not step.folds or len(step.tasks) <= above or head.stops.get(name) or len(plan.descendants(name)) > 1:
+    if not step.folds or len(step.tasks) <= above or len(plan.descendants(name)) > 1:
         return False
     has_current = False
     for batch in (entry.batch for entry in entries):
@@ -34,9 +34,12 @@ def can_fold(plan: RunPlan, head: Head, name: str, entries: Sequence[Entry], abo
     return True
 
 
-def cut_alike(entries: Sequence[Entry], restarts: Iterable[str], size: int) -> list[int]:
-    """Cut the runs of a step's batches at the same indices, and give those, from 0 to the step's `size`."""
-    bounds = {0, size, *(bound for key in restarts if key.startswith(_RUN) for bound in _span(key))}
+def cut_alike(entries: Sequence[Entry], keys: Iterable[str], size: int) -> list[int]:
+    """Cut the runs of a step's batches at the same indices, and give those, from 0 to the step's `size`.
+
+    `keys` name further runs that must stand apart.
+    """
+    bounds = {0, size, *(bound for key in keys if key.startswith(_RUN) for bound in _span(key))}
     for entry in entries:
         bounds.update(bound for span in entry.batch.spans for bound in span)
         bounds.update(entry.batch.indices[position] for position in entry.runs)
@@ -51,7 +54,17 @@ def cut_alike(entries: Sequence[Entry], restarts: Iterable[str], size: int) -> l
     return [index for index in ordered if index <= size]
 
 
-def restart_key(first: int, count: int) -> str:
+def positions_of(entry: Entry, indices: Iterable[int]) -> tuple[int, ...]:
+    batch = entry.batch
+    return tuple(bisect_left(batch.indices, index) for index in indices if spans.find(batch.spans, index))
+
+
+def indices_named(keys: Iterable[str], indices: Sequence[int]) -> set[int]:
+    """Those of these that lie in a run which one of the keys names."""
+    return {index for key in keys if key.startswith(_RUN) for index in _between(indices, *_span(key))}
+
+
+def run_key(first: int, count: int) -> str:
     return f"{_RUN}{first}-{first + count}"
 
 

@@ -1,6 +1,6 @@
 """A worker's journal: one line of JSON for each thing that it does. It alone appends, and a torn line is no record.
 
-["h", NODES]                                    where it runs
+["h", NODES, TIME]                              where it runs, and since when
 ["r", FIRST, STOP]                              it has claimed these positions, and takes them in order
 ["s", POSITION, TIME, LOG]                      a start, and how long its log was then
 ["o", POSITION, TIME, ENDED, LOG, LOG_END, ...] a success that made no file, with its value and its Python
@@ -42,9 +42,12 @@ class Journal:
     """What has been read of one. If it is `folded`, successes that made no file are counted and not kept."""
 
     folded: bool = False
+    #: The positions whose successes are kept even so.
+    focus: tuple[int, ...] = ()
     #: In bytes.
     length: int = 0
     nodes: tuple[str, ...] = ()
+    began: float = 0.0
     ranges: tuple[tuple[int, ...], ...] = ()
     returned: tuple[tuple[float, ...], ...] = ()
     #: The lines of the ends, and that of a start which has no end yet.
@@ -79,6 +82,8 @@ class Journal:
 
     def _take(self, block: bytes) -> None:
         lines = _RARE_LINE.findall(b"\n" + block) if self.folded else _EVERY_LINE.findall(block)
+        for position in self.focus if self.folded else ():
+            lines += re.findall(rb'\n(\["o",%d,.*\])(?=\n)' % position, b"\n" + block)
         ranges, returned = list(self.ranges), list(self.returned)
         for line in _parse(lines):
             if line[0] in ("o", "e"):
@@ -88,7 +93,7 @@ class Journal:
             elif line[0] == "k":
                 returned.append(tuple(line[1:]))
             else:
-                self.nodes = tuple(line[1])
+                self.nodes, self.began = tuple(line[1]), line[2]
         self.ranges, self.returned = tuple(ranges), tuple(returned)
         for line in _parse(block.rsplit(b"\n", 5)[-5:-1]):
             self._note_progress(line)
@@ -122,7 +127,7 @@ class JournalWriter:
         self._synced = time.monotonic()
 
     def header(self, nodes: tuple[str, ...]) -> None:
-        self._append(["h", nodes])
+        self._append(["h", nodes, time.time()])
 
     def claimed(self, first: int, stop: int) -> None:
         self._append(["r", first, stop])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -32,9 +32,9 @@ def refresh(entry: Entry, names: Set[str]) -> None:
     if folder.summary.name in names and not entry.sealed:
         seal = files.read_intact(folder.summary, Seal, entry.damage)
         entry.sealed = seal is not None
-        if seal and entry.is_folded:
+        if seal and entry.is_folded and not entry.focus:
             entry.journals = seal.journals
-    if not (entry.sealed and entry.is_folded):
+    if entry.focus or not (entry.sealed and entry.is_folded):
         _read_journals(entry, names)
     owned = [(span, worker) for worker, journal in entry.journals.items() for span in journal.ranges[-1:]]
     noted = {str(span[0]) for journal in entry.journals.values() for span in journal.ranges}
@@ -51,7 +51,7 @@ def refresh(entry: Entry, names: Set[str]) -> None:
 def _read_journals(entry: Entry, names: Set[str]) -> None:
     for name in sorted(name for name in names if name.endswith(".journal")):
         worker = name.removeprefix("job-").removesuffix(".journal")
-        entry.journals.setdefault(worker, Journal(entry.is_folded)).read(entry.dir.path / name)
+        entry.journals.setdefault(worker, Journal(entry.is_folded, entry.focus)).read(entry.dir.path / name)
 
 
 def apply(entry: Entry, cuts: Iterable[int] = ()) -> None:
@@ -147,6 +147,6 @@ def seal(entry: Entry) -> None:
     """A worker looks for the seal after each claim, so the claims can go."""
     fresh = Entry(entry.dir, entry.batch, is_folded=True)
     _read_journals(fresh, set(files.list_folder(entry.dir.path)))
-    files.publish(entry.dir.summary, Seal({name: replace(own) for name, own in fresh.journals.items()}))
+    files.publish(entry.dir.summary, Seal(fresh.journals))
     for name in files.list_folder(entry.dir.ranges):
         (entry.dir.ranges / name).unlink(missing_ok=True)

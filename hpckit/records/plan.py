@@ -154,6 +154,9 @@ class StepPlan:
     def rounds(self) -> int:
         return self.repeat.rounds if self.repeat else 1
 
+    def key_of(self, index: int) -> str:
+        return self.tasks.key(index) if self.folds else self.tasks[index].key
+
     def expanded(self, name: str, tasks: TaskSet) -> StepPlan:
         assert self.late is not None
         return replace(self, tasks=tasks, late=replace(self.late, expansion=name))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,6 +41,7 @@ class Records:
     folded: dict[str, list[int]] = field(default_factory=dict)
     #: Steps of more tasks than this are folded, if they can be.
     fold_above: int | None = None
+    focus: Collection[int] = ()
     #: That of the run's own records; see `all_damage`.
     damage: list[DamagedRecordError] = field(default_factory=list)
 
@@ -71,14 +72,19 @@ class Records:
 
 
 def read_records(
-    run: RunDir, earlier: Records | None = None, fold_above: int | None = None, coming: RunPlan | None = None
+    run: RunDir,
+    earlier: Records | None = None,
+    fold_above: int | None = None,
+    coming: RunPlan | None = None,
+    focus: Collection[int] = (),
 ) -> Records:
     """`earlier` spares a watcher from reading again the ends that it has seen, since those never change.
 
     Children are read before their parents and the head after both. So whatever a batch refers to is seen as well,
     although others are advancing the run meanwhile.
 
-    With `fold_above`, larger steps are folded. If a plan is `coming`, only those are that it can fold too.
+    With `fold_above`, larger steps are folded. If a plan is `coming`, only those are that it can fold too. The
+    tasks with the indices in `focus` stand for themselves alone.
     """
     while True:
         records = read_request(run)
@@ -88,13 +94,13 @@ def read_records(
         if revisions.last_revision(run) <= records.head.revision:
             break
     known = {entry.batch.token: entry for entry in earlier.entries()} if earlier else {}
-    records.fold_above = fold_above
+    records.fold_above, records.focus = fold_above, focus
     for name, step in records.steps.items() if fold_above is not None else ():
         entries = list(step.entries.values())
         plans = [plan for plan in (records.plan, coming) if plan]
-        if all(folding.can_fold(plan, records.head, name, entries, fold_above or 0) for plan in plans):
+        if all(folding.can_fold(plan, name, entries, fold_above or 0) for plan in plans):
             for entry in entries:
-                entry.is_folded = True
+                entry.is_folded, entry.focus = True, folding.positions_of(entry, focus)
     for entry in records.entries():
         old = known.get(entry.batch.token)
         if old and not old.damage and old.is_folded == entry.is_folded:
@@ -143,8 +149,10 @@ def _fold(records: Records) -> None:
     for name, step in records.plan.steps.items() if records.fold_above is not None else ():
         entries = list(records.ledger(name).entries.values())
         is_read_so = all(entry.is_folded for entry in entries)
-        if is_read_so and folding.can_fold(records.plan, records.head, name, entries, records.fold_above or 0):
-            records.folded[name] = folding.cut_alike(entries, records.head.restarts.get(name, ()), len(step.tasks))
+        if is_read_so and folding.can_fold(records.plan, name, entries, records.fold_above or 0):
+            keys = [*records.head.restarts.get(name, ()), *records.head.stops.get(name, ())]
+            keys += [folding.run_key(index, 1) for index in records.focus if index >= 0]
+            records.folded[name] = folding.cut_alike(entries, keys, len(step.tasks))
 
 
 def _read_values(records: Records) -> None:

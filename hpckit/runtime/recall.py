@@ -54,9 +54,10 @@ def choose_task(state: RunState, step: str, index: int | None, *preferred: State
         raise InputError(f"the step {step} has no tasks: {why}", "See `hpckit status`.", state.run.name)
     if index is None:
         return next((task for task in tasks if task.state in preferred), tasks[0])
-    if not 0 <= index < len(tasks):
-        raise InputError(f"the step {step} has no task {index}", f"Its tasks are 0 to {len(tasks) - 1}.", "--task")
-    return tasks[index]
+    size = len(state.plan.steps[step].tasks)
+    if not 0 <= index < size:
+        raise InputError(f"the step {step} has no task {index}", f"Its tasks are 0 to {size - 1}.", "--task")
+    return next(task for task in tasks if task.index == index)
 
 
 def task_of(state: RunState, attempt: Attempt) -> TaskState | None:
@@ -133,7 +134,7 @@ def _plan_of(records: Records, attempt: Attempt) -> RunPlan:
             if owner == step.name
         ]
     for candidate in candidates:
-        if index < len(candidate.tasks) and candidate.tasks[index].key == attempt.key:
+        if index < len(candidate.tasks) and candidate.key_of(index) == attempt.key:
             return plan.with_step(candidate)
     raise DamagedRecordError(records.run.expansions(step.name), "missing")
 

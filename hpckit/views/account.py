@@ -156,7 +156,7 @@ def _account(state: RunState, recalled: Recalled, task: TaskState | None, attemp
     scope, step = recalled.scope, recalled.scope.step
     unknown: dict[str, None] = {}
     lookup = partial(_look_up, scope, attempt, unknown)
-    key = step.tasks[scope.index].key
+    key = step.key_of(scope.index)
     history = attempts_by_key(state.records.ledger(step.name).entries.values()).get(key, [])
     attempts = {own: _attempt(state, own, task, step.repeat is not None) for own in history}
     standing, message = _standing(state, step.name, task, attempt)

@@ -32,8 +32,8 @@ def report_json(state: RunState) -> dict[str, Any]:
         ready = [job.ended for job in jobs if job.step in step.parents]
         steps[name] = {
             "state": state.state_of(name),
-            "tasks": len(tasks),
-            "attempts": sum(task.attempts for task in tasks),
+            "tasks": len(step.tasks),
+            "attempts": sum(task.attempts * task.size for task in tasks),
             "after": list(step.upstream),
             **_totals(own, rates),
             **(_use(own) if own else {}),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from hpckit.engine.state import RunState
 from hpckit.records import files, ledger
 from hpckit.records.batch import Shape
 from hpckit.records.entry import Attempt, Entry
-from hpckit.records.layout import RunDir
+from hpckit.records.layout import RunDir, job_of_worker
+from hpckit.records.spans import size
 from hpckit.records.usage import Usage
 
 #: The outcome that names a job whose tasks ended in several ways.
@@ -79,6 +81,19 @@ def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[Jo
         if start := ledger.read_start(run, attempt):
             taken.setdefault(start.job, []).append((attempt, start.time, attempt.end.time if attempt.end else now))
             nodes[start.job] = start.nodes
+    # Of a folded batch's plain successes there is only each worker's count and span.
+    counts: Counter[int] = Counter()
+    walls: dict[int, float] = {}
+    plain = next(
+        (attempt for attempt in entry.attempts() if attempt.succeeded and attempt.position not in entry.lines), None
+    )
+    for worker, journal in entry.journals.items() if entry.is_folded and plain else ():
+        count, job = size(journal.passed) - len(journal.ends), job_of_worker(worker)
+        if plain and count > 0:
+            counts[job] += count - 1
+            walls[job] = max(walls.get(job, 0.0), (journal.time - journal.began) / count)
+            taken.setdefault(job, []).append((plain, journal.began, journal.time))
+            nodes[job] = journal.nodes
     for index, attempts in sorted(taken.items()):
         usage = tuple(filter(None, (files.read_intact(entry.dir.usage(index, node), Usage) for node in nodes[index])))
         worst = min((attempt for attempt, _, _ in attempts), key=lambda attempt: _WORST_FIRST.index(attempt.outcome))
@@ -96,13 +111,13 @@ def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[Jo
             shape=batch.shape,
             state=worst.outcome.value if worst.outcome else "running",
             reason=worst.end.reason.value if worst.end else "",
-            tasks=len(attempts),
+            tasks=len(attempts) + counts[index],
             is_retry=any(_work(attempt) in tried for attempt, _, _ in attempts),
             submitted=batch.created,
             began=began,
             ended=max(ended, began),
             nodes=nodes[index],
-            longest_task=max(span for _, span in spans),
+            longest_task=walls.get(index) or max(span for _, span in spans),
             lost=sum(span for how, span in spans if how in ("failed", "cancelled")) / sum(span for _, span in spans),
             usage=usage,
         )

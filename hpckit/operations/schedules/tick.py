@@ -114,11 +114,11 @@ class _Tick:
                     self.follow(due, _run_of(due.launch))
 
     def follow(self, due: Due, run: Run) -> None:
-        if not (state := run.observe()).finished and not run.is_local:
+        if not (state := run.glance(as_json=True)).finished and not run.is_local:
             state = run.advance()
         elif not state.finished and not state.live_jobs():
             run.wait()  # the tick that was carrying it out has died
-            state = run.observe()
+            state = run.glance(as_json=True)
         if not state.records.has_plan:
             raise state.records.damage[-1]
         cap, used = self.schedule.policy.max_gpu_hours, gpu_hours(state)
@@ -141,7 +141,7 @@ class _Tick:
             with contextlib.suppress(HpckitError, OSError):
                 if due.launch:
                     (run := _run_of(due.launch)).cancel()
-                    used = gpu_hours(run.observe())
+                    used = gpu_hours(run.glance(as_json=True))
             self.close(due, "failed", str(error), used)
             self.errors.append(_worded(error))
 
@@ -173,7 +173,7 @@ class _Tick:
                 # A run that never finishes in its time is a fault that would cost GPU-hours for ever.
                 before = [old.result for old in self.history if old.result and old.launch][-1:]
                 state = "failed" if run and before and before[0].message == _REPLACED else "cancelled"
-                self.close(due, state, _REPLACED, gpu_hours(run.observe()) if run else 0)
+                self.close(due, state, _REPLACED, gpu_hours(run.glance(as_json=True)) if run else 0)
             elif due.launch:
                 return
             elif paused := why_paused(self.schedule, self.history):
