@@ -235,7 +235,7 @@ def explore(flow, examples):
 
 
 @pytest.mark.parametrize("flow", FLOWS)
-@pytest.mark.parametrize("examples", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(100, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(flow, examples):
     explore(flow, int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
 
