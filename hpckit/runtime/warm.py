@@ -92,7 +92,7 @@ class _Caller:
 
     def __call__(self, task: Task) -> Exit:
         os.environ.update(task.own_environment())
-        if os.getcwd() != task.working_directory:
+        if task.step.in_task_folder:
             os.chdir(task.working_directory)
             os.environ["PWD"] = task.working_directory
         if not self._has_secrets:
