@@ -2,8 +2,8 @@
 
     python benchmarks/short_tasks.py
 
-`benchmarks/overhead.py` runs it too. Every tool has a worker for each CPU, and is timed from a fresh process until it has
-checked the results. The peers open ports, so all run in a network namespace that has only a loopback interface.
+`benchmarks/overhead.py` runs it too. Every tool has a worker for each CPU, and is timed from a fresh process until it
+has checked the results. The peers open ports, so all run in a network namespace that has only a loopback interface.
 """
 
 import fcntl

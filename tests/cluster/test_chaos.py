@@ -38,16 +38,10 @@ FLOW = """
 RESTART = "runuser -u slurm -- slurmctld -i"
 
 SUCCESSES = """
-    import json, pathlib
+    import hpckit, json
 
-    found = []
-    for path in pathlib.Path(".hpckit").glob("*/batches/*/*/batch.json"):
-        batch = json.loads(path.read_text())
-        for end in path.parent.glob("*/*.end.json"):
-            position = int(end.name.split(".")[0])
-            is_gone = any(end.with_name(f"{position}.{mark}").exists() for mark in ("lost", "removed"))
-            if json.loads(end.read_text())["outcome"] == "succeeded" and not is_gone:
-                found.append(f"{batch['step']} {batch['keys'][position]} {batch['provenances'][position]}")
+    attempts = (attempt for entry in hpckit.open_run().observe().records.entries() for attempt in entry.attempts())
+    found = [f"{own.entry.batch.step} {own.key} {own.provenance}" for own in attempts if own.has_result]
     print(json.dumps(found))
     """
 
@@ -81,6 +75,14 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     def kill_runners():
         root(node(), "pkill -9 -u researcher -f hpckit.runtime", check=None)
 
+    def kill_workers_within_a_line():
+        """They are frozen while half a line is added to their journals, and never go on."""
+        host = node()
+        root(host, "pkill -STOP -u researcher -f hpckit.runtime", check=None)
+        journals = f"grep -l {host} .hpckit/*/batches/square/*/*.journal"
+        mini.sh(f"""for journal in $({journals}); do printf '["o",0,1.5,2.5,0,' >> $journal; done""", check=None)
+        root(host, "pkill -9 -u researcher -f hpckit.runtime", check=None)
+
     def fail_node():
         update = f"scontrol update node={node()}"
         # A node that registers in between has come back by itself.
@@ -103,7 +105,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
         submit_until_taken()
 
     def finished():
-        return int(mini.sh("grep -rlF --include='*.end.json' succeeded .hpckit | wc -l", check=None).stdout)
+        return int(mini.sh("grep -rF --include='*.end.json' --include='*.journal' succeeded .hpckit | wc -l", check=None).stdout)
 
     def await_progress():
         """With nobody advancing the run from outside."""
@@ -123,7 +125,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
 
     kill_submitters()
     mini.hpckit("submit", "flow.yaml", "-p", f"n={tasks}")
-    faults = [kill_submitters, kill_tasks, kill_runners, fail_node, kill_controller, edit, purge]
+    faults = [kill_submitters, kill_tasks, kill_runners, kill_workers_within_a_line, fail_node, kill_controller, edit, purge]
     for fault in (fault for _ in range(rounds) for fault in draw.sample(faults, len(faults))):
         await_progress()
         fault()
@@ -137,4 +139,4 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     assert mini.lines(only(status, "total")["outputs"]["all"]) == expected
     successes = Counter(mini.python(SUCCESSES))
     assert len(successes) >= 2 * tasks + 1 and set(successes.values()) == {1}
-    assert mini.sh("grep -rlF --include='*.end.json' '\"failed\"' .hpckit").stdout
+    assert mini.sh("grep -rlF --include='*.end.json' --include='*.journal' '\"failed\"' .hpckit").stdout

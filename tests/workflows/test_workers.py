@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+import hpckit
+from hpckit.operations.report.figures import report_json
 from tests.harness import states, until
 
 WORK = """
@@ -121,6 +123,64 @@ def test_tasks_that_all_fail_retire_no_slot(local):
     assert step["counts"] == {"failed": 30} and step["warnings"] == []
 
 
+@pytest.mark.parametrize("warm", ["false", "true"])
+def test_a_task_that_hangs_or_runs_out_of_memory_fails_alone(mini, cluster, warm):
+    mini.write(
+        "work.py",
+        """
+        import time
+        def work(i, greedy):
+            time.sleep(60 * (i == 1))
+            return len(b"x" * (greedy << 30) * (i == 3))
+        """,
+    )
+    greedy = int(cluster["limits_memory"])
+    step = f"sweep: {{i: {{range: 6}}}}, call: 'work:work', args: {{i: '{{{{ i }}}}', greedy: {greedy}}}, warm: {warm}"
+    status = mini.finish(f"steps: {{a: {{{step}, pack: 6, resources: {{time: 3s, memory: 100M}}}}}}", check=1)
+    reasons = {task["index"]: task["reason"] for task in status["steps"]["a"]["tasks"] if task["state"] != "succeeded"}
+    assert reasons == ({1: "timeout", 3: "out_of_memory"} if greedy else {1: "timeout"})
+
+
+def test_a_packed_task_sees_a_job_of_its_own(mini):
+    mini.finish("""
+        steps:
+          a:
+            sweep: {i: {range: 4}}
+            pack: 4
+            resources: {gpus: 1, time: 1m}
+            run: srun bash -c 'echo {{ i }} >> ran'; echo $SLURM_NTASKS $SLURM_GPUS_ON_NODE $CUDA_VISIBLE_DEVICES >> seen
+    """)
+    assert sorted(mini.lines("ran")) == ["0", "1", "2", "3"] and set(mini.lines("seen")) == {"1 1 0", "1 1 1"}
+
+
+def test_a_job_that_dies_is_replaced_while_the_others_work(mini):
+    mini.profile()
+    mini.write(
+        "flow.yaml",
+        """
+        steps:
+          a:
+            sweep: {i: {range: 400}}
+            retries: 1
+            resources: {cpus: 2}
+            run: |
+              job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}.${SLURM_ARRAY_TASK_ID:-0}
+              touch began.$job
+              test "$(cat die 2>/dev/null)" != $job || kill -9 $SLURM_TASK_PID $(pgrep -P $SLURM_TASK_PID)
+              test -e hurry || sleep 1
+              echo {{ i }} >> ran
+        """,
+    )
+    mini.hpckit("submit", "flow.yaml")
+    (first,) = set(mini.sh("squeue -h -n $(squeue -h -o %j | grep -m1 flow.a) -o %F").stdout.split())
+    until(lambda: mini.exists(f"began.{first}.1"), "the job to begin")
+    mini.write("die", f"{first}.1")
+    until(lambda: mini.sh(f"ls began.* | grep -v began.{first}", check=None).stdout, "a new job to begin")
+    assert len(mini.lines("ran")) < 300
+    mini.write("hurry", "")
+    assert mini.unattended()["state"] == "succeeded" and len(set(mini.lines("ran"))) == 400
+
+
 LARGE = (
     "params: {n: 6000}\nsteps: {a: {sweep: {i: {range: '{{ n }}'}}, call: 'work:%s', args: {i: '{{ i }}'}, warm: true}}"
 )
@@ -166,3 +226,19 @@ def test_a_large_sweep_goes_on_after_a_cancel_and_runs_again_after_an_edit(proje
         json.loads(project.sh(project.line_for("submit", "flow.yaml", "--wait", "--json")).stdout)["state"]
         == "succeeded"
     )
+
+
+def test_one_task_of_a_folded_sweep_can_be_read_and_stopped(local, monkeypatch):
+    local.write("work.py", WORK)
+    local.write("flow.yaml", LARGE % "wait")
+    waiting = local.spawn(local.line_for("submit", "flow.yaml", "--wait"))
+    until(lambda: local.exists("waiting"), "task 2500 to begin")
+    local.hpckit("cancel", "--task", "5000")
+    local.write("go", "")
+    assert waiting.wait(60) == 1 and "5000" not in local.lines("ran")
+    monkeypatch.setattr("hpckit.api.run.MAX_TASKS", 2000)
+    run = hpckit.open_run(f"{local.dir}/.hpckit/" + local.json("status")["run"])
+    assert [task.get("count", 1) for task in run.status()["steps"]["a"]["tasks"]] == [5000, 1, 999]
+    assert run.show("a", 77).attempt.started > 0 and run.logs("a", 77) == ""
+    assert sum(job["tasks"] for job in report_json(run.glance())["steps"]["a"]["jobs"]) == 5999
+    assert local.json("retry", "--task", "5000")["state"] == "succeeded"
