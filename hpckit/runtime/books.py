@@ -135,7 +135,7 @@ class JournalBook:
         self.interrupted = self._task(*past.running[1:3]) if past.running else None
         self._log_start = past.running[3] if past.running else 0
         self._given_up = GivenUpWatch(template.dir)
-        #: How many tasks its last claim had, and when it was made.
+        #: How many tasks its last claim had, without those that failed, and when it was made.
         self._claimed, self._claimed_at = 0, 0.0
 
     def begin_each(self, may_begin: Callable[[], bool]) -> Iterator[Task]:
@@ -166,6 +166,8 @@ class JournalBook:
             self._copy_log(task, log)
         if end.outcome is not Outcome.SUCCEEDED:
             task.forget_reports()
+        if end.outcome is Outcome.FAILED:
+            self._claimed -= 1  # a bad slot is quick, and must not be given more for that
         if end.workspace is None or end.workspace.has_files:
             end = replace(end, seconds=round(end.time - task.began, 3))
         self._journal.ended(task.position, task.began, log, end)

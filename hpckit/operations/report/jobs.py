@@ -12,7 +12,7 @@ from hpckit.records import files, ledger
 from hpckit.records.batch import Shape
 from hpckit.records.entry import Attempt, Entry
 from hpckit.records.layout import RunDir, job_of_worker
-from hpckit.records.spans import size
+from hpckit.records.spans import merge, size, subtract
 from hpckit.records.usage import Usage
 
 #: The outcome that names a job whose tasks ended in several ways.
@@ -88,7 +88,8 @@ def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[Jo
         (attempt for attempt in entry.attempts() if attempt.succeeded and attempt.position not in entry.lines), None
     )
     for worker, journal in entry.journals.items() if entry.is_folded and plain else ():
-        count, job = size(journal.passed) - len(journal.ends), job_of_worker(worker)
+        given_up = merge(span for own in entry.given_up for part in own.parts for span in part.positions)
+        count, job = size(subtract(journal.passed, given_up)) - len(journal.ends), job_of_worker(worker)
         if plain and count > 0:
             counts[job] += count - 1
             walls[job] = max(walls.get(job, 0.0), (journal.time - journal.began) / count)
