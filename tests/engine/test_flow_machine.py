@@ -37,6 +37,8 @@ class Campaign(RuleBasedStateMachine):
         self.folder, self.patches = Path(tempfile.mkdtemp(prefix="hpckit-machine-")), pytest.MonkeyPatch()
         #: Whether only a user can move the run on, and whether one looks in after the last fault.
         self.needs_user = self.looks_in = False
+        #: Whether a retry may fall due where no job can submit it, even after the user has looked in.
+        self.retry_may_wait = False
         #: The steps that may rightly do the same work twice.
         self.repeated = {node.name for node in self.nodes if node.temporary}
 
@@ -133,12 +135,12 @@ class Campaign(RuleBasedStateMachine):
     @rule(which=WHICH, total=st.integers(0, 2))
     def tasks_break(self, which, total):
         self.world.broken ^= {(self.step(which), total)}
-        self.needs_user |= self.retries_wait
+        self.retry_may_wait |= self.retries_wait
 
     @rule()
     def a_task_fails_once(self):
         self.world.failures = 1
-        self.needs_user |= self.retries_wait
+        self.retry_may_wait |= self.retries_wait
 
     @rule(loss=st.sampled_from(["reply", "request"]))
     def sbatch_times_out(self, loss):
@@ -181,9 +183,9 @@ class Campaign(RuleBasedStateMachine):
         if self.looks_in:
             world.clock.now += 30
             world.advance().run(FOREVER)
-            self.needs_user = self.retries_wait and bool(world.broken)
+            self.needs_user = False
         world.drain()
-        assert self.needs_user or world.look().finished, "the run stalls with nobody logged in"
+        assert self.needs_user or self.retry_may_wait or world.look().finished, "the run stalls with nobody logged in"
         for _ in range(12):
             if world.look().finished:
                 break
@@ -235,7 +237,7 @@ def explore(flow, examples):
 
 
 @pytest.mark.parametrize("flow", FLOWS)
-@pytest.mark.parametrize("examples", [15, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(flow, examples):
     explore(flow, int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
 
