@@ -61,6 +61,8 @@ class Debugged:
 def debug(state: RunState, name: str, index: int | None, options: Options, secrets: Mapping[str, str]) -> Debugged:
     check_owner(state.records)
     task, step = choose_task(state, name, index, State.FAILED), state.plan.steps[name]
+    if step.is_fed:
+        raise InputError("an executor's call cannot be run apart", "Call the function yourself, in your own Python.")
     if step.is_standing:
         raise InputError("a cluster has no task to debug", "Use --attach for a shell on its first node.", name)
     sandbox.check_parents(state, name, task)

@@ -192,7 +192,9 @@ class Manager:
             raise state.records.damage[-1]
         has_withdrawn = self._withdraw_cancelled(state)
         is_due = time.monotonic() >= self._next_advance and needs_advance(state, time.time())
-        if is_due or has_withdrawn or self._is_detaching or (self._is_local and state.finished):
+        # A dead job's tail is closed before its futures fail, so that a call made in answer gets new workers.
+        is_urgent = has_withdrawn or bool(state.settlements) or self._is_detaching
+        if is_due or is_urgent or (self._is_local and state.finished):
             self._next_advance = time.monotonic() + self._poll_interval
             state = self.run.advance()
         if is_closed and self._writer and self._close_tails(state):

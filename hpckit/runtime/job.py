@@ -20,7 +20,7 @@ from hpckit.node.binding import Share, apply_binding, assume_gpus
 from hpckit.node.children import Children
 from hpckit.node.signals import Signals, fork
 from hpckit.placement.choose import rank_order, route_of, spans
-from hpckit.records import files, ledger, revisions
+from hpckit.records import feed, files, ledger, revisions
 from hpckit.records.attempt import Start, Workspace
 from hpckit.records.batch import Pool, Receipt
 from hpckit.records.layout import RunDir
@@ -64,6 +64,8 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
         scratch.clear(task, allocation.nodes)
     if not dismissed:
         _dismiss_timer(task, backend)  # its submitter may have noted it meanwhile
+    if slot.cut_short and task.step.is_fed:
+        feed.close_tail(run, task.dir)  # later calls must not share this job's fate
     if not slot.cut_short and leave(task, allocation.index):
         advance_from_job(run, patience=0)
     return 0 if succeeded else 1

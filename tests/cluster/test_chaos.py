@@ -105,7 +105,11 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
         submit_until_taken()
 
     def finished():
-        return int(mini.sh("grep -rF --include='*.end.json' --include='*.journal' succeeded .hpckit | wc -l", check=None).stdout)
+        return int(
+            mini.sh(
+                "grep -rF --include='*.end.json' --include='*.journal' succeeded .hpckit | wc -l", check=None
+            ).stdout
+        )
 
     def await_progress():
         """With nobody advancing the run from outside."""
@@ -125,7 +129,16 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
 
     kill_submitters()
     mini.hpckit("submit", "flow.yaml", "-p", f"n={tasks}")
-    faults = [kill_submitters, kill_tasks, kill_runners, kill_workers_within_a_line, fail_node, kill_controller, edit, purge]
+    faults = [
+        kill_submitters,
+        kill_tasks,
+        kill_runners,
+        kill_workers_within_a_line,
+        fail_node,
+        kill_controller,
+        edit,
+        purge,
+    ]
     for fault in (fault for _ in range(rounds) for fault in draw.sample(faults, len(faults))):
         await_progress()
         fault()

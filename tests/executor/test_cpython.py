@@ -31,7 +31,7 @@ CANNOT_APPLY = {
     "test_interpreter_shutdown": BY_NAME,
     "test_submit_after_interpreter_shutdown": BY_NAME,
     "test_hang_gh83386": BY_NAME,
-    "test_hang_gh94440": "it takes over SIGALRM to time a pool's own shutdown",
+    "test_cancel_futures": "it counts on a call beginning as it is submitted, and calls are gathered first",
 }
 #: These sleep for seconds.
 SLOW = ("WaitTests", "test_map_timeout", "test_zero_timeout", "test_hang_issue12364")
@@ -50,8 +50,15 @@ def cases():
             yield pytest.param(name, method, marks=marks, id=f"{name}.{method}")
 
 
+class Executor(hpckit.Executor):
+    @property
+    def _broken(self):
+        """The suite reads this private name of the standard executors."""
+        return self._manager._broken
+
+
 class Ours:
-    executor_type = staticmethod(partial(hpckit.Executor, local=True))
+    executor_type = staticmethod(partial(Executor, local=True))
 
     def setUp(self):
         super().setUp()

@@ -137,6 +137,29 @@ def test_a_cancelled_call_never_runs():
     assert [future.cancelled() for future in hpckit.Executor.attach().futures()] == [False, True, True, False]
 
 
+def test_shutdown_and_a_map_that_times_out_cancel_what_has_not_begun():
+    pool = executor(1)
+    first = pool.submit(held(), "a")
+    until(first.running, "the first call to begin")
+    with pytest.raises(TimeoutError):
+        next(pool.map(held(), "bc", timeout=0.01))
+    last = pool.submit(held(), "d")
+    pool.shutdown(wait=False, cancel_futures=True)
+    assert last.cancelled()
+    Path("go").touch()
+    pool.shutdown()
+    assert first.result() == "a" and counts(pool) == {"succeeded": 1, "cancelled": 3}
+
+
+def test_attach_gives_what_a_retry_made_of_a_failed_call():
+    with executor(1) as pool:
+        future = pool.submit(Path("input").read_text)
+    assert isinstance(future.exception(), FileNotFoundError)
+    Path("input").write_text("there")
+    assert pool.run.retry() == 1 and pool.run.wait() == "succeeded"
+    assert hpckit.Executor.attach().futures()[0].result() == "there"
+
+
 def test_cancelling_the_run_resolves_every_future():
     with executor(1) as pool:
         futures = [pool.submit(held(), name) for name in "ab"]
@@ -146,7 +169,7 @@ def test_cancelling_the_run_resolves_every_future():
 
 
 def test_a_worker_serves_later_calls_and_then_leaves_and_a_new_one_comes():
-    with executor(1, idle=2) as pool:
+    with executor(1, idle="2s") as pool:
         first = pool.submit(os.getpid).result()
         assert pool.submit(os.getpid).result() == first
         until(lambda: not os.path.exists(f"/proc/{first}"), "the worker to leave")

@@ -89,12 +89,12 @@ def test_a_notebook_s_functions_run_and_its_view_follows_them(local):
     cells = [
         "import hpckit\npool = hpckit.Executor(1, local=True)\npool",
         "class Point:\n    x = 4\ndef make(): return Point()",
-        "with pool:\n    point = pool.submit(make).result()\nprint(isinstance(point, Point), point.x)",
+        "with pool:\n    point = pool.submit(make).result()\n    pool.submit(make)\nprint(isinstance(point, Point), point.x)",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     nbclient.NotebookClient(notebook, timeout=120, resources={"metadata": {"path": local.dir}}).execute()
     assert notebook.cells[2].outputs[0].text == "True 4\n"
-    assert "1 task" in notebook.cells[0].outputs[0].data["text/html"]
+    assert "2 succeeded" in notebook.cells[0].outputs[0].data["text/html"]
 
 
 def test_a_cancelled_job_resolves_its_futures_and_later_calls_get_new_workers(mini):
@@ -141,7 +141,7 @@ def test_idle_workers_leave_a_busy_one_and_come_back_up_to_the_limit(mini):
             listed = subprocess.run(["squeue", "-h", "-r", "-o", "%j"], capture_output=True, text=True)
             return listed.stdout.count("pool.calls")
 
-        with hpckit.Executor(3, name="pool", gpus=1, idle=2) as pool:
+        with hpckit.Executor(3, name="pool", gpus=1, idle="2s") as pool:
             futures = [pool.submit(hold, "a")]
             until(lambda: futures[0].running() and running() == 1)
             futures += [pool.submit(hold, name) for name in "bcde"]
