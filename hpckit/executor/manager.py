@@ -13,9 +13,11 @@ from concurrent.futures import BrokenExecutor
 
 from hpckit.api.following import UNREACHABLE_PATIENCE
 from hpckit.api.run import Run
+from hpckit.backends.base import RefusedError
 from hpckit.engine import feeding
 from hpckit.engine.decide import needs_advance
 from hpckit.engine.state import RunState
+from hpckit.engine.task import State
 from hpckit.executor.futures import CallFuture, Pending
 from hpckit.executor.runs import STEP
 from hpckit.model.errors import HpckitError, UnreachableError
@@ -31,6 +33,8 @@ from hpckit.views.watching import Watcher
 #: Calls are published once none has come for the first number of seconds, or the oldest has waited for the second.
 GATHER_GAP = 0.002
 GATHER_LONGEST = 0.1
+#: Seconds before workers that were refused are asked for again.
+REFUSAL_PAUSE = 60
 #: The standard executors tell of their failures there too.
 _LOG = logging.getLogger("concurrent.futures")
 
@@ -195,11 +199,21 @@ class Manager:
         # A dead job's tail is closed before its futures fail, so that a call made in answer gets new workers.
         is_urgent = has_withdrawn or bool(state.settlements) or self._is_detaching
         if is_due or is_urgent or (self._is_local and state.finished):
-            self._next_advance = time.monotonic() + self._poll_interval
-            state = self.run.advance()
+            state = self._advance(state)
         if is_closed and self._writer and self._close_tails(state):
-            state = self.run.advance()  # it cancels the jobs that are still queued for nothing
+            state = self._advance(state)  # it cancels the jobs that are still queued for nothing
         return state
+
+    def _advance(self, state: RunState) -> RunState:
+        """A refusal of further workers does not stop the calls that are running."""
+        self._next_advance = time.monotonic() + self._poll_interval
+        try:
+            return self.run.advance()
+        except RefusedError:
+            if not any(task.state is State.RUNNING for task in state.all_tasks()):
+                raise
+            self._next_advance += REFUSAL_PAUSE
+            return state
 
     def _close_tails(self, state: RunState) -> bool:
         """So that no worker waits for calls that cannot come."""
@@ -221,11 +235,11 @@ class Manager:
         return bool(calls)
 
     def _break(self, error: BaseException) -> None:
-        """No call runs after its future has failed. One that only follows the run leaves it alone."""
+        """The run is cancelled only if it cannot go on. After any other error, `attach` finds its results."""
         with self._lock:
             self._broken = error
         _LOG.critical("the executor %s has failed", self.run.name, exc_info=error)
         self.pending.fail(error)
-        if self._writer:
+        if self._writer and isinstance(error, BrokenExecutor | RefusedError):
             with contextlib.suppress(HpckitError, OSError):
                 self.run.cancel()

@@ -133,6 +133,7 @@ class JournalBook:
         self._next = max(first, past.reached)
         #: The task that a process before this one has left without an end.
         self.interrupted = self._task(*past.running[1:3]) if past.running else None
+        self.follows_an_end = past.last_ended >= 0
         self._log_start = past.running[3] if past.running else 0
         self._given_up = GivenUpWatch(template.dir)
         #: How many tasks its last claim had, without those that failed, and when it was made.

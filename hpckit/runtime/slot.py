@@ -107,10 +107,10 @@ class Slot:
         return health.oom_kills(counter), sum(self.kills[:])
 
     def finish_interrupted(
-        self, book: Book, task: Task, ended: Exit, counter: Path | None, kills: tuple[int, int]
+        self, book: JournalBook, task: Task, ended: Exit, counter: Path | None, kills: tuple[int, int]
     ) -> None:
         """Record the end of a task whose warm Python has died. `kills` is from before that was started."""
-        self._is_first, self.has_run = task.position == task.batch.positions(self.start.job).start, True
+        self._is_first, self.has_run = not book.follows_an_end, True
         if ended.code == 0:
             end = End(Outcome.FAILED, time.time(), Reason.ERROR, "it ended its Python, and did not return")
             book.finish(task, end, is_quiet=True)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import os
+import random
 import signal
 import stat
 import sys
@@ -175,6 +176,24 @@ def test_a_worker_serves_later_calls_and_then_leaves_and_a_new_one_comes():
         until(lambda: not os.path.exists(f"/proc/{first}"), "the worker to leave")
         assert pool.submit(os.getpid).result() != first
     assert counts(pool) == {"succeeded": 3}
+
+
+def test_each_call_runs_once_amid_cancels_and_workers_that_come_and_go():
+    def note(call):
+        with open("ran", "a") as file:
+            print(call, file=file)
+
+    chance, futures = random.Random(0), []
+    with executor(3, idle="0s") as pool:
+        for call in range(300):
+            futures.append(pool.submit(note, call))
+            if chance.random() < 0.3:
+                chance.choice(futures[-5:]).cancel()
+            if chance.random() < 0.03:
+                concurrent.futures.wait(futures[-1:])
+    expected = [call for call, future in enumerate(futures) if not future.cancelled() and not future.exception()]
+    assert sorted(map(int, Path("ran").read_text().split())) == expected and len(expected) > 200
+    assert counts(pool) == {"succeeded": len(expected), "cancelled": 300 - len(expected)}
 
 
 def test_slow_calls_after_quick_ones_run_side_by_side():

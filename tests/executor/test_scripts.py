@@ -4,6 +4,7 @@ import textwrap
 
 import nbclient
 import nbformat
+import pytest
 
 from tests.harness import until
 
@@ -117,6 +118,18 @@ def test_a_call_that_overruns_its_time_fails_alone(mini):
     """
     cause, value = script(mini, code)
     assert cause.startswith("reached its time limit") and value == 1
+
+
+@pytest.mark.slow
+def test_calls_that_outlast_their_jobs_fail_at_once(mini):
+    mini.profile(default_time="1m")
+    code = """
+        with hpckit.Executor(2) as pool:
+            futures = [pool.submit(hold, name) for name in "ab"]
+        print(json.dumps([[f.exception().cause for f in futures], os.listdir(pool.run.dir / "batches/calls")]))
+    """
+    causes, batches = script(mini, code)
+    assert all(cause.startswith("reached its time limit") for cause in causes) and batches == ["1"]
 
 
 def test_a_refused_submission_fails_the_futures_and_breaks_the_executor(mini):
