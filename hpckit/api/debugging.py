@@ -27,6 +27,7 @@ from hpckit.planning.fit import fit
 from hpckit.planning.place import Placement
 from hpckit.records import files, ledger, results
 from hpckit.records.attempt import End, Workspace
+from hpckit.records.groups import is_inner, slurm_id
 from hpckit.records.layout import Mark, RunDir
 from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.runtime import live_code, sandbox
@@ -113,7 +114,8 @@ def attach(state: RunState, name: str, index: int | None, secrets: Mapping[str, 
     if plan.backend == "local":
         return _run(command, {**os.environ, **secrets})
     array = attempt.entry.job or ""
-    job = SlurmBackend(plan.profile).own_id(array, start.job if attempt.entry.batch.jobs > 1 else None)
+    is_array = attempt.entry.batch.jobs > 1 and not is_inner(array)
+    job = SlurmBackend(plan.profile).own_id(slurm_id(array), start.job if is_array else None)
     env, cluster = {**clean_environment(), **secrets}, array.partition(";")[2]
     if cluster:
         env["SLURM_CLUSTERS"] = cluster

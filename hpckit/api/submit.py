@@ -34,7 +34,8 @@ class Plan(Proposal):
         return plan_notes(self)
 
     def scripts(self) -> list[str]:
-        return [render(job.request) for job in self.jobs]
+        hosts = [render(host.request) for host in self.hosts]
+        return [*(render(job.request) for job in self.jobs if not job.group), *hosts]
 
     def graph(self) -> str:
         """The steps as a Mermaid flowchart."""
@@ -69,6 +70,7 @@ def plan(
     absent: list[str] | None = None,
     until: Collection[str] | str = (),
     force: Collection[str] | str = (),
+    together: bool = False,
 ) -> Plan:
     """Check a workflow, and work out the jobs that its run still needs. It writes nothing.
 
@@ -86,6 +88,7 @@ def plan(
         absent: given a list, inputs that do not exist are no error, and are added to it.
         until: run only these steps and those that they need. The others are skipped until the next `submit`.
         force: steps that run again although they are up to date, and with them what is made from them.
+        together: put all steps into one group, so that they share a job and wait in the queue once.
 
     Example:
         print(hpckit.plan("train.yaml", {"epochs": 20}, label="long", resume="train"))
@@ -96,7 +99,7 @@ def plan(
     elif reuse is not None:
         workflow = replace(workflow, steps={name: replace(step, reuse=False) for name, step in workflow.steps.items()})
     resume, until, force = ((steps,) if isinstance(steps, str) else steps for steps in (resume, until, force))
-    options = Options(label, local, retry, resume, due, absent, until, force)
+    options = Options(label, local, retry, resume, due, absent, until, force, together)
     return Plan(**vars(prepare(workflow, params or {}, profile_of(site), options)))
 
 
@@ -133,6 +136,7 @@ def submit(
     wait: bool = False,
     until: Collection[str] | str = (),
     force: Collection[str] | str = (),
+    together: bool = False,
 ) -> Run:
     """Submit what a workflow's run is missing, and return.
 
@@ -151,6 +155,7 @@ def submit(
             resume=resume,
             until=until,
             force=force,
+            together=together,
         )
     run = hand_over(workflow)
     if wait or run.is_local:

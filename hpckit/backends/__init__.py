@@ -6,11 +6,19 @@ import shutil
 from pathlib import Path
 
 from hpckit.backends.base import Backend
+from hpckit.backends.grouped import GroupedBackend
 from hpckit.model.profile import Profile
+from hpckit.records.layout import RunDir
 
 
 def default_backend() -> str:
     return "slurm" if shutil.which("sbatch") else "local"
+
+
+def open_run_backend(kind: str, profile: Profile, run: RunDir) -> Backend:
+    """The back end that knows all the jobs of a run."""
+    backend = open_backend(kind, profile, run.local_jobs)
+    return GroupedBackend(backend, run) if kind == "slurm" else backend
 
 
 def open_backend(kind: str, profile: Profile, folder: Path | None = None) -> Backend:

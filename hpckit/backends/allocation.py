@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpckit.backends.base import INNER_JOB
 from hpckit.backends.slurm.client import clean_environment
 from hpckit.model.errors import InputError
 from hpckit.placement import hostlist
@@ -37,10 +38,11 @@ def current_allocation() -> Allocation:
     if "SLURM_JOB_ID" not in env:
         raise InputError("this must run inside a job", "Submit the script with sbatch.")
     here = env["SLURMD_NODENAME"]
+    job, _, index = env.get(INNER_JOB, "").partition(".")
     return Allocation(
         "slurm",
-        env.get("SLURM_ARRAY_JOB_ID") or env["SLURM_JOB_ID"],
-        int(env.get("SLURM_ARRAY_TASK_ID", 0)),
+        job or env.get("SLURM_ARRAY_JOB_ID") or env["SLURM_JOB_ID"],
+        int(index or env.get("SLURM_ARRAY_TASK_ID", "0")),
         (here, *(node for node in hostlist.expand(env["SLURM_JOB_NODELIST"]) if node != here)),
         env.get("SLURM_CLUSTER_NAME", ""),
         _deadline(time.time()),
@@ -65,12 +67,22 @@ def srun(
     `within` is a job that hpckit did not submit, whose resources the user's other steps may be using.
     """
     hostfile.write_text("".join(f"{host}\n" for host in hosts))
-    # srun reads the job's own counts as options, and they would contradict these.
-    inherited = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NNODES")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
+    env = _without_counts()
     if within:
         env = clean_environment() | {"SLURM_JOB_ID": within, "SLURM_OVERLAP": "1"}
     command = ["srun", f"--ntasks={len(hosts)}", f"--cpus-per-task={cpus}", "--distribution=arbitrary"]
     # hpckit binds CPUs and GPUs itself. Slurm's binding of GPUs to tasks would cut the NVLinks between them.
     command += ["--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", *([f"--mpi={mpi}"] if mpi else [])]
     return command, env | {"SLURM_HOSTFILE": str(hostfile)}
+
+
+def srun_beside(node: str, cpus: int) -> tuple[list[str], dict[str, str]]:
+    """The words and the environment that start one process on a node, whatever else of this job runs there."""
+    command = ["srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", f"--cpus-per-task={cpus}"]
+    return [*command, "--cpu-bind=none", "--export=ALL", "--mpi=none"], _without_counts()
+
+
+def _without_counts() -> dict[str, str]:
+    """srun reads the job's own counts as options, and they would contradict those that it is given."""
+    inherited = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NNODES")
+    return {name: value for name, value in os.environ.items() if not name.startswith(inherited)}

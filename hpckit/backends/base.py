@@ -16,6 +16,8 @@ DEVICE_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
     *("ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"),
 )
+#: Names the job, and its index, to the processes of one that runs inside a group's job.
+INNER_JOB = "HPCKIT_INNER_JOB"
 
 
 class RefusedError(InputError):

@@ -73,6 +73,7 @@ def workflow_options(command: F) -> F:
             ),
             click.option("--until", multiple=True, metavar="STEP", help="Run only STEP and what it needs."),
             click.option("--force", multiple=True, metavar="STEP", help="Run STEP again although it is up to date."),
+            click.option("--together", is_flag=True, help="Run all steps in one group, which waits in the queue once."),
         ],
     )
 

@@ -19,6 +19,7 @@ from hpckit.engine.submitter import Submitter
 from hpckit.engine.verdict import SHORT_GRACE
 from hpckit.model.errors import HpckitError
 from hpckit.model.site import Site
+from hpckit.records.groups import HostDir
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import Records, read_records
 from hpckit.records.revisions import last_revision
@@ -34,6 +35,7 @@ def advance(
     site: Site | None = None,
     now: float = 0,
     may_submit: bool = True,
+    within: HostDir | None = None,
 ) -> RunState:
     """Gives the state that it leaves.
 
@@ -42,8 +44,9 @@ def advance(
         site: a snapshot that was just taken, which spares another.
         now: lets a timer act although its node's clock is behind.
         may_submit: False for a job at a site that forbids it. The records alone then serve if Slurm is out of reach.
+        within: the job of a group that such a caller runs in. It may still give work to that.
     """
-    submitter = Submitter(run, backend, secrets or {}, may_submit, site)
+    submitter = Submitter(run, backend, secrets or {}, may_submit, site, within)
     patience = time.monotonic() + 2 * SHORT_GRACE
     records: Records | None = None
     for _ in range(MAX_LOOKS):

@@ -37,6 +37,8 @@ class Draft:
     request: JobRequest
     #: Where Slurm expects to put the job with no help, if that was asked.
     plain: Estimate | None = None
+    #: The group whose job runs it, if it gets none of its own.
+    group: str | None = None
 
     @property
     def step(self) -> str:
@@ -113,7 +115,7 @@ class Drafter:
 
     def _draft_due(self, step: StepPlan) -> Iterator[Draft]:
         for group, indices in self._groups(step).items():
-            for pack in self._admitted(self._packs(step, step.variants[group.variant], group.boost, indices)):
+            for pack in self._admitted(step, self._packs(step, step.variants[group.variant], group.boost, indices)):
                 tasks = [self.state.tasks[step.name][index] for index in pack.indices]
                 waits = [self._supply.wait(pack, tasks, parent) for parent in group.parents]
                 waits += [Wait(Dependency.ANY, step.name, earlier) for earlier in group.outdated]
@@ -138,7 +140,7 @@ class Drafter:
         for stage in stages:
             waits, own, first = [*before, *own], [], self._next_number(step)
             for variant, count in stage.items():
-                for pack in self._admitted(self._packs(step, step.variants[variant], Boost(), range(count))):
+                for pack in self._admitted(step, self._packs(step, step.variants[variant], Boost(), range(count))):
                     room = Standby(len(pack.indices), variant, standby.definition(step), first)
                     batch = replace(self._batch(step, pack, waits), standby=room, followup=True)
                     own.append(Wait(Dependency.ANY, step.name, batch.number))
@@ -228,10 +230,10 @@ class Drafter:
                 return packs
             boost = replace(boost, memory=max(boost.memory // 2, 1), time=max(boost.time // 2, 1))
 
-    def _admitted(self, packs: Iterable[Pack]) -> Iterator[Pack]:
+    def _admitted(self, step: StepPlan, packs: Iterable[Pack]) -> Iterator[Pack]:
         """As much of them as the limit on the user's jobs has room for."""
         for pack in packs:
-            if self.room is None:
+            if self.room is None or step.group:
                 yield pack
             elif self.room <= 0:
                 self.backlog = True
@@ -285,6 +287,9 @@ class Drafter:
         def request(placement: Placement) -> JobRequest:
             return batch_request(self.state.run, self.state.plan, batch.step, batch.number, pack, placement, self.site)
 
+        group = self.state.plan.steps[batch.step].group
+        if group:
+            return Draft(batch, pack, Placement(), request(Placement()), group=group)
         placement, plain = place(pack.fit, self.site, is_ready and pack.jobs == 1, self._taken_nodes), None
         if placement.mode == "compact" and placement.choice:
             plain, pooled = self._try(request(Placement())), self._try(request(placement))

@@ -38,6 +38,8 @@ def execute(action: actions.Action, run: RunDir, submitter: Submitter, now: floa
         case actions.Seal(entry):
             all_ends = tuple(attempt.end for attempt in entry.attempts() if attempt.end)
             files.publish(entry.dir.summary, Summary(all_ends, tuple(sorted(entry.started))))
+        case actions.Submit(state) if submitter.within:
+            return submitter.submit_due(state)
         case actions.Place() | actions.Submit() | actions.Guard() if not submitter.may_submit:
             pass
         case actions.Place(state, entries):

@@ -26,7 +26,7 @@ def needs_followup(plan: RunPlan, step: StepPlan, pack: Pack, tasks: Sequence[Ta
         return True
     if plan.needs_standby:
         return False
-    children = (child for child in plan.steps.values() if step.name in child.parents)
+    children = (child for child in plan.steps.values() if step.name in child.parents and not child.group)
     spread = any(v.launch != "single" and v.needs.placement != "any" for child in children for v in child.variants)
     networked = any(topology.kind != "flat" for topology in site.topologies.values())
     leaves_idle_jobs = pack.share is None and pack.jobs > 1
@@ -37,6 +37,8 @@ def needs_followup(plan: RunPlan, step: StepPlan, pack: Pack, tasks: Sequence[Ta
 
 def leaves_work(plan: RunPlan, step: StepPlan) -> bool:
     """Whether a helper would have work to do after the death of any job of the step."""
+    if step.group:
+        return False  # its group's job outlives it, and has a helper of its own
     if not _helpers_submit(plan):
         return plan.needs_standby and bool(step.publish)
     if decides(plan, step) or step.publish or step.checkpoint or any(variant.retries for variant in step.variants):
@@ -46,6 +48,8 @@ def leaves_work(plan: RunPlan, step: StepPlan) -> bool:
 
 def needs_guard(plan: RunPlan, step: StepPlan, pack: Pack) -> bool:
     """Whether the death of its job would leave work to do."""
+    if step.group:
+        return False
     may_be_preempted = pack.fit.partition.preemptible and step.slices > 1
     return leaves_work(plan, step) or (_helpers_submit(plan) and (may_be_preempted or pack.share != 1))
 

@@ -11,8 +11,9 @@ import os
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from hpckit.backends import open_backend, process
+from hpckit.backends import open_run_backend, process
 from hpckit.backends.base import Backend, token_of
 from hpckit.backends.slurm.parse import parse_last_words
 from hpckit.engine.snapshot import EndedJob, Queue
@@ -26,7 +27,7 @@ from hpckit.records.reading import Records, read_results
 
 
 def backend_of(records: Records) -> Backend:
-    return open_backend(records.plan.backend, records.plan.profile, records.run.local_jobs)
+    return open_run_backend(records.plan.backend, records.plan.profile, records.run)
 
 
 def check_owner(records: Records) -> None:
@@ -97,6 +98,8 @@ def _ended_jobs(queue: Queue, backend: Backend, entries: Sequence[Entry]) -> dic
         known = _known_ends(entry, own, queue.jobs_of(entry), past.get(entry.batch.token, ()), memory)
         for index in own:
             log = entry.dir.job_log(index)
+            if index in known and known[index].log:
+                log = Path(known[index].log)
             ending = tail(log, 50)
             job = known.get(index) or Job(entry.job or "", index, "", parse_last_words(ending) or JobState.FORGOTTEN)
             ended[entry.batch.token, index] = EndedJob(job, ending.rpartition("\n")[2] if log.exists() else None)

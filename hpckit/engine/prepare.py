@@ -12,13 +12,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hpckit.backends import default_backend, open_backend
+from hpckit.backends import default_backend, open_run_backend
 from hpckit.backends.base import Backend, Estimate
 from hpckit.code import Code, gather_code, module_source
 from hpckit.engine import trials
 from hpckit.engine.assess import assess
 from hpckit.engine.changes import Changes, Request, compare
 from hpckit.engine.drafts import Draft, Drafter
+from hpckit.engine.hosts import HostDraft, plan_hosts
 from hpckit.engine.naming import name_run, source_of
 from hpckit.engine.observe import backend_of, check_owner, observe
 from hpckit.engine.resuming import parse_resume
@@ -37,6 +38,7 @@ from hpckit.model.table import Table, read_table
 from hpckit.model.textfile import read_text
 from hpckit.model.units import MIB
 from hpckit.model.workflow import Step, Workflow
+from hpckit.planning.groups import settle_groups
 from hpckit.planning.steps import Outside, Planned, plan_steps
 from hpckit.planning.upgrade import keep_fingerprints
 from hpckit.records.finding import run_root
@@ -67,6 +69,8 @@ class Proposal:
     unanswered: tuple[str, ...] = field(repr=False)
     #: Why no helper job can look after the run; "" if one can, or none is needed.
     helperless: str = field(repr=False)
+    #: The jobs of groups, which run those of `jobs` and `later` that have a group.
+    hosts: tuple[HostDraft, ...] = field(default=(), repr=False)
 
     @property
     def reasons(self) -> Mapping[str, Mapping[str, int]]:
@@ -76,7 +80,8 @@ class Proposal:
     @property
     def gpu_hours(self) -> float:
         """The most that the jobs can use, if each runs to its time limit."""
-        return sum(job.gpu_hours for job in (*self.jobs, *self.later))
+        alone = sum(job.gpu_hours for job in (*self.jobs, *self.later) if not job.group)
+        return alone + sum(host.gpu_hours for host in self.hosts)
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,7 @@ class Options:
     absent: list[str] | None = None
     until: Collection[str] = ()
     force: Collection[str] = ()
+    together: bool = False
 
 
 def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, options: Options) -> Proposal:
@@ -124,8 +130,9 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     planned = steps.plan
     paths = tuple(name for name, param in declared.items() if param.type == "path")
     inputs = {*steps.inputs, *stamper.files, *stamper.urls, *(values[name] for name in paths if values[name])}
-    backend = open_backend(planned.backend, profile, run.local_jobs)
+    backend = open_run_backend(planned.backend, profile, run)
     site = backend.site()
+    planned = settle_groups(planned, site, options.together, workflow.where_of)
     planned = replace(
         planned,
         cluster=site.name,
@@ -147,12 +154,13 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         site=site,
         jobs=now,
         later=tuple(draft for draft in drafts if draft.batch.standby and not planned.needs_standby),
-        estimates=trials.try_jobs(drafts, site, backend, workflow.where_of),
+        estimates=trials.try_jobs([draft for draft in drafts if not draft.group], site, backend, workflow.where_of),
         codes=tuple(steps.codes),
         secrets=secrets,
         paths=paths,
         unanswered=tuple(stamper.unanswered),
         helperless=trials.try_helper(state, drafts, site, backend),
+        hosts=tuple(plan_hosts(state, drafts, site, backend.estimate, workflow.where_of, changes.unlisted)),
     )
 
 

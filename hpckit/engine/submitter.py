@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from hpckit.backends import process
 from hpckit.backends.base import Backend, BusyError, DependencyError, RefusedError, Submission, token_of
 from hpckit.engine.drafts import Draft, Drafter, needs_of
+from hpckit.engine.posting import Poster
 from hpckit.engine.secrets import missing_secret
 from hpckit.engine.state import RunState
 from hpckit.engine.verdict import SHORT_GRACE
@@ -22,6 +23,7 @@ from hpckit.planning.requests import helper_fit, helper_request
 from hpckit.records import files, ledger
 from hpckit.records.batch import Dependency, Helper, Pool, Receipt
 from hpckit.records.entry import Entry
+from hpckit.records.groups import HostDir, is_inner
 from hpckit.records.layout import RunDir
 from hpckit.records.queue import JobState
 
@@ -37,6 +39,8 @@ class Submitter:
     secrets: Mapping[str, str]
     may_submit: bool = True
     _site: Site | None = None
+    #: The job of a group that a caller which may not submit runs in, and may post to.
+    within: HostDir | None = None
     #: Whether a batch was handed over since this was last reset.
     submitted: bool = False
     #: Becomes True when a limit on the user's jobs holds something back.
@@ -57,16 +61,22 @@ class Submitter:
         errors = {name: missing_secret(state, name, self.secrets) for name in state.plan.steps}
         self._missing_secret = next(filter(None, errors.values()), None)
         held_back = {name for name, error in errors.items() if error}
+        if self.within:
+            held_back |= {name for name, step in state.plan.steps.items() if step.group != self.within.group}
+        poster = Poster(state, self.site, self.backend, self.secrets, self._hand_over, self.within)
         drafter = Drafter(state, self.site, self.backend.estimate, self._room(state), held_back=held_back)
         jobs = {(entry.batch.step, entry.batch.number): entry.job for entry in state.records.entries()}
-        live = [entry.job for entry in state.records.entries() if entry.job and not entry.finished]
+        live = {entry.job: entry.batch.step for entry in state.records.entries() if entry.job and not entry.finished}
         try:
             for draft in drafter.drafts():
-                job = self._submit(draft, jobs)
+                waits = tuple((wait.kind, jobs[wait.step, wait.number] or "") for wait in draft.waits)
+                if self.within and not poster.find(draft, [job for _, job in waits]):
+                    break
+                job = self._submit(draft, waits, poster, live)
                 if job is None:
                     return False
                 jobs[draft.step, draft.number] = job
-                live.append(job)
+                live[job] = draft.step
                 if draft.placement.mode != "any" and not draft.waits:
                     self.record_pool(state, Entry(self.run.batch(draft.step, draft.number), draft.batch), draft)
             self._full = drafter.backlog
@@ -74,8 +84,11 @@ class Submitter:
             return self._note_loss()  # Slurm has forgotten a parent since it was asked, so another look will do
         except BusyError:
             self._full = True
+        finally:
+            for host, needs in poster.submitted.items():
+                self._helper(state, needs, self.run.helper_token, ((Dependency.NOT_OK, host),))
         if self._full:
-            self._await_room(state, live)
+            self._await_room(state, list(live))
         self._site = None if self.submitted else self._site  # its free nodes are out of date
         return True
 
@@ -111,16 +124,20 @@ class Submitter:
         if pool.helper and (started or not recorded):
             self.backend.cancel([(pool.helper, None)])
 
-    def _submit(self, draft: Draft, jobs: Mapping[tuple[str, int], str | None]) -> str | None:
-        """Gives the job's id. `jobs` has those of the batches before it."""
+    def _submit(
+        self, draft: Draft, waits: tuple[tuple[str, str], ...], poster: Poster, live: Mapping[str, str]
+    ) -> str | None:
+        """Gives the job's id. `live` has the step of each job that is under way."""
         folder = self.run.batch(draft.step, draft.number)
         self.run.make(folder.path)
         if not files.claim(folder.record, replace(draft.batch, created=time.time(), owner=process.identify())):
             return None
         self.submitted = True
-        waits = tuple((wait.kind, jobs[wait.step, wait.number] or "") for wait in draft.waits)
         try:
-            job = self._hand_over(Submission(draft.request, folder.script, draft.batch.token, waits, self.secrets))
+            if draft.group:
+                job = poster.post(draft, [job for _, job in waits], live)
+            else:
+                job = self._hand_over(Submission(draft.request, folder.script, draft.batch.token, waits, self.secrets))
         except RefusedError as error:
             ledger.claim_receipt(folder, Receipt(None, error.cause, time.time()))
             raise
@@ -156,7 +173,7 @@ class Submitter:
         limit = self.site.max_jobs
         if limit is None:
             return None
-        room = limit - sum(job.alive for jobs in state.queue.jobs.values() for job in jobs)
+        room = limit - sum(job.alive and not is_inner(job.id) for jobs in state.queue.jobs.values() for job in jobs)
         needs_helper = limit > 2 and helper_fit(self.site, _any_needs(state)) and not _awaits_room(state)
         return room - 1 if needs_helper else room
 

@@ -25,7 +25,7 @@ _BILLING = ("account", "qos")
 #: Keys that are filled in once for the step, where a swept name does not hide a param.
 _ONCE = (
     *("sweep", "code", "devices", "pack", "checkpoint", "reuse", "keep"),
-    *("tolerate", "max_tasks", "max_running", "max_failures", "workdir"),
+    *("tolerate", "max_tasks", "max_running", "max_failures", "workdir", "group"),
 )
 #: Keys that stay text even if they are one placeholder.
 _TEXTS = ("call", "container", "python", "version")

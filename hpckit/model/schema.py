@@ -54,6 +54,7 @@ _DESCRIPTIONS = {
     "max_tasks": "The most tasks that a sweep known only at run time may have.",
     "max_running": "The most tasks that run at once.",
     "max_failures": "Stop the sweep after so many failures.",
+    "group": "Steps of one group share a job, and wait in the queue once.",
     "env": "Environment variables.",
     "modules": "Modules to load.",
     "container": "An Apptainer image.",
@@ -132,6 +133,7 @@ def _step_keys() -> Schema:
         "max_tasks": _count(1),
         "max_running": _count(1),
         "max_failures": _count(0),
+        "group": {"anyOf": [{"type": "string"}, {"const": False}, _NULL]},
         "publish": {"type": ["object", "null"], "additionalProperties": text},
     }
     for key, description in _DESCRIPTIONS.items():

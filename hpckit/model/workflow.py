@@ -82,6 +82,7 @@ class Step:
     max_tasks: int | str | None = None
     max_running: int | str | None = None
     max_failures: int | str | None = None
+    group: str | bool | None = None
     workdir: str = "workflow"
     temporary: Sequence[str] | str = ()
     publish: Mapping[str, str] = field(default_factory=dict)

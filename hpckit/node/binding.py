@@ -42,6 +42,13 @@ def assume_gpus(shape: Shape, profile: Profile) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(shape.gpus_per_node * shape.slots)))
 
 
+def keep_gpus(places: Sequence[int]) -> None:
+    """Hide all the granted GPUs but those at these places in their list."""
+    granted = hardware.granted_gpu_ids(os.environ)
+    if granted:
+        _show_devices(granted, [gpu for place, gpu in enumerate(granted) if place in places])
+
+
 def apply_binding(share: Share, together: bool, rotate: bool = True) -> Binding:
     """Take this process's share. Processes that work `together` keep each other's GPUs in sight."""
     ids, cores = hardware.granted_gpu_ids(os.environ), hardware.granted_cores()

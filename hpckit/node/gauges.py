@@ -46,6 +46,9 @@ class ProcessGauge:
     #: How often each other process was looked at. One may be seen before its exec gives it the job's environment.
     _others: dict[str, int] = field(default_factory=dict)
 
+    def adopt(self, pid: int) -> None:
+        self._ours.add(str(pid))
+
     def __call__(self) -> Processes | None:
         present = set(filter(str.isdecimal, os.listdir("/proc") if os.path.exists("/proc/self/stat") else ()))
         present.discard(str(os.getpid()))

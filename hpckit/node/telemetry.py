@@ -106,6 +106,7 @@ def _sample(record: Path, usage: Usage, marker: str, idle_limit: int) -> int:
         signal.signal(number, signal.SIG_IGN)  # a task's warning to save
     tally.add(usage.began, None, gauges.read_network(), {})
     processes, alert, gpus = gauges.ProcessGauge(marker.encode()), record.with_suffix(".alert"), None
+    processes.adopt(os.getppid())  # if it was forked, the kernel shows the environment of its parent
     pause, alerted = 0.25, False
     while True:
         is_last, before = signals.await_stop(pause), _own_cpu()

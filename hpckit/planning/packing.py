@@ -18,6 +18,8 @@ PACK_JOBS = 4
 LONGEST_PACK = 4 * 3600
 #: Up to this many multi-node tasks get a job and a pool each. More become an array, which shares its directives.
 PLACED_JOBS = 32
+#: In a group a job costs only a fork, so up to this many short tasks get one each, and start as their own parents end.
+UNPACKED_IN_GROUP = 200
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,19 @@ def divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iter
 def _divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iterator[Pack]:
     count, shape, time = len(indices), fit.shape, fit.needs.time
     can_pack = count > 1 and shape.launch == "single" and not step.checkpoint and not fit.needs.exclusive
-    if can_pack and step.pack is None and (time is None or time <= SHORT or site.backend == "local"):
+    follows_each_parent = step.group is not None and count <= UNPACKED_IN_GROUP
+    if (
+        can_pack
+        and step.pack is None
+        and not follows_each_parent
+        and (time is None or time <= SHORT or site.backend == "local")
+    ):
         yield _pull(indices, fit, site)
         return
     share = min(step.pack or 1, count) if can_pack else 1
     if share > 1:
         fit = _packed(fit, min(fit.room, share), share)
-    placed = shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
+    placed = not step.group and shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
     width = 1 if placed else min(site.max_array, MAX_FOLDERS)  # each job of an array has a log in its folder
     for first in range(0, count, width * share):
         own = indices[first : first + width * share]

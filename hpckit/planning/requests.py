@@ -19,6 +19,7 @@ from hpckit.planning.packing import Pack
 from hpckit.planning.place import Placement
 from hpckit.planning.sizing import Fit
 from hpckit.records.batch import Shape
+from hpckit.records.groups import HostDir
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 
@@ -46,6 +47,22 @@ def batch_request(
             f"hpckit run {run.name}, step {step}: {plural(len(pack.indices), 'task')}",
             *_noted(*pack.fit.notes, *told),
         ),
+    )
+
+
+def host_request(
+    run: RunDir, plan: RunPlan, folder: HostDir, sized: Fit, placement: Placement, site: Site
+) -> JobRequest:
+    """The job of a group."""
+    no_requeue = Directive("no-requeue", reason="hpckit retries by itself, and knows why")
+    return JobRequest(
+        name=f"{plan.name}.{folder.group}",
+        body=(f'{_runtime(plan)} group {shlex.join([str(run.path), folder.group, str(folder.number)])} "$@"',),
+        directives=directives(sized, placement, site, no_requeue),
+        log=folder.job_log(0),
+        cpus=sized.shape.cpus * sized.shape.nodes,
+        gpus=sized.shape.gpus_per_node * sized.shape.nodes,
+        notes=(f"hpckit run {run.name}, group {folder.group}: runs the tasks of its steps", *_noted(*sized.notes)),
     )
 
 

@@ -25,6 +25,7 @@ from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.checks import Sample
 from hpckit.planning.code import code_request
 from hpckit.planning.fanout import FanOut, sample_of
+from hpckit.planning.groups import parse_group
 from hpckit.planning.sweep import MAX_TASKS, SweepReader
 from hpckit.planning.variants import plan_variants
 from hpckit.planning.written import Written, early_value, head_of
@@ -208,6 +209,7 @@ class _StepPlanner:
             repeat=parse_repetition(self.early("repeat"), where / "repeat"),
             max_running=self.limit("max_running"),
             max_failures=self.limit("max_failures"),
+            group=(where / "group").parse(parse_group, self.early("group")),
             directory=None if self.written.directory == self.workflow.directory else str(self.written.directory),
             in_task_folder=(where / "workdir").choice(self.early("workdir"), WORKDIRS) == "task",
             templates={name: text for name, (_, text) in self.written.templates.items()},

@@ -93,6 +93,8 @@ class StepPlan:
     repeat: Repetition | None = None
     max_running: int | None = None
     max_failures: int | None = None
+    #: Steps of one group share jobs.
+    group: str | None = None
     #: The folder that its paths are relative to, if that is not the run's, and whether a task starts in its own.
     directory: str | None = None
     in_task_folder: bool = False

@@ -10,6 +10,8 @@ from enum import StrEnum
 BY_SLURM = "CancelledBySlurm"
 #: Slurm's reason for a job whose parent did not end as the dependency demands.
 NEVER_SATISFIED = "DependencyNeverSatisfied"
+#: The reason of a job that waits inside its group's job.
+IN_GROUP = "InGroup"
 
 
 class JobState(StrEnum):
@@ -40,6 +42,8 @@ class Job:
     nodes: str = ""
     #: When it started, or is expected to.
     start: str = ""
+    #: The log that says why it never ran, if that is not its own.
+    log: str = ""
 
     @property
     def alive(self) -> bool:

@@ -24,6 +24,14 @@ def main(role: str = "", directory: str = "", *rest: str) -> int:
         from hpckit.runtime.job import run_job
 
         return run_job(run, rest[0], int(rest[1]), rest[2])
+    if role == "group":
+        from hpckit.runtime.host import run_host
+
+        return run_host(run, rest[0], int(rest[1]), rest[2])
+    if role == "inner":
+        from hpckit.runtime.inner import run_sent
+
+        return run_sent(run, rest[0], int(rest[1]), rest[2])
     if role == "advance":
         from hpckit.runtime.job import advance_from_job
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from hpckit.backends import open_backend
+from hpckit.backends import open_run_backend
 from hpckit.backends.allocation import Allocation, current_allocation
 from hpckit.backends.base import Backend
 from hpckit.model.errors import HpckitError, UnreachableError
@@ -47,7 +47,7 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     if not batch.positions(allocation.index):
         return 0  # it stood by for more tasks than there are
     assume_gpus(batch.shape, plan.profile)
-    backend = open_backend(plan.backend, plan.profile, run.local_jobs)
+    backend = open_run_backend(plan.backend, plan.profile, run)
     deadline = None if plan.backend == "local" else allocation.deadline or began + -(-batch.shape.time // 60) * 60
     slot = Slot(task, backend, describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))
     own = list(batch.positions(allocation.index))

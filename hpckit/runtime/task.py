@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from hpckit.backends.base import INNER_JOB
 from hpckit.model.errors import InputError
 from hpckit.model.secrets import markers_in, redact, redact_value, reveal
 from hpckit.model.template import AS_FILE, as_text, fill
@@ -173,6 +174,8 @@ class Task:
 
     def start_sampler(self, job: int, node: str) -> int:
         variable = "HPCKIT_LOCAL_JOB" if self.plan.backend == "local" else "SLURM_JOB_ID"
+        if self.step.group and INNER_JOB in os.environ:
+            variable = INNER_JOB
         gpus = hardware.granted_gpu_ids(os.environ) if self.batch.shape.gpus_per_node else []
         marker = f"{variable}={os.environ[variable]}"
         return telemetry.start_sampler(self.dir.usage(job, node), node, marker, gpus, self.plan.profile.idle_gpu)

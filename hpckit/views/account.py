@@ -20,6 +20,7 @@ from hpckit.planning.scope import Scope
 from hpckit.records import ledger
 from hpckit.records.attempt import Outcome
 from hpckit.records.entry import Attempt, attempts_by_key
+from hpckit.records.groups import is_inner, slurm_id
 from hpckit.records.layout import Mark, RunDir
 from hpckit.runtime import recall
 from hpckit.runtime.live_code import code_files
@@ -263,6 +264,8 @@ def _attempt(state: RunState, attempt: Attempt, task: TaskState | None, is_loop:
 def _job(attempt: Attempt, index: int | None) -> str | None:
     """With its index in an array, as sacct takes it."""
     job = attempt.entry.job
+    if job and is_inner(job):
+        return slurm_id(job)
     if job is None or index is None or attempt.entry.batch.jobs == 1:
         return job
     number, separator, cluster = job.partition(";")

@@ -16,6 +16,7 @@ from hpckit.model.secrets import markers_in
 from hpckit.model.units import plural
 from hpckit.planning.kernels import device_note
 from hpckit.planning.scope import Scope
+from hpckit.views.groups import count_jobs
 
 
 def plan_notes(plan: Proposal) -> list[str]:
@@ -27,7 +28,7 @@ def _on_jobs(plan: Proposal) -> Iterator[str]:
     site, state = plan.site, plan.state
     if plan.helperless:
         yield f"{plan.helperless}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`"
-    if site.max_jobs and sum(job.pack.jobs for job in plan.jobs) >= site.max_jobs:
+    if site.max_jobs and count_jobs(plan)[0] >= site.max_jobs:
         yield f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end"
     failed = sum(task.state is State.FAILED for task in state.all_tasks())
     if failed:

@@ -43,19 +43,22 @@ def plan_page(plan: Mapping[str, Any]) -> Html:
     rows = []
     for name, step in plan["steps"].items():
         counts = markup.join(describe_counts(step), *map(markup.note, describe_effects(step)))
-        jobs = (
-            tag(
-                "details",
-                tag("summary", job["summary"], style="cursor:pointer;display:list-item"),
-                *map(markup.note, job["explanation"]),
-                markup.block(job["script"]),
-            )
-            for job in [*step["jobs"], *step["later"]][:4]
-        )
+        jobs = map(_planned_job, [*step["jobs"], *step["later"]][:4])
         rows.append((tag("b", name), counts, markup.join(*jobs)))
+    for name, group in plan["groups"].items():
+        rows.append((tag("b", f"group {name}"), markup.join(", ".join(group["steps"])), _planned_job(group)))
     cost = [markup.note(f"at most {plan['gpu_hours']:,.2f} GPU-hours")] if plan["backend"] != "local" else []
     table = markup.table(("step", "tasks", "jobs"), rows)
     return markup.card(f"Plan of {plan['run']}", plan["site"], table, *cost, *map(markup.note, plan["notes"]))
+
+
+def _planned_job(job: Mapping[str, Any]) -> Html:
+    return tag(
+        "details",
+        tag("summary", job["summary"], style="cursor:pointer;display:list-item"),
+        *map(markup.note, job["explanation"]),
+        markup.block(job["script"]),
+    )
 
 
 def run_page(state: RunState) -> Html:

@@ -16,6 +16,7 @@ from hpckit.model.units import human_size, human_time, plural
 from hpckit.placement import hostlist
 from hpckit.placement.choose import describe_spans
 from hpckit.planning.place import ESTIMATE_SLACK, spans_of
+from hpckit.views.groups import count_jobs, group_json
 from hpckit.views.notes import plan_notes
 from hpckit.views.tallies import describe_counts, describe_effects, describe_size
 
@@ -35,6 +36,7 @@ def plan_json(plan: Proposal) -> dict[str, Any]:
         "gpu_hours_saved": round(sum(h.offer.gpu_hours for hits in plan.changes.hits.values() for h in hits), 3),
         "notes": plan_notes(plan),
         "steps": {name: _step_json(plan, name) for name in state.tasks},
+        "groups": {host.folder.group: group_json(plan, host) for host in plan.hosts},
     }
 
 
@@ -46,6 +48,7 @@ def _step_json(plan: Proposal, name: str) -> dict[str, Any]:
         "tasks": len(step.tasks),
         "max_tasks": step.late.bound if step.late and is_to_come else None,
         "max_rounds": step.rounds,
+        "group": step.group,
         "message": waiting.message if waiting else "",
         "reasons": dict(plan.reasons[name]),
         "undecided": sum(task.is_undecided for task in tasks),
@@ -70,10 +73,14 @@ def describe_plan(plan: Proposal) -> str:
         if step["later"]:
             rounds = ", for each round" if len(step["later"]) > 1 and step["max_rounds"] > 1 else ""
             lines.append(f"  later, at most {step['later'][0]['summary']}{rounds}")
-    jobs = plural(sum(job.pack.jobs for job in plan.jobs), "job")
+    for name, group in data["groups"].items():
+        lines += ["", f"group {name}: {', '.join(group['steps'])}", f"  {group['summary']}"]
+        lines += (f"    {line}" for line in group["explanation"])
+    now, later = count_jobs(plan)
+    jobs = plural(now, "job")
     cost = f", at most {plan.gpu_hours:,.2f} GPU-hours" if plan.gpu_hours and data["backend"] != "local" else ""
-    if plan.later:
-        jobs += f" now and up to {sum(job.pack.jobs for job in plan.later):,} later"
+    if later:
+        jobs += f" now and up to {later:,} later"
     total = f"{jobs}{cost}" if plan.jobs or plan.later else "nothing to submit"
     if plan.changes.hits:
         total += f"; reuse saves {plural(sum(map(len, plan.changes.hits.values())), 'task')}"
@@ -124,7 +131,7 @@ def _job_json(plan: Proposal, job: Draft) -> dict[str, Any]:
         "start": estimate.start if estimate and not job.waits else None,
         "summary": _summary(plan, job),
         "explanation": _explanation(plan, job),
-        "script": render(job.request),
+        "script": render(next((host.request for host in plan.hosts if host.folder.group == job.group), job.request)),
     }
 
 
@@ -137,6 +144,9 @@ def _summary(plan: Proposal, job: Draft) -> str:
     each += [human_size(shape.memory * shape.slots)] if shape.memory else []
     packed = f" for {plural(len(job.pack.indices), 'packed task')}" if job.pack.share != 1 else ""
     nodes = f"{plural(shape.nodes, 'node')} with {', '.join(each)}{' each' if shape.nodes > 1 else ''}"
+    if job.group:
+        tasks = plural(len(job.pack.indices), "task")
+        return f"{tasks} in the job of the group {job.group}: {nodes}, up to {human_time(shape.time)}"
     return f"{plural(job.pack.jobs, 'job')}{packed} on {shape.partition}: {nodes}, up to {human_time(shape.time)}"
 
 

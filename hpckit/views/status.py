@@ -16,10 +16,11 @@ from hpckit.records.attempt import End, Outcome, Progress, Start
 from hpckit.records.batch import parse_attempt_name
 from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
+from hpckit.records.groups import slurm_id
 from hpckit.records.layout import Mark
 from hpckit.records.logs import tail
 from hpckit.records.plan import StepPlan
-from hpckit.records.queue import JobState
+from hpckit.records.queue import IN_GROUP, JobState
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
 MAX_DETAILED = 200
@@ -225,6 +226,8 @@ def _blame_upstream(step: StepPlan, task: TaskState) -> str:
 
 
 def _why_waiting(reason: str, start: str) -> str:
+    if reason == IN_GROUP:
+        return "waits for its turn in its group's job"
     words = next((text for prefix, text in _WAITING.items() if reason.startswith(prefix)), reason and "waits")
     words = f"{words} ({reason})" if words and reason not in ("Resources", "Priority", "Dependency") else words
     return f"{words or 'is queued'}{f'; Slurm expects it to start at {start}' if start else ''}"
@@ -256,7 +259,8 @@ def _task_json(state: RunState, step: StepPlan, task: TaskState) -> dict[str, An
 
 def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, Any]:
     batch, logs, end = attempt.entry.batch, logs_of(task), attempt.end
-    data: dict[str, Any] = {"job": attempt.entry.job, "log": str(logs[-1]) if logs else None}
+    job = attempt.entry.job
+    data: dict[str, Any] = {"job": job and slurm_id(job), "log": str(logs[-1]) if logs else None}
     if batch.reused:
         data["reused_from"] = batch.reused[attempt.position].run
     if attempt.resumed:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from hpckit.backends.base import (
     DEVICE_VARIABLES,
+    INNER_JOB,
     BusyError,
     DependencyError,
     Estimate,
@@ -55,7 +56,7 @@ def clean_environment(request: JobRequest | None = None) -> dict[str, str]:
     """This process's environment, without what an enclosing job or the user's habits would impose on a command."""
     given = {directive.name for directive in request.directives} if request else set()
     kept = {*_CONNECTION, *(variable for variable, flag in _DEFAULTS.items() if flag not in given)}
-    dropped = {*DEVICE_VARIABLES, "HPCKIT_LOCAL_JOB", *(["TMPDIR"] if "SLURM_JOB_ID" in os.environ else [])}
+    dropped = {*DEVICE_VARIABLES, "HPCKIT_LOCAL_JOB", INNER_JOB, *(["TMPDIR"] if "SLURM_JOB_ID" in os.environ else [])}
     return {
         name: value
         for name, value in os.environ.items()

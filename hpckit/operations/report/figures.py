@@ -11,7 +11,7 @@ from typing import Any
 from hpckit.engine.state import RunState
 from hpckit.model.resources import Needs
 from hpckit.model.units import MIB, human_time, plural, slurm_size
-from hpckit.operations.report.jobs import JobUse, jobs_of
+from hpckit.operations.report.jobs import Holding, JobUse, holding_of, holdings, jobs_of
 from hpckit.records.plan import StepPlan
 from hpckit.records.usage import Point, Usage
 
@@ -35,7 +35,7 @@ def report_json(state: RunState) -> dict[str, Any]:
             "tasks": len(tasks),
             "attempts": sum(task.attempts for task in tasks),
             "after": list(step.upstream),
-            **_totals(own, rates),
+            **_totals(own, [holding_of(job) for job in own], rates),
             **(_use(own) if own else {}),
             "suggested": _suggest(step, own) if own and all(task.state == "succeeded" for task in tasks) else None,
             "warnings": _warnings(own, state.plan.profile.idle_gpu),
@@ -49,20 +49,20 @@ def report_json(state: RunState) -> dict[str, Any]:
         "site": state.plan.cluster,
         "began": began,
         "seconds": began and max(job.ended for job in jobs) - began,
-        **_totals(jobs, rates),
+        **_totals(jobs, holdings(state.run, jobs), rates),
         "currency": state.plan.profile.currency,
         "steps": steps,
     }
 
 
-def _totals(jobs: Sequence[JobUse], rates: Mapping[str, float]) -> dict[str, Any]:
+def _totals(jobs: Sequence[JobUse], held: Sequence[Holding], rates: Mapping[str, float]) -> dict[str, Any]:
     joules = _sum(gpu.energy for job in jobs for usage in job.usage for gpu in usage.gpus)
     joules = joules if any(job.gpus for job in jobs) else 0
     complete = all(len(job.usage) == job.shape.nodes for job in jobs if job.gpus)
     amounts = {
-        "gpu_hour": sum(job.gpus * job.hours for job in jobs),
-        "cpu_hour": sum(job.cpus * job.hours for job in jobs),
-        "node_hour": sum(job.shape.nodes * job.hours for job in jobs),
+        "gpu_hour": sum(own.gpus * own.hours for own in held),
+        "cpu_hour": sum(own.cpus * own.hours for own in held),
+        "node_hour": sum(own.nodes * own.hours for own in held),
         "kwh": joules / 3.6e6 if joules is not None and complete else None,
     }
     return {

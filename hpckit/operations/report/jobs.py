@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hpckit.engine.state import RunState
-from hpckit.records import files, ledger
+from hpckit.records import files, groups, ledger
 from hpckit.records.batch import Shape
 from hpckit.records.entry import Attempt, Entry
+from hpckit.records.groups import Host, Tenure, is_inner, slurm_id
 from hpckit.records.layout import RunDir
 from hpckit.records.usage import Usage
 
@@ -36,6 +37,8 @@ class JobUse:
     #: The part of its tasks' time that went into attempts that failed or were cancelled.
     lost: float
     usage: tuple[Usage, ...]
+    #: The job of a group that it ran in, if it did.
+    host: str | None = None
 
     @property
     def hours(self) -> float:
@@ -50,6 +53,34 @@ class JobUse:
         return self.shape.cpus * self.shape.processes_per_node * self.shape.slots * self.shape.nodes
 
 
+@dataclass(frozen=True)
+class Holding:
+    """What one of Slurm's jobs held, and for how long."""
+
+    gpus: int
+    cpus: int
+    nodes: int
+    hours: float
+
+
+def holding_of(job: JobUse) -> Holding:
+    return Holding(job.gpus, job.cpus, job.shape.nodes, job.hours)
+
+
+def holdings(run: RunDir, jobs: Sequence[JobUse]) -> list[Holding]:
+    """Those of a whole run. A group's job counts once and in full, in place of the jobs inside it."""
+    found, counted = [], set()
+    for folder in groups.all_hosts(run):
+        host, tenure = files.read_intact(folder.record, Host), files.read_intact(folder.tenure, Tenure)
+        job = folder.job()
+        if host and tenure and job:
+            ended = max([tenure.seen, *(inner.ended for inner in jobs if inner.host == job)])
+            nodes, hours = host.shape.nodes, (ended - tenure.began) / 3600
+            found.append(Holding(host.shape.gpus_per_node * nodes, host.shape.cpus * nodes, nodes, hours))
+            counted.add(job)
+    return [*found, *(holding_of(job) for job in jobs if job.host not in counted)]
+
+
 def jobs_of(state: RunState) -> list[JobUse]:
     """Those that took a task, in the order of their steps."""
     jobs: list[JobUse] = []
@@ -62,7 +93,7 @@ def jobs_of(state: RunState) -> list[JobUse]:
 
 
 def gpu_hours(state: RunState) -> float:
-    return sum(job.gpus * job.hours for job in jobs_of(state))
+    return sum(held.gpus * held.hours for held in holdings(state.run, jobs_of(state)))
 
 
 def _work(attempt: Attempt) -> tuple[str, int]:
@@ -75,6 +106,7 @@ def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[Jo
     batch, now = entry.batch, time.time()
     taken: dict[int, list[tuple[Attempt, float, float]]] = {}
     nodes = {}
+    host = slurm_id(entry.job) if entry.job and is_inner(entry.job) else None
     for attempt in (Attempt(entry, position) for position in sorted(entry.started)):
         if start := ledger.read_start(run, attempt):
             taken.setdefault(start.job, []).append((attempt, start.time, attempt.end.time if attempt.end else now))
@@ -92,7 +124,7 @@ def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[Jo
         spans = [(attempt.outcome, max(min(last, ended) - first, 0.001)) for attempt, first, last in attempts]
         yield JobUse(
             step=batch.step,
-            id=f"{entry.job}{f'_{index}' * (batch.jobs > 1)}",
+            id=host or f"{entry.job}{f'_{index}' * (batch.jobs > 1)}",
             shape=batch.shape,
             state=worst.outcome.value if worst.outcome else "running",
             reason=worst.end.reason.value if worst.end else "",
@@ -105,4 +137,5 @@ def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[Jo
             longest_task=max(span for _, span in spans),
             lost=sum(span for how, span in spans if how in ("failed", "cancelled")) / sum(span for _, span in spans),
             usage=usage,
+            host=host,
         )
