@@ -45,6 +45,30 @@ rule a:
     output: "done/a"
     shell: "touch {output}"
 """,
+    "five.yaml": """
+steps:
+  a: {run: touch done/a}
+  b: {run: touch done/b, after: a}
+  c: {run: touch done/c, after: b}
+  d: {run: touch done/d, after: c}
+  e: {run: touch done/e, after: d}
+""",
+    "five.sh": """
+job=$(sbatch --parsable -o /dev/null --wrap 'touch done/a')
+for step in b c d e; do
+    job=$(sbatch --parsable -o /dev/null -d afterok:$job --wrap "touch done/$step")
+done
+until [ -e done/e ]; do sleep 0.05; done
+""",
+    "five.smk": """
+for step, before in zip("edcba", ["done/d", "done/c", "done/b", "done/a", []]):
+    rule:
+        name: step
+        input: before
+        output: f"done/{step}"
+        group: "together"
+        shell: "touch {output}"
+""",
     "work.py": "def empty(i):\n    open(f'done/{i}', 'x').close()\n",
     "sweep.yaml": """
 params: {n: 1}
@@ -94,6 +118,10 @@ def measure() -> None:
     """Runs on the login node."""
     chains = [(trial("sh chain.sh", 3), trial("hpckit submit chain.yaml --wait", 3)) for _ in range(ROUNDS)]
     bare, chain = map(statistics.median, zip(*chains, strict=True))
+    together_command = "hpckit submit five.yaml --together --wait"
+    fives = [(trial("sh five.sh", 5), trial(together_command, 5)) for _ in range(ROUNDS)]
+    five_jobs, together = map(statistics.median, zip(*fives, strict=True))
+    grouped = trial(f"{SNAKEMAKE} --snakefile five.smk", 5)
     starts = [(timed("python -c 'import distributed'")[0], timed("hpckit status")[0]) for _ in range(2 * ROUNDS)]
     importing, status = map(statistics.median, zip(*starts, strict=True))
     snakemake = trial(SNAKEMAKE, 3)
@@ -102,12 +130,15 @@ def measure() -> None:
     large = trial("hpckit submit sweep.yaml -p n=10000 --wait", 10000)
     large_status, memory = max(timed("hpckit status"), timed("hpckit status --json"))
     print(f"chain of three: sbatch {bare:.2f} s, hpckit {chain:.2f} s, Snakemake {snakemake:.1f} s")
+    print(f"chain of five: sbatch {five_jobs:.2f} s, --together {together:.2f} s, Snakemake's group {grouped:.1f} s")
     print(f"submitit, {SUBMITIT_TASKS} tasks: {submitit:.1f} s; hpckit, 1,000: {thousand:.2f} s, 10,000: {large:.1f} s")
     print(f"status: {status:.3f} s, import distributed: {importing:.3f} s")
     print(f"status of 10,000 tasks: {large_status:.2f} s, {memory:.0f} MiB")
     ratios = {
         "chain_vs_sbatch": bare / chain,
         "chain_vs_snakemake": snakemake / chain,
+        "together_vs_sbatch": five_jobs / together,
+        "together_vs_snakemake": grouped / together,
         "tasks_vs_submitit": (submitit / SUBMITIT_TASKS) / (thousand / 1000),
         "rate_at_10000_vs_1000": 10 * thousand / large,
         "status_vs_import_distributed": importing / status,

@@ -19,9 +19,10 @@ steps:
 """
 PROBE = """
 import os
+import distributed
 
-def where(client):
-    return sorted(client.run(lambda: os.environ["SLURMD_NODENAME"]).values())
+def where():
+    return sorted(distributed.get_client().run(lambda: os.environ["SLURMD_NODENAME"]).values())
 """
 
 
@@ -161,7 +162,7 @@ def test_a_killed_job_costs_only_the_running_task_an_attempt(mini):
 
 
 def test_a_job_that_cannot_start_fails_the_run_with_its_last_words(mini):
-    mini.wrap("sbatch", 'sed -i "/runtime group/i echo no such python; exit 9" "$here"/.hpckit/*/*/groups/*/*/job.sh "$here"/*/*/groups/*/*/job.sh 2>/dev/null\nreal "$@"')
+    mini.wrap("sbatch", 'sed -i "/runtime group/i echo no such python; exit 9" "$here"/.hpckit/*/groups/*/*/job.sh 2>/dev/null\nreal "$@"')
     submit(mini, CHAIN, "--together")
     status = mini.unattended()
     assert "no such python" in only(status, "a")["message"]
