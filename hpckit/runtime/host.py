@@ -110,6 +110,8 @@ class _Runner:
         if self._advancing is None and (self._has_failures or (self._has_news and not self._processes)):
             self._has_news = self._has_failures = False
             self._start_advancing()
+        if self.signals.stopped:
+            return
         if self._processes or self._advancing:
             self.signals.sleep(POLL)
         elif not self._is_closed:
@@ -164,15 +166,16 @@ class _Runner:
         if self._advancing:
             for code in reap([self._advancing]).values():
                 self._advancing, self._code = None, code
-        ended = []
-        for pid, code in reap(self._processes).items():
+        codes, ended = reap(self._processes), []
+        # Slurm signals all the host's processes at once, and a job's death may be seen before the host's own signal.
+        is_stopped = any(codes.values()) and self.signals.await_stop(0.05)
+        for pid, code in codes.items():
             process = self._processes.pop(pid)
             send(-pid, signal.SIGKILL)
             if code < 0:
                 _kill_processes_of(f"{groups.inner_id(self.allocation.job, process.job.place)}.{process.job.index}")
-            # Slurm signals all the host's processes at once. Only it knows why, so such a job gets no end here.
-            if code and not process.fate and self.signals.await_stop(0.05):
-                continue
+            if code and not process.fate and is_stopped:
+                continue  # only Slurm knows why, so its state follows from the host's
             if code:
                 process.job.state, self._has_failures = process.fate or JobState.FAILED, True
             else:
@@ -229,5 +232,6 @@ def _kill_processes_of(job: str) -> None:
 
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(INNER_JOB) == job:
+            # An srun that is killed leaves a copy of itself, which ends the processes on the other nodes.
+            if process.environ().get(INNER_JOB) == job and process.name() != "srun":
                 process.kill()

@@ -15,8 +15,12 @@ from hpckit.model.params import is_url
 from hpckit.model.secrets import markers_in
 from hpckit.model.units import plural
 from hpckit.planning.kernels import device_note
+from hpckit.planning.packing import SHORT
 from hpckit.planning.scope import Scope
 from hpckit.views.groups import count_jobs
+
+#: From so many short steps in a row, a group is suggested.
+LONG_CHAIN = 3
 
 
 def plan_notes(plan: Proposal) -> list[str]:
@@ -30,6 +34,9 @@ def _on_jobs(plan: Proposal) -> Iterator[str]:
         yield f"{plan.helperless}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`"
     if site.max_jobs and count_jobs(plan)[0] >= site.max_jobs:
         yield f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end"
+    chain = _chain_of_short_steps(plan)
+    if len(chain) >= LONG_CHAIN:
+        yield f"{', '.join(chain)} are short, and each waits in the queue; with `group` or --together they wait once"
     failed = sum(task.state is State.FAILED for task in state.all_tasks())
     if failed:
         yield f"{plural(failed, 'task')} failed; `hpckit retry {state.run.name}` runs such tasks again"
@@ -39,6 +46,17 @@ def _on_jobs(plan: Proposal) -> Iterator[str]:
         note = device_note(job.pack.fit, Scope(state.run, state.plan, step, index)) if index < len(step.tasks) else None
         if note:
             yield note
+
+
+def _chain_of_short_steps(plan: Proposal) -> list[str]:
+    """The longest one, of steps that have a job of one node each."""
+    chains: dict[str, list[str]] = {}
+    for job in plan.jobs if plan.site.backend != "local" else ():
+        time = job.pack.fit.needs.time
+        if time and time <= SHORT and not job.group and job.pack.jobs == job.batch.shape.nodes == 1:
+            before = (chains.get(parent, []) for parent in plan.state.plan.steps[job.step].parents)
+            chains[job.step] = [*max(before, key=len, default=[]), job.step]
+    return max(chains.values(), key=len, default=[])
 
 
 def _on_results(plan: Proposal) -> Iterator[str]:

@@ -161,8 +161,52 @@ def test_a_killed_job_costs_only_the_running_task_an_attempt(mini):
     assert status["state"] == "succeeded" and len(jobs(mini)) == 2
 
 
+def test_a_task_whose_runner_is_killed_leaves_no_process_and_is_retried_in_the_job(mini):
+    workflow = """
+    steps:
+      a:
+        group: g
+        retries: 1
+        resources: {time: 5s}
+        run: |
+          if mkdir tried; then sleep 300 & echo $! > pid; kill -9 $PPID; wait; fi
+          ! grep -qs '^State:.*S' /proc/$(cat pid)/status
+    """
+    submit(mini, workflow)
+    status = mini.unattended()
+    assert status["state"] == "succeeded" and only(status, "a")["attempts"] == 2 and len(jobs(mini)) == 1
+
+
+def test_a_large_sweep_is_packed_inside_the_job(mini):
+    workflow = """
+    steps:
+      a: {sweep: {i: {range: 201}}, run: 'echo {{ i }} >> trace'}
+      b: {after: a, run: 'sort -u trace | wc -l > count'}
+    """
+    submit(mini, workflow, "--together")
+    assert mini.unattended()["state"] == "succeeded"
+    assert mini.lines("count") == ["201"] and len(jobs(mini)) == 1
+
+
+def test_cancelling_ranks_frees_their_nodes_for_the_next_task(mini):
+    workflow = """
+    steps:
+      a: {run: 'echo $RANK >> trace; sleep 300', launch: ranks, resources: {nodes: 2}, checkpoint: true}
+      b: {run: 'true', launch: ranks, resources: {nodes: 2}}
+    """
+    submit(mini, workflow, "--together")
+    until(lambda: len(mini.lines("trace")) == 2, "the ranks to start")
+    assert mini.sh("echo 'echo $HPCKIT_STEP' | hpckit debug a --attach").stdout.split()[-1] == "a"
+    mini.hpckit("cancel", "--step", "a", check=None)
+    status = mini.unattended()
+    assert (states(status, "a"), states(status, "b"), len(jobs(mini))) == (["cancelled"], ["succeeded"], 1)
+
+
 def test_a_job_that_cannot_start_fails_the_run_with_its_last_words(mini):
-    mini.wrap("sbatch", 'sed -i "/runtime group/i echo no such python; exit 9" "$here"/.hpckit/*/groups/*/*/job.sh 2>/dev/null\nreal "$@"')
+    mini.wrap(
+        "sbatch",
+        'sed -i "/runtime group/i echo no such python; exit 9" "$here"/.hpckit/*/groups/*/*/job.sh 2>/dev/null\nreal "$@"',
+    )
     submit(mini, CHAIN, "--together")
     status = mini.unattended()
     assert "no such python" in only(status, "a")["message"]
@@ -177,6 +221,24 @@ def test_a_task_that_would_not_have_its_time_goes_to_a_new_job(mini):
     status = mini.unattended()
     assert mini.lines("trace") == [f"{step} {job}" for step, job in zip("abc", jobs(mini), strict=True)]
     assert [only(status, step)["attempts"] for step in "abc"] == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_a_task_is_warned_before_its_own_limit_and_goes_on(mini):
+    workflow = """
+    steps:
+      a:
+        group: g
+        checkpoint: {lead: 20s}
+        resources: {time: 1m}
+        run: |
+          [ ! -e {{ task.checkpoint }}/saved ] || exit 0
+          trap 'touch {{ task.checkpoint }}/saved; exit 0' USR1
+          sleep 300 || true
+    """
+    submit(mini, workflow)
+    status = mini.unattended(200)
+    assert status["state"] == "succeeded" and only(status, "a")["attempts"] == 2 and len(jobs(mini)) == 1
 
 
 @pytest.mark.slow
