@@ -233,7 +233,8 @@ def test_a_task_is_warned_before_its_own_limit_and_goes_on(mini):
         resources: {time: 1m}
         run: |
           [ ! -e {{ task.checkpoint }}/saved ] || exit 0
-          trap 'touch {{ task.checkpoint }}/saved; exit 0' USR1
+          save() { touch {{ task.checkpoint }}/saved; exit 0; }
+          trap save USR1
           sleep 300 || true
     """
     submit(mini, workflow)

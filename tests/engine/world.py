@@ -54,7 +54,7 @@ class World:
         actors.install(monkeypatch, self.clock)
         monkeypatch.setattr(prepare, "default_backend", lambda: "slurm")
         for module in (prepare, observe):
-            monkeypatch.setattr(module, "open_backend", lambda *_: self.backend)
+            monkeypatch.setattr(module, "open_run_backend", lambda *_: self.backend)
         monkeypatch.setattr(slot, "run_attempt", self._work)
 
     def workflow(self):
