@@ -19,6 +19,7 @@ from hpckit.engine import trials
 from hpckit.engine.assess import assess
 from hpckit.engine.changes import Changes, Request, compare
 from hpckit.engine.drafts import Draft, Drafter
+from hpckit.engine.forecast import later_drafts
 from hpckit.engine.hosts import HostDraft, plan_hosts
 from hpckit.engine.naming import name_run, source_of
 from hpckit.engine.observe import backend_of, check_owner, observe
@@ -81,7 +82,14 @@ class Proposal:
     def gpu_hours(self) -> float:
         """The most that the jobs can use, if each runs to its time limit."""
         alone = sum(job.gpu_hours for job in (*self.jobs, *self.later) if not job.group)
-        return alone + sum(host.gpu_hours for host in self.hosts)
+        # A host is not sized for the temporary outputs that may have to be made again, but is held meanwhile.
+        held = {host.folder.group: host.request.gpus for host in self.hosts}
+        remade = sum(
+            held.get(job.group, job.request.gpus) * job.pack.jobs * job.batch.shape.time / 3600
+            for job in self.later
+            if job.group and not job.batch.standby
+        )
+        return alone + remade + sum(host.gpu_hours for host in self.hosts)
 
 
 @dataclass(frozen=True)
@@ -144,7 +152,7 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
     state = _under_new_plan(records, planned, source_of(workflow), backend)
     _limit(state, until, force)
     changes = compare(state, Request(options.retry, resume, force, workflow.where_of))
-    changes.republished = check_targets(state, workflow.where_of)
+    check_targets(state, workflow.where_of, changes)
     drafter = Drafter(state, site, backend.estimate, where=workflow.where_of, forecasts=True, unlisted=changes.unlisted)
     drafts = tuple(drafter.drafts())
     now = tuple(draft for draft in drafts if planned.needs_standby or not draft.batch.standby)
@@ -153,8 +161,8 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         changes=changes,
         site=site,
         jobs=now,
-        later=tuple(draft for draft in drafts if draft.batch.standby and not planned.needs_standby),
         estimates=trials.try_jobs([draft for draft in drafts if not draft.group], site, backend, workflow.where_of),
+        later=() if planned.needs_standby else tuple(later_drafts(drafter, drafts)),
         codes=tuple(steps.codes),
         secrets=secrets,
         paths=paths,
