@@ -137,7 +137,7 @@ class Slot:
         ):
             return
         self._looked_at_peers = time.monotonic()
-        if batch.share is None and profile.submit_from_nodes:
+        if batch.share is None and profile.submit_from_nodes and not self.template.step.group:
             command = [self.template.plan.python, "-P", "-m", "hpckit.runtime", "mend", str(self.template.run.path)]
             subprocess.run(command, check=False)
 

@@ -56,7 +56,7 @@ class World:
         actors.install(monkeypatch, self.clock)
         monkeypatch.setattr(prepare, "default_backend", lambda: "slurm")
         for module in (prepare, observe):
-            monkeypatch.setattr(module, "open_backend", lambda *_: self.backend)
+            monkeypatch.setattr(module, "open_run_backend", lambda *_: self.backend)
         monkeypatch.setattr(slot, "run_attempt", lambda task, signals, deadline, _: self._work(task, signals, deadline))
         monkeypatch.setattr(slot, "can_spawn", lambda task: False)
         monkeypatch.setattr(slot.Slot, "_look_at_peers", lambda slot: None)
