@@ -1,4 +1,4 @@
-"""What hpckit itself costs on the mini cluster, beside bare sbatch, submitit and Snakemake.
+"""What hpckit itself costs on the mini cluster, beside bare sbatch, submitit and Snakemake; then short_tasks.py.
 
     python benchmarks/overhead.py
 
@@ -14,10 +14,14 @@ import tempfile
 import time
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from benchmarks import short_tasks
+from benchmarks.short_tasks import timed
+
 CLUSTER = Path(__file__).resolve().parent.parent / "slurm/cluster"
 PEERS = "/shared/.peers"
 ROUNDS = 5
-SUBMITIT_TASKS = 100
+SWEPT, WORKERS = 1000, 4
 
 FILES = {
     "chain.yaml": """
@@ -69,16 +73,22 @@ for step, before in zip("edcba", ["done/d", "done/c", "done/b", "done/a", []]):
         group: "together"
         shell: "touch {output}"
 """,
-    "work.py": "def empty(i):\n    open(f'done/{i}', 'x').close()\n",
+    "work.py": "def empty(i):\n    open(f'done/{i}', 'x').close()\ndef batch(some):\n    return [*map(empty, some)]\n",
     "sweep.yaml": """
-params: {n: 1}
-steps: {a: {sweep: {i: {range: "{{ n }}"}}, call: "work:empty", args: {i: "{{ i }}"}}}
+params: {n: 1, cpus: 1}
+steps:
+  a:
+    sweep: {i: {range: "{{ n }}"}}
+    call: work:empty
+    args: {i: "{{ i }}"}
+    warm: true
+    resources: {cpus: "{{ cpus }}"}
 """,
     "with_submitit.py": f"""
 import submitit, work
 executor = submitit.SlurmExecutor("logs")
 executor.update_parameters(time=5)
-for job in executor.map_array(work.empty, range({SUBMITIT_TASKS})):
+for job in executor.map_array(work.batch, [range(first, {SWEPT}, {WORKERS}) for first in range({WORKERS})]):
     job.result()
 """,
 }
@@ -86,18 +96,6 @@ SNAKEMAKE = (
     f"{PEERS}/bin/snakemake --executor slurm --jobs 4 --latency-wait 5 --seconds-between-status-checks 1"
     " --slurm-init-seconds-before-status-checks 1 --default-resources slurm_partition=gpu slurm_account=science"
 )
-
-
-def timed(command: str) -> tuple[float, float]:
-    """Seconds, and the peak memory in MiB."""
-    with tempfile.TemporaryFile() as log:
-        began = time.perf_counter()
-        child = subprocess.Popen(["sh", "-c", command], stdout=log, stderr=log)
-        _, status, usage = os.wait4(child.pid, 0)
-        seconds, child.returncode = time.perf_counter() - began, status
-        log.seek(0)
-        assert status == 0, log.read().decode()[-3000:]
-    return seconds, usage.ru_maxrss / 1024
 
 
 def trial(command: str, tasks: int) -> float:
@@ -125,13 +123,17 @@ def measure() -> None:
     starts = [(timed("python -c 'import distributed'")[0], timed("hpckit status")[0]) for _ in range(2 * ROUNDS)]
     importing, status = map(statistics.median, zip(*starts, strict=True))
     snakemake = trial(SNAKEMAKE, 3)
-    submitit = trial(f"{PEERS}/bin/python with_submitit.py", SUBMITIT_TASKS)
-    thousand = statistics.median(trial("hpckit submit sweep.yaml -p n=1000 --wait", 1000) for _ in range(3))
-    large = trial("hpckit submit sweep.yaml -p n=10000 --wait", 10000)
+    # A task that takes a node's CPUs leaves room for one worker on each, as submitit has.
+    cpus = subprocess.check_output(["sinfo", "-h", "-p", "gpu", "-o", "%c"], text=True).strip()
+    sweep = f"hpckit submit sweep.yaml --wait -p cpus={cpus} -p n="
+    batched = f"{PEERS}/bin/python with_submitit.py"
+    sweeps = [(trial(batched, SWEPT), trial(f"{sweep}{SWEPT}", SWEPT)) for _ in range(ROUNDS)]
+    submitit, thousand = map(statistics.median, zip(*sweeps, strict=True))
+    large = trial(f"{sweep}10000", 10000)
     large_status, memory = max(timed("hpckit status"), timed("hpckit status --json"))
     print(f"chain of three: sbatch {bare:.2f} s, hpckit {chain:.2f} s, Snakemake {snakemake:.1f} s")
     print(f"chain of five: sbatch {five_jobs:.2f} s, --together {together:.2f} s, Snakemake's group {grouped:.1f} s")
-    print(f"submitit, {SUBMITIT_TASKS} tasks: {submitit:.1f} s; hpckit, 1,000: {thousand:.2f} s, 10,000: {large:.1f} s")
+    print(f"1,000 calls: submitit {submitit:.2f} s, hpckit {thousand:.2f} s; hpckit, 10,000: {large:.1f} s")
     print(f"status: {status:.3f} s, import distributed: {importing:.3f} s")
     print(f"status of 10,000 tasks: {large_status:.2f} s, {memory:.0f} MiB")
     ratios = {
@@ -139,7 +141,7 @@ def measure() -> None:
         "chain_vs_snakemake": snakemake / chain,
         "together_vs_sbatch": five_jobs / together,
         "together_vs_snakemake": grouped / together,
-        "tasks_vs_submitit": (submitit / SUBMITIT_TASKS) / (thousand / 1000),
+        "sweep_vs_submitit": submitit / thousand,
         "rate_at_10000_vs_1000": 10 * thousand / large,
         "status_vs_import_distributed": importing / status,
     }
@@ -169,6 +171,7 @@ if __name__ == "__main__":
         subprocess.run([CLUSTER, "up"], check=True)
         install_peers()
         inside = "rm -rf .bench && mkdir .bench && python /opt/hpckit/benchmarks/overhead.py --inside"
-        sys.exit(
-            subprocess.run([CLUSTER, "exec", "sh", "-c", inside], stdin=subprocess.DEVNULL, check=False).returncode
-        )
+        output = subprocess.check_output([CLUSTER, "exec", "sh", "-c", inside], stdin=subprocess.DEVNULL, text=True)
+        *lines, last = output.splitlines()
+        print("\n".join(lines))
+        print(json.dumps(json.loads(last) | short_tasks.measure()))
