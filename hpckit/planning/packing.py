@@ -21,6 +21,8 @@ LONGEST_PACK = 4 * 3600
 SHORTEST_POOL = 1800
 #: Up to this many multi-node tasks get a job and a pool each. More become an array, which shares its directives.
 PLACED_JOBS = 32
+#: In a group a job costs only a fork, so up to this many short tasks get one each, and start as their own parents end.
+UNPACKED_IN_GROUP = 200
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,14 @@ def _divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Ite
         yield _pool(indices, fit, site, step.max_running or 1)
         return
     can_pack = count > 1 and _can_pack(step, fit.needs, shape.launch)
-    if step.folds or (count > 1 and is_pulled(step, fit.needs, shape.launch, site.backend)):
+    follows_each_parent = step.group is not None and count <= UNPACKED_IN_GROUP and not step.warm
+    if step.folds or (count > 1 and not follows_each_parent and is_pulled(step, fit.needs, shape.launch, site.backend)):
         yield _pull(indices, fit, site)
         return
     share = min(step.pack or 1, count) if can_pack else 1
     if share > 1:
         fit = _packed(fit, min(fit.room, share), share)
-    placed = shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
+    placed = not step.group and shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
     width = 1 if placed else min(site.max_array, MAX_FOLDERS)  # each job of an array has a log in its folder
     for first in range(0, count, width * share):
         own = indices[first : first + width * share]

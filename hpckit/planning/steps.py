@@ -25,6 +25,7 @@ from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.checks import Sample
 from hpckit.planning.code import code_request, identity
 from hpckit.planning.fanout import FanOut, sample_of
+from hpckit.planning.groups import parse_group
 from hpckit.planning.sweep import SweepReader, check_room
 from hpckit.planning.variants import plan_variants
 from hpckit.planning.workers import check_warm, folds
@@ -215,6 +216,7 @@ class _StepPlanner:
             warm=(where / "warm").parse(parse_flag, self.early("warm")),
             max_running=self.limit("max_running"),
             max_failures=self.limit("max_failures"),
+            group=(where / "group").parse(parse_group, self.early("group")),
             directory=None if self.written.directory == self.workflow.directory else str(self.written.directory),
             in_task_folder=(where / "workdir").choice(self.early("workdir"), WORKDIRS) == "task",
             templates={name: text for name, (_, text) in self.written.templates.items()},

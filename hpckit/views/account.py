@@ -19,6 +19,7 @@ from hpckit.model.template import AS_FILE, Lookup, as_text, fill, fill_text
 from hpckit.planning.scope import Scope
 from hpckit.records import ledger
 from hpckit.records.entry import Attempt, attempts_by_key
+from hpckit.records.groups import is_inner, slurm_id
 from hpckit.records.layout import RunDir
 from hpckit.records.logs import log_of
 from hpckit.runtime import recall
@@ -267,6 +268,8 @@ def _attempt(state: RunState, attempt: Attempt, task: TaskState | None, is_loop:
 def _job(attempt: Attempt, index: int | None) -> str | None:
     """With its index in an array, as sacct takes it."""
     job = attempt.entry.job
+    if job and is_inner(job):
+        return slurm_id(job)
     if job is None or index is None or attempt.entry.batch.jobs == 1:
         return job
     number, separator, cluster = job.partition(";")
