@@ -25,15 +25,22 @@ else
 	touch $@
 endif
 
+# CPython's tests of executors, for a Python that was built without them. Debian has them as a package.
+.cpython-tests: | install
+	$(BIN)/python -c 'import test.test_concurrent_futures' 2>/dev/null && mkdir $@ || { \
+	  version=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())') && folder=$$(mktemp -d) && \
+	  (cd $$folder && apt-get -qq download libpython$$version-testsuite) && dpkg -x $$folder/*.deb $$folder && \
+	  mv $$folder/usr/lib/python$$version/test $@ && rm -r $$folder; } || echo "CPython's executor tests will be skipped" >&2
+
 demo: install
 	@$(BIN)/hpckit submit workflows/wave.yaml --local --wait --label demo >&2
 	@$(BIN)/python -c 'import hpckit; print(hpckit.open_run("wave.demo").outputs("render")[0]["movie"])'
 
 # The tests start the mini cluster themselves, and say so if they cannot.
-test: install
+test: install .cpython-tests
 	$(PYTEST)
 
-test-full: install gromacs
+test-full: install gromacs .cpython-tests
 	$(PYTEST) -m ''
 	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m cluster
 	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster

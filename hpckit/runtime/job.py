@@ -21,13 +21,14 @@ from hpckit.node.children import Children
 from hpckit.node.signals import Signals, fork
 from hpckit.placement.choose import rank_order, route_of, spans
 from hpckit.records import feed, files, ledger, revisions
-from hpckit.records.attempt import Start, Workspace
+from hpckit.records.attempt import End, Outcome, Reason, Start, Workspace
 from hpckit.records.batch import Pool, Receipt
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import read_records, read_request
 from hpckit.records.tasks import FOLD_ABOVE
 from hpckit.runtime import scratch
 from hpckit.runtime.alone import as_if_alone
+from hpckit.runtime.books import JournalBook
 from hpckit.runtime.launch import gpu_fault
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.task import Task
@@ -207,8 +208,20 @@ def _run_slots(slot: Slot) -> bool:
 
     if shape.slots == 1:
         return work(0) == 0
-    slots = Children((fork(partial(work, index)) for index in range(shape.slots)), slot.signals)
-    codes: list[int] = []
+    indices = {fork(partial(work, index)): index for index in range(shape.slots)}
+    slots, all_succeeded = Children(indices, slot.signals), True
     while slots.running:
-        codes += slots.wait().values()
-    return not any(codes)
+        for pid, code in slots.wait().items():
+            all_succeeded &= code == 0
+            if code and batch.journaled and not slot.signals.await_stop(1 if code < 0 else 0):
+                _close_for(slot, indices[pid])
+    return all_succeeded
+
+
+def _close_for(slot: Slot, index: int) -> None:
+    """A worker may have died by itself. Its task then fails, and the rest of its range is given back."""
+    with contextlib.closing(JournalBook(_for_slot(slot, index), slot.start)) as book:
+        if book.interrupted:
+            end = End(Outcome.FAILED, time.time(), Reason.UNKNOWN, "the process that watched it was killed")
+            book.finish(book.interrupted, end, is_quiet=True)
+        book.give_back()

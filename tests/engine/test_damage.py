@@ -90,12 +90,14 @@ def test_a_damaged_end_is_named_and_only_its_task_runs_again(local, content):
 
 @pytest.mark.parametrize("harming", ["truncate -s -9", "sed -i 4q"], ids=["torn", "cut"])
 def test_a_journal_that_has_lost_its_end_costs_those_tasks_alone(local, harming):
-    local.finish(SWEEP.replace("sweep:", "max_running: 1, sweep:"))
+    local.finish(
+        SWEEP.replace("sweep:", "max_running: 1, sweep:").replace('{run: "echo other', '{after: a, run: "echo other')
+    )
     local.sh(f"{harming} {RUN}/batches/a/1/job-0.0.journal; rm ran")
     local.hpckit("wait", check=1)
     assert states(local.json("status"), "a") == ["succeeded", "failed"] and not local.exists("ran")
     local.finish()
-    assert local.lines("ran") == ["a1"]
+    assert local.lines("ran") == ["a1", "other"]
 
 
 def test_an_end_that_is_slow_to_show_is_no_failure_until_it_has_been_claimed(world):

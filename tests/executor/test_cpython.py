@@ -1,6 +1,6 @@
 """CPython's own tests of executors, from the installed `test` package.
 
-Some builds leave them out. HPCKIT_CPYTHON_TESTS can then name a `test` folder of the same version that has them.
+Some builds leave them out. `make test` then unpacks Debian's package of them into .cpython-tests.
 """
 
 import importlib
@@ -11,10 +11,10 @@ from functools import partial
 import pytest
 
 import hpckit
+from tests.harness import REPOSITORY
 
 test = pytest.importorskip("test")
-if os.environ.get("HPCKIT_CPYTHON_TESTS"):
-    test.__path__.append(os.environ["HPCKIT_CPYTHON_TESTS"])
+test.__path__.append(str(REPOSITORY / ".cpython-tests"))
 suite = pytest.importorskip("test.test_concurrent_futures")
 
 #: By class, the module that has it since the suite became a package.

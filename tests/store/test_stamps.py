@@ -5,7 +5,7 @@ import os
 import socket
 import time
 
-from hpckit.operations.schedules.tick import watched_digest
+from hpckit.operations.schedules import watched
 from hpckit.records import stamps
 from hpckit.records.recipe import digest
 from hpckit.records.stamps import remote_stamps, stamp
@@ -92,7 +92,7 @@ def test_a_silent_host_is_given_up_once_for_all_its_urls(web, tmp_path, monkeypa
 def test_a_schedule_s_digest_of_a_url_is_as_it_was_stored(web, tmp_path):
     (tmp_path / "a.nc").write_text("one")
     os.utime("a.nc", (0, 0))
-    absent = []
     listing = [str(["Thu, 01 Jan 1970 00:00:00 GMT", f"{web.url}/a.nc", 3])]
-    assert watched_digest((f"{web.url}/a.nc", f"{web.url}/b.nc"), absent) == digest([listing])
-    assert absent == [f"{web.url}/b.nc"]
+    seen = watched.look((f"{web.url}/a.nc", f"{web.url}/b.nc"), ())
+    assert seen.digest == digest([listing])
+    assert list(seen.missing) == [f"{web.url}/b.nc"]

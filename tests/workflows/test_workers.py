@@ -118,6 +118,12 @@ def test_a_slot_that_keeps_failing_is_retired(local):
     assert "slot 1 of" in status["steps"]["a"]["warnings"][0]
 
 
+def test_a_worker_that_is_killed_costs_one_attempt(local):
+    step = "sweep: {i: {range: 200}}, retries: 1, run: 'if test {{ i }} = 90 && mkdir once; then kill -9 $PPID; sleep 60; fi'"
+    tasks = local.finish(f"steps: {{a: {{{step}}}}}")["steps"]["a"]["tasks"]
+    assert {task["index"]: task["attempts"] for task in tasks if task["attempts"] != 1} == {90: 2}
+
+
 def test_tasks_that_all_fail_retire_no_slot(local):
     step = local.finish("steps: {a: {sweep: {i: {range: 30}}, run: 'false'}}", check=1)["steps"]["a"]
     assert step["counts"] == {"failed": 30} and step["warnings"] == []
