@@ -75,7 +75,7 @@ def logs(
         time.sleep(1)
         state = look(shared=True)
     if not printed:
-        say("no such task has printed anything")
+        say("no such task has printed anything" if task is None else f"task {task} has printed nothing")
 
 
 def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str | None]:

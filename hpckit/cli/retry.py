@@ -10,7 +10,7 @@ from hpckit.api.run import open_run
 from hpckit.cli.common import json_option, resource_options, resources_from, run_argument, say, site_option
 from hpckit.cli.views import report, wait_and_report
 from hpckit.model.units import plural
-from hpckit.views.notes import temporaries_at_risk
+from hpckit.views.notes import edits_since_submit, temporaries_at_risk
 
 
 @click.command()
@@ -37,6 +37,8 @@ def retry(
     Example: hpckit retry --step simulate --memory 16G
     """
     handle = open_run(run, site=site)
+    for note in edits_since_submit(handle.glance()):
+        say(f"note: {note}")
     count = handle.retry(steps, resources_from(resources), tasks)
     say(f"{handle.name}: {plural(count, 'task')} to run again" if count else f"{handle.name}: nothing has failed")
     for note in temporaries_at_risk(handle.glance()) if count else ():

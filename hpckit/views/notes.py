@@ -84,6 +84,17 @@ def _on_results(plan: Proposal) -> Iterator[str]:
         yield f"`reuse: true` or --reuse would take {results} or more from other runs, such as {source}"
 
 
+def edits_since_submit(state: RunState) -> Iterator[str]:
+    """Of the code of the steps that have failed, which a retry runs as it was."""
+    from hpckit.runtime.live_code import code_files
+
+    for name, step in state.plan.steps.items():
+        if any(task.state is State.FAILED for task in state.tasks[name]):
+            edited = [file.name for file in code_files(state.run, state.plan, step) if file.is_edited]
+            if edited:
+                yield f"{edited[0]} was edited, but a retry runs {name} as it was submitted; `submit` takes the edit"
+
+
 def temporaries_at_risk(state: RunState) -> Iterator[str]:
     for name, step in state.plan.steps.items():
         waiting = (task for task in state.tasks[name] if task.is_undecided) if step.reads else ()

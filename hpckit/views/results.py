@@ -79,7 +79,7 @@ def cell_text(cell: Any) -> str:
 
 def as_csv(table: Table) -> str:
     text = io.StringIO()
-    writer = csv.writer(text)
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_csv_cell, table.columns))
     writer.writerows([_csv_cell(row[column]) for column in table.columns] for row in table.rows)
     return text.getvalue()

@@ -238,3 +238,13 @@ def test_an_edit_of_a_python_workflow_s_own_statement_runs_only_what_it_changes(
     assert local.json("plan", "w.py")["steps"]["a"]["reasons"] == {"new": 1}
     local.write("w.py", text.replace("x * x", "x**2"))
     assert local.json("plan", "w.py")["steps"]["a"]["reasons"] == {"its code changed": 2}
+
+
+def test_a_retry_says_that_it_runs_the_code_as_it_was(local):
+    local.write("work.py", "def work(): raise ValueError")
+    local.finish("steps: {a: {call: 'work:work'}}", check=1)
+    assert "was edited" not in local.hpckit("retry", check=1).stderr
+    local.write("work.py", "def work(): return 1")
+    assert "work.py was edited, but a retry runs a as it was submitted" in local.hpckit("retry", check=1).stderr
+    local.finish()
+    assert local.hpckit("results", "--csv").stdout.encode().count(b"\r") == 0
