@@ -14,7 +14,8 @@ import hpckit
 from tests.harness import REPOSITORY
 
 test = pytest.importorskip("test")
-test.__path__.append(str(REPOSITORY / ".cpython-tests"))
+UNPACKED = str(REPOSITORY / ".cpython-tests")
+test.__path__.append(UNPACKED)
 suite = pytest.importorskip("test.test_concurrent_futures")
 
 #: By class, the module that has it since the suite became a package.
@@ -70,11 +71,8 @@ class Ours:
 @pytest.mark.parametrize(("name", "method"), list(cases()))
 def test_cpython(name, method, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if os.environ.get("HPCKIT_CPYTHON_TESTS"):
-        # The workers import the suite's functions too.
-        (tmp_path / "sitecustomize.py").write_text(
-            "import os, test; test.__path__.append(os.environ['HPCKIT_CPYTHON_TESTS'])"
-        )
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    # The workers import the suite's functions too.
+    (tmp_path / "sitecustomize.py").write_text(f"import test; test.__path__.append({UNPACKED!r})")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     bases = dict.fromkeys((Ours, find(name, SUITES[name]), find("ExecutorMixin", "util"), unittest.TestCase))
     type(name, tuple(bases), {})(method).debug()

@@ -93,6 +93,5 @@ def test_a_schedule_s_digest_of_a_url_is_as_it_was_stored(web, tmp_path):
     (tmp_path / "a.nc").write_text("one")
     os.utime("a.nc", (0, 0))
     listing = [str(["Thu, 01 Jan 1970 00:00:00 GMT", f"{web.url}/a.nc", 3])]
-    seen = watched.look((f"{web.url}/a.nc", f"{web.url}/b.nc"), ())
-    assert seen.digest == digest([listing])
-    assert list(seen.missing) == [f"{web.url}/b.nc"]
+    assert watched.look([f"{web.url}/a.nc"], ()).digest == digest([listing])
+    assert list(watched.look([f"{web.url}/a.nc", f"{web.url}/b.nc"], ()).missing) == [f"{web.url}/b.nc"]
