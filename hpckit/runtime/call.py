@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import os
 import pickle
 import signal
@@ -31,6 +32,8 @@ def open_imports(task: Task) -> None:
     """The run's copy of the code comes first. The workflow's folder comes last, for what only a run can discover."""
     sys.path[:0] = import_folders(task)
     sys.path.append(task.home)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # a crash would lose what the task had printed
 
 
 def heed_termination(task: Task) -> None:

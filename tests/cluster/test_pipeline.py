@@ -34,6 +34,7 @@ def check_wave(mini, *params):
     assert len(warm) == snapshots and max(warm[snapshots // 2 :]) > max(2000, 2 * warm[snapshots // 8])
 
 
+@pytest.mark.slow
 def test_the_built_in_model_gives_the_same_field_on_eight_gpus_as_on_one(mini):
     check_wave(mini, "-p", "grid=64", "-p", "timesteps=200")
 

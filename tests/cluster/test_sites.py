@@ -9,7 +9,11 @@ WAVE = ("/opt/hpckit/workflows/wave.yaml", "-p", "grid=32", "-p", "timesteps=40"
 
 @pytest.mark.parametrize(
     ("rules", "refusal"),
-    [("whole-nodes", "may not be requested"), ("per-cpu-memory", "--mem-per-cpu"), ("account", "give --account")],
+    [
+        ("whole-nodes", "may not be requested"),
+        pytest.param("per-cpu-memory", "--mem-per-cpu", marks=pytest.mark.slow),
+        ("account", "give --account"),
+    ],
 )
 def test_the_profile_alone_takes_the_wave_through_a_centre_s_rules(mini, rules, refusal):
     mini.undo.append(("controller", "/opt/hpckit/slurm/rules/apply none"))

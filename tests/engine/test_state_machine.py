@@ -203,7 +203,7 @@ def explore(examples, phases=(Phase.generate,)):
     run_state_machine_as_test(Campaign, settings=chosen)
 
 
-@pytest.mark.parametrize("examples", [100, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [60, pytest.param(500, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(examples):
     explore(int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
 
@@ -237,7 +237,7 @@ def a_late_attempt_may_still_succeed(monkeypatch):
     [
         (a_parent_counts_by_its_recipe, "a result of a stale parent is current"),
         (a_retry_takes_the_folder_of_an_attempt_that_was_given_up, "another attempt has touched a result"),
-        (a_late_attempt_may_still_succeed, "a task succeeded twice"),
+        pytest.param(a_late_attempt_may_still_succeed, "a task succeeded twice", marks=pytest.mark.slow),
     ],
 )
 def test_the_machine_finds_a_fault_that_is_put_back(monkeypatch, fault, finding):

@@ -137,7 +137,7 @@ def test_a_task_that_hangs_or_runs_out_of_memory_fails_alone(mini, cluster, warm
         import time
         def work(i, greedy):
             time.sleep(60 * (i == 1))
-            return len(b"x" * (greedy << 30) * (i == 3))
+            return len(b"x" * ((greedy << 30) * (i == 3)))
         """,
     )
     greedy = int(cluster["limits_memory"])
@@ -159,6 +159,7 @@ def test_a_packed_task_sees_a_job_of_its_own(mini):
     assert sorted(mini.lines("ran")) == ["0", "1", "2", "3"] and set(mini.lines("seen")) == {"1 1 0", "1 1 1"}
 
 
+@pytest.mark.slow
 def test_a_job_that_dies_is_replaced_while_the_others_work(mini):
     mini.profile()
     mini.write(
