@@ -119,9 +119,9 @@ def measure() -> None:
     together_command = "hpckit submit five.yaml --together --wait"
     fives = [(trial("sh five.sh", 5), trial(together_command, 5)) for _ in range(ROUNDS)]
     five_jobs, together = map(statistics.median, zip(*fives, strict=True))
-    grouped = trial(f"{SNAKEMAKE} --snakefile five.smk", 5)
     starts = [(timed("python -c 'import distributed'")[0], timed("hpckit status")[0]) for _ in range(2 * ROUNDS)]
     importing, status = map(statistics.median, zip(*starts, strict=True))
+    grouped = trial(f"{SNAKEMAKE} --snakefile five.smk", 5)
     snakemake = trial(SNAKEMAKE, 3)
     # A task that takes a node's CPUs leaves room for one worker on each, as submitit has.
     cpus = subprocess.check_output(["sinfo", "-h", "-p", "gpu", "-o", "%c"], text=True).strip()
