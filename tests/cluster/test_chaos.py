@@ -46,7 +46,7 @@ SUCCESSES = """
     """
 
 
-@pytest.mark.parametrize(("tasks", "rounds"), [(24, 1), pytest.param(150, 12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("tasks", "rounds"), [(24, 2), pytest.param(150, 12, marks=pytest.mark.slow)])
 def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     draw = random.Random(int(os.environ.get("HPCKIT_CHAOS_SEED", 1)))
     submit = f"hpckit submit flow.yaml -p n={tasks}"
