@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install gromacs demo test test-full lint bench
+.PHONY: install gromacs pytorch demo test test-full lint bench
 
 install: .venv/installed
 
@@ -25,6 +25,19 @@ else
 	touch $@
 endif
 
+# For the tests of workflows/train.yaml, and for benchmarks/training.py.
+pytorch: .pytorch/installed
+
+.pytorch/installed:
+ifeq ($(CONDA),)
+	@echo "PyTorch needs micromamba, mamba or conda to install it; its tests will be skipped" >&2
+else
+	rm -rf .pytorch
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.pytorch" --override-channels --channel conda-forge \
+	  python=3.12 pytorch-cpu lightning zarr py-spy
+	touch $@
+endif
+
 # CPython's tests of executors, for a Python that was built without them. Debian has them as a package.
 .cpython-tests: | install
 	$(BIN)/python -c 'import test.test_concurrent_futures' 2>/dev/null && mkdir $@ || { \
@@ -40,7 +53,7 @@ demo: install
 test: install .cpython-tests
 	$(PYTEST)
 
-test-full: install gromacs .cpython-tests
+test-full: install gromacs pytorch .cpython-tests
 	$(PYTEST) -m ''
 	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m cluster
 	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster
@@ -51,10 +64,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
+bench: install pytorch
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/staging.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/placement.py $(CAPTURES)

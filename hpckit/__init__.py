@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from hpckit.model.resources import Resources
     from hpckit.model.units import parse_size
     from hpckit.model.workflow import Step, Workflow, load
-    from hpckit.node.context import Context
+    from hpckit.shim.context import Context
     from hpckit.store.arrays import write_store
     from hpckit.store.export import export
     from hpckit.store.layout import ArraySpec
@@ -104,7 +104,7 @@ _HOMES = {
     "model.resources": "Resources",
     "model.units": "parse_size",
     "model.workflow": "Step Workflow load",
-    "node.context": "Context",
+    "shim.context": "Context",
     "store.arrays": "write_store",
     "store.export": "export",
     "store.layout": "ArraySpec",

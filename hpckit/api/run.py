@@ -31,7 +31,7 @@ from hpckit.records.reading import read_records, read_request
 from hpckit.records.tasks import FOLD_ABOVE, MAX_TASKS
 from hpckit.runtime.reentry import refuse_own_run
 from hpckit.system.durable import is_disk_full
-from hpckit.views.status import failure, logs_of, outputs_of, status_json
+from hpckit.views.status import check_rank, failure, logs_of, outputs_of, status_json
 from hpckit.views.watching import Watcher, watching
 
 if TYPE_CHECKING:
@@ -313,11 +313,12 @@ class Run:
 
         return attach(self.focus_on([index or 0]), step, index, self._secrets)
 
-    def logs(self, step: str, index: int = 0) -> str:
-        """What a task printed, over all its attempts."""
-        return b"".join(block for log in logs_of(self._task(step, index)) for block in log.blocks()).decode(
-            errors="replace"
-        )
+    def logs(self, step: str, index: int = 0, rank: int | None = None) -> str:
+        """What a task printed, over all its attempts. With `rank`, what that rank alone did."""
+        if rank is not None:
+            check_rank(self.glance(shared=True), [step], rank)
+        logs = logs_of(self._task(step, index), rank)
+        return b"".join(block for log in logs for block in log.blocks()).decode(errors="replace")
 
     def remove(self, dry_run: bool = False, *, _readers: Readers | None = None) -> int:
         """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""

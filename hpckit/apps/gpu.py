@@ -31,8 +31,16 @@ def blocks(count: int, threads: int) -> int:
     return -(-count // threads)
 
 
+def select_own() -> None:
+    """Under `devices: fixed` this process's GPU is not device 0, which CUDA gives to each new thread."""
+    device = hpckit.Context.current().device
+    if device:
+        cuda.select_device(device)
+
+
 def open_device() -> str:
     """Run a kernel, which tries the driver, the compiler and the device. Gives the device's name."""
+    select_own()
     flag = cuda.to_device(np.zeros(1, np.float32))
     kernel(_raise_flag)[1, 1](flag)
     if flag.copy_to_host()[0] != 1:
@@ -42,6 +50,7 @@ def open_device() -> str:
 
 
 def free_memory() -> float:
+    select_own()
     return float(cuda.current_context().get_memory_info().free)
 
 

@@ -16,6 +16,11 @@ DEVICE_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
     *("ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"),
 )
+#: What a task's process is told of its own place. A job that it submits must get its own.
+PLACE_VARIABLES = (
+    *("HPCKIT_GPU", "HPCKIT_DEVICE", "HPCKIT_RANK", "HPCKIT_LOCAL_RANK", "HPCKIT_PROCESS"),
+    *("HPCKIT_INTERFACE", "HPCKIT_ADDRESS", "HPCKIT_WORKER"),
+)
 #: Names the job, and its index, to the processes of one that runs inside a group's job.
 INNER_JOB = "HPCKIT_INNER_JOB"
 
@@ -101,6 +106,9 @@ class Backend(Protocol):
 
     def past(self, ids: Collection[str], since: float) -> list[Job]:
         """What is still known of jobs that `jobs` no longer gives; possibly nothing."""
+
+    def failed_node(self, job: str, index: int | None) -> str | None:
+        """The node whose failure has ended a job, if that is still known."""
 
     def memory(self) -> float:
         """Seconds for which `jobs` is sure to give a job that has ended."""

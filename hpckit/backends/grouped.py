@@ -56,6 +56,9 @@ class GroupedBackend:
                 jobs += inner_jobs(folder, host)
         return jobs
 
+    def failed_node(self, job: str, index: int | None) -> str | None:
+        return self.slurm.failed_node(slurm_id(job), None if is_inner(job) else index)
+
     def memory(self) -> float:
         return self.slurm.memory()
 

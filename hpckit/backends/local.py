@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpckit.backends import process
-from hpckit.backends.base import Estimate, JobRequest, Submission
+from hpckit.backends.base import PLACE_VARIABLES, Estimate, JobRequest, Submission
 from hpckit.model.errors import UnreachableError
 from hpckit.model.profile import Profile
 from hpckit.model.site import Gres, Hardware, Node, Partition, Site
@@ -100,6 +100,9 @@ class LocalBackend:
 
     def past(self, ids: Collection[str], since: float) -> list[Job]:
         return []
+
+    def failed_node(self, job: str, index: int | None) -> str | None:
+        return None
 
     def memory(self) -> float:
         return 0
@@ -201,6 +204,7 @@ class LocalBackend:
             return False
         local.gpus = tuple(free[: request.gpus])
         env = {**os.environ, **local.submission.env, "HPCKIT_LOCAL_JOB": f"{local.job.id}.{local.job.index}"}
+        env = {name: value for name, value in env.items() if name not in PLACE_VARIABLES}
         env["CUDA_VISIBLE_DEVICES"] = ",".join(local.gpus)
         log = request.log and request.log.with_name(request.log.name.format(index=local.job.index))
         with open(log or os.devnull, "ab") as output:

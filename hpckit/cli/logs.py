@@ -16,7 +16,7 @@ from hpckit.engine.choice import Choice
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
 from hpckit.model.errors import InputError
-from hpckit.views.status import logs_of
+from hpckit.views.status import check_rank, logs_of
 
 
 @click.command()
@@ -24,6 +24,7 @@ from hpckit.views.status import logs_of
 @click.argument("step", required=False)
 @click.option("--step", "named_step", help="Only this step.")
 @click.option("--task", type=int, metavar="INDEX", help="Only this task of each step.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="Only this rank's lines, with no prefix.")
 @click.option("--failed", is_flag=True, help="Only the tasks that failed.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @site_option
@@ -33,6 +34,7 @@ def logs(
     step: str | None,
     named_step: str | None,
     task: int | None,
+    rank: int | None,
     failed: bool,
     follow: bool,
     site: str | None,
@@ -48,11 +50,13 @@ def logs(
         return handle.focus_on([task or 0], shared) if failed or task is not None else handle.observe(shared)
 
     state = look(shared=False)
+    if rank is not None:
+        check_rank(state, [step] if step else state.tasks, rank)
     if as_json:
         chosen = _chosen(state, step, task, failed)
         print_json(
             [
-                {"step": name, "index": t.index, "state": t.state, "logs": [str(log.path) for log in logs_of(t)]}
+                {"step": name, "index": t.index, "state": t.state, "logs": [str(log.path) for log in logs_of(t, rank)]}
                 for name, t in chosen
             ]
         )
@@ -61,7 +65,7 @@ def logs(
     current = None
     while True:
         for name, own in _chosen(state, step, task, failed):
-            for number, log in enumerate(logs_of(own), 1):
+            for number, log in enumerate(logs_of(own, rank), 1):
                 place = (name, own.index, number)
                 for block in log.blocks(skip=printed.get(place, 0)):
                     if current != place:
@@ -74,7 +78,9 @@ def logs(
             break
         time.sleep(1)
         state = look(shared=True)
-    if not printed:
+    if not printed and rank is not None:
+        say(f"rank {rank} has printed nothing")
+    elif not printed:
         say("no such task has printed anything" if task is None else f"task {task} has printed nothing")
 
 

@@ -54,6 +54,9 @@ def _describe(figures: words.Figures) -> str:
             for what, used, asked, share in words.use_against_request(step)
         ]
         lines += [table(rows), f"  {words.storage(step)}", *(f"  warning: {text}" for text in step["warnings"])]
+        for task in (task for task in step["training"] if task["interruptions"]):
+            which = f"task {task['index']}: " if step["tasks"] > 1 else ""
+            lines.append(f"  {which}{words.lost_time(task)}")
         if step["suggested"]:
             lines.append(f"  next time: {words.resources_block(step)}")
     return "\n".join(lines)

@@ -14,6 +14,7 @@ from hpckit.cli.common import json_option, print_json, resource_options, resourc
 from hpckit.model.profile import find_profile
 from hpckit.model.resources import parse_needs
 from hpckit.model.where import Where
+from hpckit.model.workflow import DEVICE_ORDERS
 from hpckit.planning.fit import fit
 from hpckit.planning.place import place
 from hpckit.planning.requests import command_request
@@ -23,19 +24,31 @@ from hpckit.planning.requests import command_request
 @resource_options
 @click.option(
     "--launch",
-    type=click.Choice(["single", "ranks"]),
+    type=click.Choice(["single", "ranks", "torch"]),
     help="By default ranks, if there are several GPUs, nodes or processes.",
+)
+@click.option(
+    "--devices",
+    type=click.Choice(DEVICE_ORDERS),
+    default="rotated",
+    help="For ranks: each one's own GPU is device 0 (rotated), or device LOCAL_RANK (fixed).",
 )
 @click.option("--name", help="The job's name.")
 @site_option
 @json_option
 @click.argument("command", nargs=-1, required=True)
 def script(
-    command: tuple[str, ...], launch: str | None, name: str | None, site: str | None, as_json: bool, **options: Any
+    command: tuple[str, ...],
+    launch: str | None,
+    devices: str,
+    name: str | None,
+    site: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Print a stand-alone sbatch script for a command, sized for this cluster and its network.
 
-    Example: hpckit script --gpus 8 --time 2h -- python train.py | sbatch
+    Example: hpckit script --gpus 8 --time 2h --launch torch -- python train.py | sbatch
     """
     needs = parse_needs(resources_from(options).given(), Where())
     several = max(needs.gpus or 1, needs.gpus_per_node or 1, needs.nodes or 1, needs.processes or 1) > 1
@@ -43,7 +56,8 @@ def script(
     sized = fit(needs, launch or ("ranks" if several else "single"), snapshot, Where())
     name = name or re.sub(r"[^\w.-]+", "-", PurePath(command[0]).name)[:40] or "job"
     # The script may be submitted at any time and nothing will look after it, so today's free nodes play no part.
-    text = render(command_request(name, command, sized, place(sized, snapshot, pool=False), snapshot))
+    placement = place(sized, snapshot, pool=False)
+    text = render(command_request(name, command, sized, placement, snapshot, rotate=devices == "rotated"))
     if as_json:
         print_json({"script": text, **vars(sized.shape)})
     else:

@@ -14,7 +14,7 @@ from hpckit.model.template import as_text
 from hpckit.model.units import human_time, plural
 from hpckit.placement import hostlist
 from hpckit.records.attempt import Progress
-from hpckit.views.status import count_states, describe_progress, status_json
+from hpckit.views.status import count_states, describe_metrics, describe_progress, status_json
 from hpckit.views.watching import COLOURS, watching
 
 MAX_FAILURES = 3
@@ -109,6 +109,10 @@ def _remark(tasks: Sequence[dict[str, Any]]) -> str:
         parts.append(task["placement"]["message"])
     if "progress" in task:
         parts.append(describe_progress(Progress(**task["progress"])))
+    if "metrics" in task:
+        parts.append(describe_metrics(task["metrics"]))
+    if "restarts" in task:
+        parts.append(plural(len(task["restarts"]), "restart"))
     if task["attempts"] > max(task.get("rounds", 0), 1):
         parts.append(plural(task["attempts"], "attempt"))
     if task.get("message") and task["state"] != "failed":
@@ -129,7 +133,7 @@ def _abridged(text: str) -> str:
 
 
 def _failure(step: str, task: dict[str, Any]) -> list[str]:
-    where = f" on {hostlist.abridge(task['nodes'])}" if task.get("nodes") else ""
+    where = f" on {hostlist.abridge(task['nodes'])}" if task.get("nodes") and "first_failure" not in task else ""
     lines = [f"{task_title(step, task['index'], task['params'])} {coloured('failed')}{where}: {task['message']}"]
     lines += (f"  | {line}" for line in task.get("log_tail", "").splitlines())
     return lines + ([f"  log: {task['log']}"] if task.get("log") else [])

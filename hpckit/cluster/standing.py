@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from hpckit.cluster import processes, tls
@@ -15,8 +16,8 @@ from hpckit.records.contact import CLOSED, CONTACT
 WORKER_TTL = 300
 
 
-def hold(idle: int) -> str:
-    """Gives why it ended."""
+def hold(idle: int, path: Sequence[str] = ()) -> str:
+    """Gives why it ended. `path` has the notebook's import path, which the job's processes have taken already."""
     keys, url = tls.folder_of(os.environ), urlsplit(os.environ["DASK_SCHEDULER_ADDRESS"])
 
     class Scheduler(GatedScheduler):

@@ -22,7 +22,7 @@ from hpckit.domain.solver import Solver, Subdomain
 from hpckit.domain.team import Team, Worker, find_workers
 from hpckit.model.errors import InputError
 from hpckit.model.units import human_size, plural
-from hpckit.node.context import Context
+from hpckit.shim.context import Context
 
 
 class Domain:

@@ -19,7 +19,7 @@ from hpckit.domain.output import Output, block_spec, output_writer, snapshots_pe
 from hpckit.domain.resident import PENDING, STATE, Resident
 from hpckit.domain.team import Team
 from hpckit.model.errors import InputError
-from hpckit.node.context import Context
+from hpckit.shim.context import Context
 from hpckit.store.layout import ArraySpec
 from hpckit.store.manifest import FileRecord
 from hpckit.store.verify import open_store

@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 
 from hpckit.domain.link import LostNeighbour
 from hpckit.model.errors import HpckitError, InputError
-from hpckit.node.context import Context
 from hpckit.node.memory import free_memory
+from hpckit.shim.context import Context
 
 
 class Member:

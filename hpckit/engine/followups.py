@@ -41,7 +41,9 @@ def leaves_work(plan: RunPlan, step: StepPlan) -> bool:
         return False  # its group's job outlives it, and has a helper of its own
     if not _helpers_submit(plan):
         return plan.needs_standby and bool(step.publish)
-    if decides(plan, step) or step.publish or step.checkpoint or any(variant.retries for variant in step.variants):
+    if decides(plan, step) or step.publish or step.checkpoint or step.restarts:
+        return True
+    if any(variant.retries for variant in step.variants):
         return True
     return any(plan.steps[name].tolerate for name in plan.descendants(step.name))
 

@@ -102,7 +102,10 @@ def _ended_jobs(queue: Queue, backend: Backend, entries: Sequence[Entry]) -> dic
                 log = Path(known[index].log)
             ending = tail(log, 50)
             job = known.get(index) or Job(entry.job or "", index, "", parse_last_words(ending) or JobState.FORGOTTEN)
-            ended[entry.batch.token, index] = EndedJob(job, ending.rpartition("\n")[2] if log.exists() else None)
+            node = None
+            if job.state is JobState.NODE_FAILURE and entry.batch.shape.nodes > 1:
+                node = backend.failed_node(job.id, index if entry.batch.jobs > 1 else None)
+            ended[entry.batch.token, index] = EndedJob(job, ending.rpartition("\n")[2] if log.exists() else None, node)
     return ended
 
 

@@ -17,6 +17,8 @@ class EndedJob:
     job: Job
     #: The last line of its log; None if it wrote none.
     last_line: str | None
+    #: Which of its several nodes has failed.
+    failed_node: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hpckit.model.fields import pick
 from hpckit.model.flow import Repetition, is_true
 from hpckit.model.units import plural
 from hpckit.model.where import Where
-from hpckit.records.attempt import End, Outcome, Reason
+from hpckit.records.attempt import NODE_FAULTS, End, Outcome, Reason
 from hpckit.records.batch import Continuation
 from hpckit.records.entry import Attempt
 from hpckit.records.plan import Restart, StepPlan
@@ -268,8 +268,10 @@ def _is_spent(task: TaskState, step: StepPlan) -> bool:
     outcomes = [end.outcome for end in ends]
     # An attempt that was withdrawn from the queue has no reason, and cost nothing.
     wasted = sum(end.outcome is Outcome.RELEASED and end.reason is not Reason.NONE for end in ends)
+    # A restart cannot mend a node, so a step that asks for restarts gets as many new jobs for that.
+    node_faults = sum(end.outcome is Outcome.FAILED and end.reason in NODE_FAULTS for end in ends)
     return (
-        outcomes.count(Outcome.FAILED) > step.variants[task.task.variant].retries
+        outcomes.count(Outcome.FAILED) - min(node_faults, step.restarts) > step.variants[task.task.variant].retries
         or outcomes.count(Outcome.PAUSED) >= step.slices
         or wasted >= MAX_RELEASES
         or task.lost_its_record  # it may have succeeded long ago, and cron must not pay for it again

@@ -129,7 +129,7 @@ def end_record(attempt: Attempt) -> Path:
 
 
 def _node_failure(attempt: Attempt, ended: EndedJob, now: float) -> End:
-    start, node = attempt.entry.starts.get(attempt.position), None
+    start, node = attempt.entry.starts.get(attempt.position), ended.failed_node
     if attempt.entry.batch.shape.nodes == 1:
         node = start.nodes[0] if start and start.nodes else ended.job.nodes or None
     message = f"the node {node} failed" if node else "one of its nodes failed"

@@ -21,6 +21,7 @@ from hpckit.records import feed
 from hpckit.records.calls import Calls, CallWriter
 from hpckit.records.layout import RunDir
 from hpckit.runtime.pickled import Setup, dumps
+from hpckit.system.imports import own_import_path
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Executor(concurrent.futures.Executor):
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         first = dumps((initializer, initargs)) if initializer else None
-        setup = pickle.dumps(Setup(runs.own_import_path(), sys.version_info[:2], first))
+        setup = pickle.dumps(Setup(own_import_path(), sys.version_info[:2], first))
         run = runs.create_run(name, max_workers, idle, site, local, {"retries": retries, **keys})
         self._manager = Manager(run, CallWriter(RunDir(run.dir), setup))
         self._attached: list[Future[Any]] | None = None

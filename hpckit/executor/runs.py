@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import site as python_site
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +25,7 @@ from hpckit.records.revisions import find_plan
 from hpckit.system.cpus import usable_cpus
 
 STEP = "calls"
-SOFTWARE_KEYS = tuple(key for key in ("env", "modules", "container", "python", "conda") if key in Step.__annotations__)
+SOFTWARE_KEYS = ("env", "modules", "container", "python", "conda")
 _OWN_KEYS = ("name", "max_workers", "retries", "initializer", "initargs", "idle", "site", "local")
 
 
@@ -75,13 +73,6 @@ def find_run(name: str | os.PathLike[str], site: SiteChoice) -> Run:
             return Run(run)
     known = dict.fromkeys(run.name.rpartition(".")[0] for run in finding.list_runs(root) if _is_an_executor(run))
     raise InputError(f"there is no executor '{name}' in {root}", suggest(os.fspath(name), known))
-
-
-def own_import_path() -> list[str]:
-    """Without this Python's installed packages, since the workers may have another Python."""
-    installed = (sys.prefix, sys.base_prefix, python_site.getusersitepackages())
-    folders = [Path(os.path.abspath(folder)) for folder in sys.path]
-    return [str(folder) for folder in folders if not any(map(folder.is_relative_to, installed))]
 
 
 def _is_an_executor(run: RunDir) -> bool:

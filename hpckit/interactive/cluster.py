@@ -46,9 +46,10 @@ class Cluster(DaskCluster):
         modules: Sequence[str] | str = (),
         python: str | None = None,
         container: str | None = None,
+        conda: str | None = None,
         **resources: Any,
     ) -> None:
-        software = {"env": env or {}, "modules": modules, "python": python, "container": container}
+        software = {"env": env or {}, "modules": modules, "python": python, "container": container, "conda": conda}
         own_name = name or f"unnamed-{os.urandom(3).hex()}"
         standing = Standing.start(own_name, {"gpus": gpus, **resources}, software, idle, site, local)
         try:

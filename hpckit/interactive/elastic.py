@@ -45,6 +45,7 @@ from hpckit.planning.place import Placement
 from hpckit.records import files
 from hpckit.records.contact import CLOSED, ELASTIC, Elastic
 from hpckit.records.logs import tail
+from hpckit.system.imports import own_import_path
 from hpckit.views import markup
 
 # Importing it would replace the handler of Ctrl-C, and off the main thread it would fail to.
@@ -158,7 +159,8 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
             recipe=_Recipe(backend, folder, request),
             processes=sized.shape.processes,
         )
-        files.publish(folder / ELASTIC, Elastic(self.scheduler_address, sized.shape, profile, os.getcwd(), lead))
+        told = Elastic(self.scheduler_address, sized.shape, profile, os.getcwd(), lead, tuple(own_import_path()))
+        files.publish(folder / ELASTIC, told)
         self.scale(gpus=gpus)
 
     @property

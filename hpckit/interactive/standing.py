@@ -33,6 +33,7 @@ from hpckit.records.contact import CONTACT, Contact
 from hpckit.records.finding import list_runs
 from hpckit.records.layout import Mark
 from hpckit.records.plan import STANDING
+from hpckit.system.imports import own_import_path
 from hpckit.views.status import explain, log_ending
 
 STEP = "dask"
@@ -66,7 +67,8 @@ class Standing:
             raise Where("name").expected("up to 64 letters, digits, dots, dashes and underscores", name)
         profile = profile_of(site)
         root, seconds = cluster_root(profile), Where("idle").parse(parse_time, idle)
-        step = Step(call=STANDING, args={"idle": seconds}, launch="dask", resources=_shared_out(resources), **software)
+        args = {"idle": seconds, "path": [folder.replace("{{", "{{ '{{' }}") for folder in own_import_path()]}
+        step = Step(call=STANDING, args=args, launch="dask", resources=_shared_out(resources), **software)
         for old in map(Run, list_runs(root)):
             if old.name == f"cluster.{name}" and not (state := old.observe()).finished:
                 return cls._found(old, state, step)
@@ -99,7 +101,7 @@ class Standing:
         running, software = state.plan.steps[STEP], Workflow("cluster", {STEP: step}).steps[STEP]
         same_software = all(
             conceal(value, {}) == getattr(running, key)
-            for key in ("env", "modules", "python", "container")
+            for key in ("env", "modules", "python", "container", "conda")
             if (value := getattr(software, key))
         )
         if not same_software or any(getattr(asked, key) != getattr(held, key) for key in step.resources):

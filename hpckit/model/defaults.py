@@ -18,8 +18,19 @@ USE_KEYS = ("use", "with", "after", "when", "sweep", "each", "by")
 
 _EXPORT = "hpckit:export"
 #: These describe a user's own program, so a step that only moves data does not inherit them.
-_PROGRAM_KEYS = ("args", "inputs", "outputs", "scratch", "launch", "checkpoint", "repeat")
-_SOFTWARE_KEYS = ("container", "python", "modules", "code")
+_PROGRAM_KEYS = (
+    "args",
+    "inputs",
+    "outputs",
+    "scratch",
+    "launch",
+    "checkpoint",
+    "repeat",
+    "stall",
+    "restarts",
+    "services",
+)
+_SOFTWARE_KEYS = ("container", "python", "conda", "modules", "code")
 _PROGRAM_RESOURCES = ("gpus", "gpus_per_node", "gpu_type", "gpu_memory", "gpu_share", "nodes", "processes")
 
 
@@ -96,6 +107,9 @@ def _drop_what_does_not_fit(
         del keys["after"]
     if "each" in inherited and _is_within(keys["each"], name):
         del keys["each"]
+    for key, rival in (("conda", "python"), ("python", "conda")):
+        if key in inherited and own.get(rival):
+            del keys[key]
     if "by" in inherited and keys.get("each") is None:
         del keys["by"]
     if "scratch" in inherited:

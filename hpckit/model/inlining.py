@@ -25,10 +25,10 @@ _BILLING = ("account", "qos")
 #: Keys that are filled in once for the step, where a swept name does not hide a param.
 _ONCE = (
     *("sweep", "code", "devices", "pack", "checkpoint", "reuse", "keep"),
-    *("tolerate", "max_tasks", "max_running", "max_failures", "workdir", "warm", "group"),
+    *("tolerate", "max_tasks", "max_running", "max_failures", "workdir", "warm", "group", "stall", "restarts"),
 )
 #: Keys that stay text even if they are one placeholder.
-_TEXTS = ("call", "container", "python", "version")
+_TEXTS = ("call", "container", "python", "conda", "version")
 
 
 def inline(use: Use, inner: Workflow, outer: Workflow, producer: Callable[[str], str]) -> dict[str, Step]:
@@ -90,10 +90,10 @@ class _Inliner:
         inputs = self.rewriter.value(step.inputs, where / "inputs")
         # An input is an outside file. One that `with` made another step's output becomes a reference to that.
         outputs = {name: path for name, path in inputs.items() if self.became_reference(name, path)}
-        self.rewriter = replace(self.rewriter, inputs=outputs)
+        self.rewriter = replace(self.rewriter, inputs=outputs, services=tuple(step.services))
         once = replace(self.rewriter, per_task=False)
         for key, value in keys.items():
-            if key in ("each", "after", "inputs") or value is None:
+            if key in ("each", "after", "inputs", "services") or value is None:
                 continue
             if key == "run" or key in _TEXTS:
                 keys[key] = self.rewriter.text(value, where / key, is_command=key == "run")
@@ -102,6 +102,10 @@ class _Inliner:
             else:
                 keys[key] = self.rewriter.value(value, where / key)
         keys["env"] = {name: self.rewriter.text(text, where / "env" / name) for name, text in step.env.items()}
+        keys["services"] = {
+            name: {key: self.rewriter.text(text, where / "services" / name / key, True) for key, text in own.items()}
+            for name, own in step.services.items()
+        }
         keys["inputs"] = {name: path for name, path in inputs.items() if name not in outputs}
         keys["scratch"] = [name for path in step.scratch for name in self.scratch_names(path)]
         keys["after"] = self.step_names(step.after, where / "after")

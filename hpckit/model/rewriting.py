@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpckit.model.errors import suggest
+from hpckit.model.services import service_named
 from hpckit.model.swept import Swept
 from hpckit.model.template import Placeholder, names_in, split
 from hpckit.model.where import Where
@@ -43,6 +44,7 @@ class Rewriter:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     #: Whether a swept name hides a param of the same name. It does in the keys that are filled in for each task.
     per_task: bool = True
+    services: tuple[str, ...] = ()
 
     def value(self, value: Any, where: Where) -> Any:
         if not any(names_in(value, where)):
@@ -82,7 +84,7 @@ class Rewriter:
             return spell(Placeholder(".".join(["steps", self.prefix, *fields]), placeholder.filter))
         if head == "inputs" and fields and fields[0] in self.inputs:
             return _part_of(self.inputs[fields[0]], fields[1:], placeholder, where)
-        if head in ("inputs", "outputs", "task", "run"):
+        if head in ("inputs", "outputs", "task", "run") or service_named(placeholder.name, self.services):
             return spell(placeholder)
         is_hidden = self.per_task and head in self.swept.names
         if head in self.params and not is_hidden:

@@ -11,6 +11,7 @@ from typing import Any
 from hpckit.model.defaults import KINDS, USE_KEYS
 from hpckit.model.params import PARAM_TYPES
 from hpckit.model.resources import PLACEMENTS, Resources
+from hpckit.model.services import SERVICE_KEYS
 from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, STEP_FIELDS, WORKDIRS, Checkpointing, Step
 
 Schema = dict[str, Any]
@@ -51,6 +52,10 @@ _DESCRIPTIONS = {
     "retries": "Further attempts after a failure.",
     "pack": "auto, false, or the number of tasks for each job.",
     "checkpoint": "Warn the task before its time limit, and go on in another job.",
+    "stall": "The longest time without output, metrics or a new checkpoint. Then the rank that hangs is named.",
+    "restarts": "How often the ranks are started again inside one job, after a crash or a stall.",
+    "conda": "An existing conda environment, by name or path.",
+    "services": "Programs that are started before the task and stopped after it.",
     "max_tasks": "The most tasks that a sweep known only at run time may have.",
     "max_running": "The most tasks that run at once.",
     "max_failures": "Stop the sweep after so many failures.",
@@ -121,6 +126,7 @@ def _step_keys() -> Schema:
             "max": _count(1) | {"description": "The most rounds."},
         }
     )
+    service = _object(dict.fromkeys(SERVICE_KEYS, text)) | {"required": ["run"]}
     percentage = {"type": "string", "pattern": r"^\d+(\.\d+)? ?%$"}
     keys |= {
         "resources": _of_class(Resources) | {"type": ["object", "null"]},
@@ -135,6 +141,9 @@ def _step_keys() -> Schema:
         "max_running": _count(1),
         "max_failures": _count(0),
         "group": {"anyOf": [{"type": "string"}, {"const": False}, _NULL]},
+        "restarts": _count(0),
+        "stall": text,
+        "services": {"type": ["object", "null"], "additionalProperties": {"anyOf": [text, service]}},
         "publish": {"type": ["object", "null"], "additionalProperties": text},
     }
     for key, description in _DESCRIPTIONS.items():

@@ -19,6 +19,7 @@ from typing import Any
 
 from hpckit.model.errors import InputError
 from hpckit.model.numbers import ArrayList, is_number, spelled, text_of
+from hpckit.shim.secrets import MARKER, PREFIX, held_secrets, mask
 
 _PLACEHOLDER = r"\{\{[^{}\n]{0,200}\}\}"
 _URL = re.compile(
@@ -40,11 +41,6 @@ _CREDENTIAL_NAME = re.compile(
 #: Any other token is one only as a single text. A column or a list of them is data, and so is a language model's.
 _TOKEN_NAME = re.compile(r"(^|_)token$", re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|start|end|stop|special|per|first|last)_token$", re.I)
-_PREFIX = "HPCKIT_SECRET_"
-#: After the prefix, an N says that the secret is a number.
-_MARKER = re.compile(rf"{_PREFIX}N?[0-9A-F]{{12}}")
-#: A shorter secret would be found in ordinary text, and be given away by its replacement.
-_SHORTEST_REDACTED = 4
 _HASH_ROUNDS = 100_000
 
 
@@ -112,7 +108,7 @@ def conceal_rows(rows: list[dict[str, Any]], vault: dict[str, str]) -> list[dict
 
 def _conceal_item(item: Any, vault: dict[str, str], name: str) -> Any:
     """Nothing but its value tells a swept credential from the others, so its marker comes from a slow hash of that."""
-    if not _is_scalar(item) or item == "" or "{{" in str(item) or _MARKER.fullmatch(str(item)):
+    if not _is_scalar(item) or item == "" or "{{" in str(item) or MARKER.fullmatch(str(item)):
         return conceal(item, vault)
     slow = hashlib.pbkdf2_hmac("sha256", os.fsencode(str(item)), os.fsencode(name), _HASH_ROUNDS)
     return _keep_scalar(item, f"{name} {slow.hex()}", vault)
@@ -130,18 +126,11 @@ def _keep_scalar(secret: str | float, identity: str, vault: dict[str, str]) -> s
 
 def without_markers(name: str) -> str:
     """For the name of a folder, which must not turn into the secret where a path is revealed."""
-    return _MARKER.sub(lambda marker: f"secret-{marker[0][-12:].lower()}", name)
+    return MARKER.sub(lambda marker: f"secret-{marker[0][-12:].lower()}", name)
 
 
 def markers_in(value: object) -> tuple[str, ...]:
-    return tuple(sorted(set(_MARKER.findall(json.dumps(value)))))
-
-
-def held_secrets() -> dict[str, str]:
-    """The marker of each secret that this process holds, longest secret first."""
-    held = [(os.environ[name], name) for name in os.environ if name.startswith(_PREFIX) and _MARKER.fullmatch(name)]
-    held.sort(key=lambda pair: -len(pair[0]))
-    return {secret: marker for secret, marker in held if len(secret) >= _SHORTEST_REDACTED}
+    return tuple(sorted(set(MARKER.findall(json.dumps(value)))))
 
 
 def redact(text: str) -> str:
@@ -155,9 +144,7 @@ def redact_value(value: Any) -> Any:
 
     def visit(item: Any) -> Any:
         if isinstance(item, str):
-            for secret, marker in held.items():
-                item = item.replace(secret, marker)
-            return item
+            return mask(item, held)
         if isinstance(item, Mapping):
             return {visit(key): visit(entry) for key, entry in item.items()}
         if isinstance(item, list):
@@ -170,8 +157,8 @@ def redact_value(value: Any) -> Any:
 def reveal(value: Any) -> Any:
     if not isinstance(value, str):
         return _walk(value, lambda item, _: reveal(item))
-    revealed = _MARKER.sub(_from_environment, value)
-    if value.startswith(f"{_PREFIX}N") and _MARKER.fullmatch(value):
+    revealed = MARKER.sub(_from_environment, value)
+    if value.startswith(f"{PREFIX}N") and MARKER.fullmatch(value):
         number = int(revealed) if revealed.lstrip("+-").isdecimal() else float(revealed)
         return spelled(number, revealed)
     return revealed
@@ -227,7 +214,7 @@ def _is_signing(part: str) -> bool:
 
 
 def _keep(secret: str, identity: str, vault: dict[str, str], kind: str = "") -> str:
-    if "{{" in secret or _MARKER.fullmatch(secret):
+    if "{{" in secret or MARKER.fullmatch(secret):
         return secret  # what a placeholder stands for is concealed where it is given
     while True:
         marker = _marker(identity, kind)
@@ -237,7 +224,7 @@ def _keep(secret: str, identity: str, vault: dict[str, str], kind: str = "") -> 
 
 
 def _marker(identity: str, kind: str = "") -> str:
-    return f"{_PREFIX}{kind}{hashlib.sha256(identity.encode()).hexdigest()[:12].upper()}"
+    return f"{PREFIX}{kind}{hashlib.sha256(identity.encode()).hexdigest()[:12].upper()}"
 
 
 def _from_environment(match: re.Match[str]) -> str:

@@ -17,13 +17,14 @@ from hpckit.model.loading import current_file, reading
 from hpckit.model.origin import Defaulted, Used
 from hpckit.model.params import Param, declare, is_url
 from hpckit.model.resources import RESOURCE_KEYS, Resources
+from hpckit.model.services import plain_services
 from hpckit.model.units import parse_time
 from hpckit.model.values import plain_json, plain_sweep
 from hpckit.model.where import Where, parse_count, parse_flag
 from hpckit.model.yamlfile import read_yaml
 
 RESERVED = ("steps", "inputs", "outputs", "task", "run")
-LAUNCHES = ("single", "ranks", "dask")
+LAUNCHES = ("single", "ranks", "torch", "dask")
 DEVICE_ORDERS = ("rotated", "fixed")
 WORKDIRS = ("workflow", "task")
 STAGED_OUTPUT = {"store": "store.zarr"}
@@ -85,6 +86,10 @@ class Step:
     group: str | bool | None = None
     workdir: str = "workflow"
     warm: bool | str = False
+    stall: int | str | None = None
+    restarts: int | str = 0
+    conda: str | None = None
+    services: Mapping[str, Any] = field(default_factory=dict)
     temporary: Sequence[str] | str = ()
     publish: Mapping[str, str] = field(default_factory=dict)
     use: str | os.PathLike[str] | Workflow | None = None
@@ -358,7 +363,7 @@ def _plain(step: Step, where: Where) -> Step:
         step = replace(step, call=_import_path(step.call, where / "call"))
     texts: dict[str, Any] = {
         key: (where / key).text(value)
-        for key in ("run", "call", "stage", "each", "launch", "container", "python", "version", "workdir")
+        for key in ("run", "call", "stage", "each", "launch", "container", "python", "conda", "version", "workdir")
         if (value := getattr(step, key)) is not None
     }
     lists: dict[str, Any] = {
@@ -378,6 +383,7 @@ def _plain(step: Step, where: Where) -> Step:
         outputs=_outputs(step, where / "outputs"),
         publish={name: (where / "publish" / name).text(path) for name, path in published.items()},
         env=_env(step.env, where / "env"),
+        services=plain_services(step.services, where / "services"),
         resources=Resources(**(where / "resources").mapping(resources, RESOURCE_KEYS)),
     )
 

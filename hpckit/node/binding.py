@@ -63,8 +63,9 @@ def apply_binding(share: Share, together: bool, rotate: bool = True) -> Binding:
             )
     set_threads(share.cpus)
     if binding.gpus:
-        _show_devices(ids, [gpu.id for gpu in (binding.gpus if rotate else link_order(gpus))])
-        os.environ["HPCKIT_GPU"] = binding.gpus[0].id
+        order = [gpu.id for gpu in (binding.gpus if rotate else link_order(gpus))]
+        _show_devices(ids, order)
+        os.environ.update(HPCKIT_GPU=binding.gpus[0].id, HPCKIT_DEVICE=str(order.index(binding.gpus[0].id)))
     return binding
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
-from hpckit.node.signals import Signals, fork, reap, send
+from hpckit.node.signals import Signals, reap, send
 
 
 class Children:
@@ -47,6 +46,16 @@ def shell_code(code: int) -> int:
     return 128 - code if code < 0 else code
 
 
+def describe_exit(code: int, is_shell: bool = False) -> str:
+    """With `is_shell`, a code that stands for a signal is explained."""
+    names = {number.value: number.name for number in signal.Signals}
+    if -code in names:
+        return f"killed by {names[-code]}"
+    if is_shell and code - 128 in names:
+        return f"killed by {names[code - 128]} (exit code {code})"
+    return f"exit code {code}"
+
+
 def wait_for(pid: int) -> int:
     """Gives its exit code as a shell would."""
     return shell_code(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
@@ -71,19 +80,3 @@ def supervise(
                 code, first = shell_code(own), time.monotonic() + patience * (pid == leader)
                 due = [(first, signal.SIGTERM), (first + patience, signal.SIGKILL)]
     return code
-
-
-def run_relaying(main: Callable[[], int], numbers: Collection[int]) -> int:
-    """Run `main` in a child, pass these signals on to it and to all that it starts, and give its exit code."""
-    import psutil
-
-    pid = fork(main)
-
-    def relay(number: int, _: object) -> None:
-        with contextlib.suppress(psutil.Error):
-            for target in (pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))):
-                send(target, number)
-
-    for number in numbers:
-        signal.signal(number, relay)
-    return wait_for(pid)

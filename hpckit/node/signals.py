@@ -17,7 +17,9 @@ import traceback
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-_PR_SET_PDEATHSIG = 1
+#: The name of a process of hpckit's that only waits for the user's Python.
+WAITER = "hpckit-waiter"
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl if sys.platform == "linux" else None
 
@@ -38,10 +40,13 @@ class Signals:
     def _stop(self, *_: object) -> None:
         self.stopped = self.stopped or time.time()
 
-    def sleep(self, seconds: float | None) -> None:
-        """Returns early on any signal."""
-        if select.select([self._wakeups], [], [], None if seconds is None else max(seconds, 0))[0]:
+    def sleep(self, seconds: float | None, inputs: Collection[int] = ()) -> list[int]:
+        """Returns early on any signal, or with those of the descriptors `inputs` that can be read."""
+        ready = select.select([self._wakeups, *inputs], [], [], None if seconds is None else max(seconds, 0))[0]
+        if self._wakeups in ready:
             os.read(self._wakeups, 4096)
+            ready.remove(self._wakeups)
+        return ready
 
     def await_stop(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -72,8 +77,8 @@ def flush_all() -> None:
     _libc.fflush(None)
 
 
-def fork(main: Callable[[], int], own_group: bool = False) -> int:
-    """Run `main` in a child that dies with this process, and give the child's id."""
+def fork(main: Callable[[], int], own_group: bool = False, outlives: bool = False) -> int:
+    """Run `main` in a child, and give its id. It dies with this process, unless it `outlives` it."""
     _flush()
     if pid := os.fork():
         if own_group:
@@ -87,7 +92,7 @@ def fork(main: Callable[[], int], own_group: bool = False) -> int:
             signal.signal(number, signal.SIG_DFL)
         if own_group:
             os.setpgid(0, 0)
-        if _prctl:
+        if _prctl and not outlives:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         code = main()
     except BaseException:
@@ -97,17 +102,29 @@ def fork(main: Callable[[], int], own_group: bool = False) -> int:
         os._exit(code)
 
 
-def run_program(main: Callable[[], int]) -> int:
+def adopt_orphans() -> None:
+    """Make this process, and any program that it becomes, the parent of each descendant whose own parent ends."""
+    if _prctl:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def call_oneself_waiter() -> None:
+    if _prctl:
+        _prctl(_PR_SET_NAME, WAITER.encode())
+
+
+def run_program(main: Callable[[], int], is_whole: bool = False) -> int:
     """Run a user's code in a forked process, and end it as Python ends a program, which `fork` does not.
 
     Threads are waited for and exit handlers run. Python's whole exit takes several times as long as an empty task, so
     it is kept for code that has left a file open: the buffers of Python, C and Fortran are then written out.
+    `is_whole` asks for it in any case, as MPI needs.
     """
     inherited = set(filter(_is_file_for_writing, _descriptors()))
     code = main()
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    if any(map(_is_file_for_writing, _descriptors() - inherited)):
+    if is_whole or any(map(_is_file_for_writing, _descriptors() - inherited)):
         ctypes.pythonapi.Py_Exit(code)
     _libc.fflush(None)
     return code

@@ -17,7 +17,7 @@ from typing import Any
 
 from hpckit.backends.slurm.client import clean_environment
 from hpckit.node import gauges, hardware, health
-from hpckit.node.context import Context
+from hpckit.shim.context import Context
 from hpckit.system import durable
 
 #: Seconds that a rank waits for another, and that each measurement may take.

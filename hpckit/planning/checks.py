@@ -14,6 +14,7 @@ from hpckit.model.errors import suggest
 from hpckit.model.fields import UNKNOWN
 from hpckit.model.flow import is_true
 from hpckit.model.params import is_url
+from hpckit.model.services import service_named
 from hpckit.model.shell import fill_command
 from hpckit.model.template import Placeholder, fill, names_in, split
 from hpckit.model.units import MIB, human_size
@@ -106,7 +107,8 @@ def _check_fields(sample: Sample) -> None:
 
 def _known_now(scope: Scope, name: str) -> Any:
     """Some places in a command cannot take every value."""
-    return 0 if head_of(name) in ("steps", "task", "run", "inputs", "outputs") else scope(name)
+    is_late = head_of(name) in ("steps", "task", "run", "inputs", "outputs") or service_named(name, scope.step.services)
+    return 0 if is_late else scope(name)
 
 
 def check_outputs_named(step: StepPlan, where: Where) -> None:

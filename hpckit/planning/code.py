@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from hpckit.code import Code, CodeRequest
+from hpckit.code import Code, CodeRequest, use_copies
 from hpckit.model.params import locate
 from hpckit.model.template import Placeholder, split
 from hpckit.planning import transfers
@@ -21,6 +21,8 @@ from hpckit.records.plan import RunPlan, StepPlan
 
 #: So many of a step's tasks are searched for files that they read by name.
 SAMPLED_TASKS = 10
+#: Stands between the commands of a step and of its services, which are searched as one script.
+_SEPARATOR = "\n# the next command\n"
 _OUTPUT_ARG = re.compile(r"(out|log|save|dest|result).*")
 
 
@@ -40,7 +42,7 @@ def code_request(sample: Sample, modules: Sequence[str], paths: Sequence[str]) -
         python_path = os.pathsep.join(values(step.env["PYTHONPATH"]))
     return CodeRequest(
         directory,
-        command=step.action if step.kind == "run" else "",
+        command=_SEPARATOR.join(_commands(step)),
         modules=modules,
         args=list(_read_args([step.args, step.env])),
         paths=paths,
@@ -51,6 +53,17 @@ def code_request(sample: Sample, modules: Sequence[str], paths: Sequence[str]) -
         values=values,
         samples=cache(partial(_texts, sample, sampled)),
     )
+
+
+def _commands(step: StepPlan) -> list[str]:
+    return [*(service.run for service in step.services.values()), step.action if step.kind == "run" else ""]
+
+
+def with_copies(step: StepPlan, code: Code) -> StepPlan:
+    """The step with each script that it or a service runs replaced by the copy."""
+    *served, own = use_copies(_SEPARATOR.join(_commands(step)), code).split(_SEPARATOR, len(step.services))
+    services = {name: replace(step.services[name], run=run) for name, run in zip(step.services, served, strict=True)}
+    return replace(step, action=own if step.kind == "run" else step.action, services=services)
 
 
 def identity(code: Code, workflow: str) -> str | None:

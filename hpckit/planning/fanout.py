@@ -172,7 +172,7 @@ class FanOut:
 
     def _guessed(self, names: Collection[str], is_open: bool) -> list[str]:
         """The names that the step uses and that nothing declares. They must be among the columns that come later."""
-        return sorted(self.written.heads - {*names, *self.plan.params, *RESERVED}) if is_open else []
+        return sorted(self.written.heads - {*names, *self.plan.params, *RESERVED, "services"}) if is_open else []
 
     def _heads(self, value: object) -> set[str]:
         return {head_of(name) for name, _ in names_in(value, self.where / "sweep")}

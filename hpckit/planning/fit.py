@@ -55,7 +55,7 @@ def _complete(needs: Needs, launch: str, site: Site, where: Where) -> Needs:
     if launch == "single" and max(nodes or 1, needs.processes or 1) > 1:
         key = "nodes" if (nodes or 1) > 1 else "processes"
         cause = f"launch: single is one process on one node, so it cannot use several {key}"
-        raise (where / key).error(cause, "Add launch: ranks or launch: dask to the step.")
+        raise (where / key).error(cause, "Add launch: ranks, torch or dask to the step.")
     processes = 1 if launch == "single" else needs.processes or gpus or nodes or 1
     if nodes and min(gpus or nodes, processes) < nodes:
         cause = f"{nodes} nodes are more than the {'GPUs' if gpus and gpus < nodes else 'processes'} to put on them"
@@ -192,5 +192,5 @@ def _impossible(problems: Sequence[tuple[str, str, str]], launch: str, where: Wh
     details = "".join(f"\n    {name}: {reason}" for name, _, reason in telling[:8])
     remedy = f"Change {key}; `hpckit site show` lists what the site has."
     if launch == "single" and key == "gpus" and "at most" in why:
-        remedy = "launch: single stays on one node. Add launch: ranks or launch: dask to the step, or ask for fewer."
+        remedy = "launch: single stays on one node. Add launch: ranks, torch or dask to the step, or ask for fewer."
     return (where / key).error(f"no partition can ever meet this request{details}", remedy)

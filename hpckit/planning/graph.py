@@ -8,6 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from hpckit.model.errors import suggest
+from hpckit.model.services import SERVICE_FIELDS, service_named
 from hpckit.model.template import as_text
 from hpckit.model.where import Where
 from hpckit.model.workflow import RESERVED
@@ -76,6 +77,9 @@ def check_names(written: Written, variables: Collection[str]) -> None:
                 raise at.error(f"{{{{ {used} }}}} belongs to a loop, and this step has none", "Give it `repeat`.")
             if section in known or stem in known:
                 continue
+            if section == "services":
+                _check_service(used, at, written)
+                continue
             if stem in running or section == "steps":
                 raise at.error(f"{{{{ {used} }}}} cannot be used here", "Use a param, or a name from the sweep.")
             similar = [
@@ -83,6 +87,17 @@ def check_names(written: Written, variables: Collection[str]) -> None:
             ]
             remedy = suggest(used, similar) if similar else f"Declare it under the step's {section}."
             raise at.error(f"{{{{ {used} }}}} is not defined", remedy)
+
+
+def _check_service(used: str, at: Where, written: Written) -> None:
+    services = written.step.services
+    if not service_named(used, services):
+        known = [f"services.{name}.{field}" for name in services for field in SERVICE_FIELDS]
+        remedy = suggest(used, known) if known else "Declare it under the step's services."
+        raise at.error(f"{{{{ {used} }}}} is not defined", remedy)
+    if used in dict(written.placeholders((*PLANNED, "when", "templates"))):
+        cause = f"{{{{ {used} }}}} is known only once the task has started"
+        raise at.error(cause, "Use it under run, args, env or services.")
 
 
 def _links(written: Written, steps: Mapping[str, Written], params: Mapping[str, Any]) -> Links:

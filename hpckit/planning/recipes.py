@@ -39,7 +39,9 @@ def shared_recipe(written: Written, scope: Scope, code: str | None, versions: Ma
     step, plan = scope.step, scope.plan
     command: list[object] = [step.kind, step.action, step.args, step.inputs, step.outputs, written.step.launch]
     command += [step.templates, step.in_task_folder, step.directory]
-    software = [step.env, step.modules, step.container, step.python]
+    software: list[object] = [step.env, step.modules, step.container, step.python]
+    if step.conda or step.services:  # only then, so that the recipes of earlier runs hold
+        software += [step.conda, {name: service.run for name, service in step.services.items()}]
     parts: dict[str, object] = {
         Part.COMMAND: _anonymous(command, step),
         Part.SOFTWARE: _anonymous(software, step),

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hpckit.backends.base import Directive, JobRequest
 from hpckit.model.errors import InputError
-from hpckit.model.ranks import rank_variables, rendezvous_variables
+from hpckit.model.ranks import Place, rank_variables, rendezvous_variables, torchrun_variables
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.units import MIB, plural
@@ -97,8 +97,10 @@ def helper_request(run: RunDir, plan: RunPlan, helper: Fit, site: Site, delay: i
     )
 
 
-def command_request(name: str, command: Sequence[str], sized: Fit, placement: Placement, site: Site) -> JobRequest:
-    """A script that needs nothing of hpckit."""
+def command_request(
+    name: str, command: Sequence[str], sized: Fit, placement: Placement, site: Site, rotate: bool = True
+) -> JobRequest:
+    """A script that needs nothing of hpckit. With `rotate`, each rank has its own GPU first."""
     shape = sized.shape
     body = ["set -euo pipefail", 'export OMP_NUM_THREADS="${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}"']
     if shape.launch == "single":
@@ -107,24 +109,42 @@ def command_request(name: str, command: Sequence[str], sized: Fit, placement: Pl
         # Slurm 22.05 and 23.02 do not pass --cpus-per-task on to srun.
         launcher = f"srun --ntasks={shape.processes} --cpus-per-task={shape.cpus} --kill-on-bad-exit=1"
         launcher += f" --mpi={shlex.quote(site.profile.mpi)}" if site.profile.mpi else ""
-        body += ["", *_rank_lines(shape), "", f'{launcher} bash -c "$rank" rank {shlex.join(command)}']
+        body += [
+            "",
+            *_rank_lines(shape, rotate and shape.launch != "torch"),
+            "",
+            f'{launcher} bash -c "$rank" rank {shlex.join(command)}',
+        ]
     told = placement.notes if not (placement.exclude or placement.constraint) else ()
     return JobRequest(name, tuple(body), directives(sized, placement, site), notes=_noted(*sized.notes, *told))
 
 
-def _rank_lines(shape: Shape) -> list[str]:
+def _rank_lines(shape: Shape, rotate: bool) -> list[str]:
     """Bash that says where the ranks meet, and puts into `$rank` what each runs before the user's command."""
     meeting = rendezvous_variables("$first_node", "$port")
-    own = rank_variables(
-        "$SLURM_PROCID", "$SLURM_LOCALID", shape.processes, shape.processes_per_node, own_gpu_first=True
-    )
+    sizes = (shape.processes, shape.processes_per_node, shape.nodes)
+    place = Place("$SLURM_PROCID", "$SLURM_LOCALID", "$SLURM_NODEID", *sizes)
+    own = rank_variables(place, own_gpu_first=rotate)
+    if shape.launch == "torch":
+        own |= torchrun_variables(place, "$SLURM_JOB_ID")
     if shape.processes % shape.nodes:
         del own["LOCAL_WORLD_SIZE"]  # Slurm chooses which nodes get fewer
-    return [
+    lines = [
         'first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)',
         "port=$((20000 + SLURM_JOB_ID % 10000))",
         _export(meeting),
+    ]
+    if not rotate:
+        return [
+            *lines,
+            "# Each rank sees all of its node's GPUs, and its own is number LOCAL_RANK.",
+            f"rank='{_export(own)}",
+            'exec "$@"\'',
+        ]
+    return [
+        *lines,
         "# Each rank sees all of its node's GPUs, which keeps NVLink usable, and has its own one first.",
+        "# A program that calls set_device(LOCAL_RANK) needs a script made with --launch torch or --devices fixed.",
         f"rank='{_export(own)}",
         'IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-}"',
         "if ((${#gpus[@]})); then",

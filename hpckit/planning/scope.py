@@ -12,6 +12,7 @@ from typing import Any
 from hpckit.model.errors import InputError
 from hpckit.model.fields import UNKNOWN, pick
 from hpckit.model.params import locate
+from hpckit.model.services import service_named
 from hpckit.model.template import AS_FILE, as_text, fill
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan, StepPlan
@@ -56,6 +57,8 @@ class Scope:
         if name.endswith(AS_FILE):
             return UNKNOWN  # only a running task has the file
         head, *fields = name.split(".")
+        if head == "services" and service_named(name, self.step.services):
+            return UNKNOWN  # its port is chosen as it starts
         if head == "steps":
             return self._reference(name)
         if head == "task" and fields[0] == "previous":

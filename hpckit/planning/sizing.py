@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hpckit.model.resources import Needs
 from hpckit.model.site import Hardware, Partition, Site
@@ -107,6 +107,7 @@ class Sizer:
             raise UnfitError(key, f"it takes jobs of {partition.min_nodes} nodes or more")
         time, why_time = self.time()
         shape = Shape(partition.name, nodes, gpus, needs.processes or 1, cpus, memory, time, self.launch)
+        shape = replace(shape, preemptible=partition.preemptible)
         reasons = {"cpus": why_cpus, "memory": why_memory, "time": why_time} | self.explain(shape)
         usable = [name for name in partition.nodes if (node := self.site.nodes.get(name)) and node.hardware in kinds]
         avoid = self.boost.avoid if self.boost.avoid and len(set(usable) - set(self.boost.avoid)) >= nodes else ()

@@ -10,20 +10,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hpckit.code import Code, CodeRequest, use_copies
+from hpckit.code import Code, CodeRequest
 from hpckit.model.errors import InputError
 from hpckit.model.flow import parse_repetition, parse_tolerance
 from hpckit.model.numbers import spellings_of
 from hpckit.model.params import locate
 from hpckit.model.secrets import markers_in
+from hpckit.model.services import parse_service
 from hpckit.model.table import Table
 from hpckit.model.template import Placeholder, as_text, split
-from hpckit.model.where import Where, parse_count, parse_flag
+from hpckit.model.where import Where, parse_count, parse_flag, parse_whole
 from hpckit.model.workflow import DEVICE_ORDERS, WORKDIRS, Step, Workflow, parse_checkpoint
-from hpckit.planning import checks, graph, recipes
+from hpckit.planning import checks, graph, recipes, training
 from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.checks import Sample
-from hpckit.planning.code import code_request, identity
+from hpckit.planning.code import code_request, identity, with_copies
 from hpckit.planning.fanout import FanOut, sample_of
 from hpckit.planning.groups import parse_group
 from hpckit.planning.sweep import SweepReader, check_room
@@ -150,6 +151,7 @@ class _StepPlanner:
         checks.check_length(sample)
         checks.check_late_targets(sample)
         self.check_templates(sample)
+        training.check_conda(sample)
         code = self.code(sample)
         variants, chosen = plan_variants(self.written, sample)
         recipe = recipes.shared_recipe(self.written, sample.scope(0), identity(code, self.where.file), code.versions)
@@ -160,8 +162,7 @@ class _StepPlanner:
             tasks = recipes.with_recipes(sample, self.written.used, self.outside.stamp)
             tasks = replace(tasks, variants=chosen).with_filing(self.outside.keys(draft.name, len(tasks)))
         planned = replace(
-            draft,
-            action=use_copies(draft.action, code),
+            with_copies(draft, code),
             tasks=tasks,
             variants=variants,
             code=code.digest,
@@ -170,12 +171,13 @@ class _StepPlanner:
             private_files=tuple(sorted(code.private)),
             import_roots=code.import_roots,
             unseen=code.unseen,
-            notes=tuple(dict.fromkeys(self.notes(draft))),
             recipe=recipe,
             secrets=self.secrets(draft),
         )
         check_warm(planned, self.written)
-        return replace(planned, folds=folds(planned, self.plan)), code
+        training.check_launch(planned, self.where)
+        notes = dict.fromkeys([*self.notes(draft), *training.notes_on_training(planned, code)])
+        return replace(planned, notes=tuple(notes), folds=folds(planned, self.plan)), code
 
     def draft(self) -> StepPlan:
         step, fan_out, where = self.step, self.fan_out, self.where
@@ -200,6 +202,10 @@ class _StepPlanner:
             modules=tuple(step.modules),
             container=step.container or self.site_container(kind),
             python=step.python,
+            conda=step.conda,
+            services={name: parse_service(keys, where / "services" / name) for name, keys in step.services.items()},
+            stall=(where / "stall").parse(training.parse_stall, self.early("stall")),
+            restarts=(where / "restarts").parse(parse_whole, self.early("restarts")),
             devices=(where / "devices").choice(self.early("devices"), DEVICE_ORDERS),
             pack=(where / "pack").parse(_pack, self.early("pack")),
             checkpoint=parse_checkpoint(self.early("checkpoint"), where / "checkpoint"),
@@ -307,7 +313,7 @@ class _StepPlanner:
         for target in sorted(targets):
             modules.append(module := split_call(target, where / "call")[0])
             modules_load = draft.modules or self.plan.profile.modules
-            own_software = draft.python or draft.container or modules_load or "PYTHONPATH" in draft.env or paths
+            own_software = draft.has_own_interpreter or modules_load or "PYTHONPATH" in draft.env or paths
             try:
                 source = self.outside.source(directory, module)
             except ModuleNotFoundError:
@@ -316,7 +322,7 @@ class _StepPlanner:
                 remedy = f"Put {module.replace('.', '/')}.py beside the workflow, or install its package."
                 raise (where / "call").error(f"there is no module '{module}'", remedy) from None
             except InputError:
-                if draft.python or draft.container or modules_load:
+                if draft.has_own_interpreter or modules_load:
                     continue  # its syntax may be that of the step's own Python
                 raise
             if source:
@@ -328,7 +334,7 @@ class _StepPlanner:
 
     def secrets(self, draft: StepPlan) -> tuple[str, ...]:
         used = {head_of(name) for name in self.written.used}
-        software = [draft.env, draft.modules, draft.container, draft.python]
+        software = [draft.env, draft.modules, draft.container, draft.python, draft.conda, self.step.services]
         values = [value for name, value in self.plan.params.items() if name in used]
         for axis in draft.tasks.axes:
             columns = [column for column, name in enumerate(axis.names) if name in used]

@@ -39,7 +39,7 @@ def check_transfer(scope: Scope, where: Where) -> None:
     try:
         if isinstance(url := _far_end(scope), str):
             # Software of the step's own may have a reader that this Python lacks.
-            check_protocol(url, installed=not (step.python or step.container or step.modules))
+            check_protocol(url, installed=not (step.has_own_interpreter or step.modules))
             if step.kind != "stage":
                 check_destination(url)
     except InputError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from hpckit.model.ranks import RANKED
 from hpckit.model.resources import Needs, Resources, parse_needs
 from hpckit.model.template import fill, names_in
 from hpckit.model.where import parse_whole
@@ -44,7 +45,7 @@ def plan_variants(written: Written, sample: Sample) -> tuple[tuple[Variant, ...]
                 (where / "launch").choice(filled["launch"], LAUNCHES),
                 (where / "retries").parse(parse_whole, filled["retries"]),
             )
-            if transfers.is_transfer(scope.step) and variant.launch == "ranks":
+            if transfers.is_transfer(scope.step) and variant.launch in RANKED:
                 remedy = "Remove launch. To spread a stage over nodes, give launch: dask."
                 raise (where / "launch").error("a step that moves data cannot run as ranks", remedy)
             known[values] = numbers.setdefault(variant, len(numbers))

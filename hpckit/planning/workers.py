@@ -18,13 +18,16 @@ def check_warm(step: StepPlan, written: Written) -> None:
     obstacles = {
         "checkpoint": step.checkpoint,
         "scratch": step.scratch,
+        "stall": step.stall,
+        "restarts": step.restarts,
+        "services": step.services,
         "launch": any(variant.launch != "single" for variant in step.variants),
         "exclusive": any(variant.needs.exclusive for variant in step.variants),
         "pack: false": step.pack == 1,
     }
     for key in (key for key, is_there in obstacles.items() if is_there):
         raise where.error(f"a step with {key} gives each task a process of its own", "Remove one of the two.")
-    for name, at in written.placeholders(("env", "modules", "container", "python")):
+    for name, at in written.placeholders(("env", "modules", "container", "python", "conda")):
         if head_of(name) in (*step.tasks.names, "steps", "task", "inputs", "outputs") and name != "task.code":
             raise at.error(f"{{{{ {name} }}}} may differ between tasks, which share one process", "Pass it under args.")
 

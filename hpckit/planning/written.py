@@ -19,7 +19,7 @@ from hpckit.model.workflow import Step
 #: Keys that are filled in for each task before it runs, so they can also use its sweep.
 PLANNED = ("resources", "launch", "retries", "outputs", "inputs", "call", "version", "publish")
 #: Keys that the running task fills in, so they can use everything.
-RUNNING = ("run", "stage", "args", "env", "modules", "container", "python", "templates")
+RUNNING = ("run", "stage", "args", "env", "modules", "container", "python", "conda", "services", "templates")
 #: Those that shape what a step does, and not only its job.
 _SHAPING = (*RUNNING, "outputs", "inputs", "call", "launch", "version")
 #: A command that reads one of these variables uses the value as much as through its placeholder.

@@ -38,6 +38,9 @@ class Reason(StrEnum):
     STARTUP = "startup"
     PREEMPTED = "preempted"
     CHECKPOINT = "checkpoint"
+    #: It made no progress for as long as its step's `stall`.
+    STALL = "stall"
+    SERVICE = "service"
     #: A result that it was to read does not exist.
     PARENT = "parent"
     #: Its task was edited, or a parent has another attempt.
@@ -45,6 +48,23 @@ class Reason(StrEnum):
     #: Its end record is empty, torn or missing.
     DAMAGED = "damaged"
     UNKNOWN = "unknown"
+
+
+#: The reasons that are a node's own fault.
+NODE_FAULTS = (Reason.NODE_FAILURE, Reason.GPU)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The rank that failed first."""
+
+    rank: int
+    node: str
+    gpu: str | None = None
+
+    def __str__(self) -> str:
+        gpu = f" (GPU {self.gpu})" if self.gpu else ""
+        return f"rank {self.rank} on {self.node}{gpu}"
 
 
 @dataclass(frozen=True)
@@ -100,6 +120,7 @@ class End:
     input_changed: bool = False
     #: The version of the Python that ran a function, where the step has software of its own.
     python: str | None = None
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)

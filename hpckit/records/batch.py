@@ -43,6 +43,7 @@ class Shape:
     placement: str = "any"
     #: The best spans that the hardware allows, top level first; empty where placement plays no part.
     aim: tuple[int, ...] = ()
+    preemptible: bool = False
 
     @property
     def processes_per_node(self) -> int:

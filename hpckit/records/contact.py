@@ -31,3 +31,5 @@ class Elastic:
     directory: str
     #: Seconds before its time limit at which a job starts to hand its work on.
     drain: int
+    #: The import path of the process that made the cluster.
+    path: tuple[str, ...] = ()

@@ -37,6 +37,8 @@ class Mark(StrEnum):
     VALUE = "result.json"
     FAULT = "fault.json"
     STOP = "stop.json"
+    #: A command that was warned says with this that it has finished.
+    DONE = "done"
     #: A folder of keys and addresses.
     PRIVATE = "private"
 
@@ -90,6 +92,21 @@ class BatchDir:
     def usage(self, job: int, node: str) -> Path:
         """While one of the node's GPUs is idle, a file of this name ending in .alert says so."""
         return self.usages / f"{job}.{node}.json"
+
+    @property
+    def training(self) -> Path:
+        """Holds what only some attempts have, so that one listing shows which."""
+        return self.path / "training"
+
+    def metrics(self, position: int) -> str:
+        """It is text, because a warm worker names one for each of a million tasks."""
+        return f"{self.path}/training/{position}.metrics.jsonl"
+
+    def restarts(self, position: int) -> Path:
+        return self.training / f"{position}.restarts.json"
+
+    def rank_log(self, position: int, rank: int) -> Path:
+        return self.mark(position, f"ranks/{rank}.log")
 
     @property
     def ranges(self) -> Path:

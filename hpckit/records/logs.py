@@ -42,6 +42,11 @@ def tail(path: Path, lines: int) -> str:
     return Log(path).tail(lines)
 
 
+def rank_log_of(attempt: Attempt, rank: int) -> Log | None:
+    path = attempt.entry.dir.rank_log(attempt.position, rank)
+    return Log(path) if path.exists() else None
+
+
 def log_of(attempt: Attempt) -> Log | None:
     """A job that died before the task began left only its own log. A failed packed task has a copy of its lines."""
     entry, batch = attempt.entry, attempt.entry.batch

@@ -15,6 +15,7 @@ from hpckit.model.numbers import respell
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Needs
 from hpckit.model.secrets import SecretSource
+from hpckit.model.services import Service
 from hpckit.model.workflow import Checkpointing
 from hpckit.records.joins import Edge, Join
 from hpckit.records.recipe import Recipe
@@ -78,10 +79,15 @@ class StepPlan:
     modules: tuple[str, ...] = ()
     container: str | None = None
     python: str | None = None
+    conda: str | None = None
+    services: Mapping[str, Service] = field(default_factory=dict)
     devices: str = "rotated"
     #: Tasks to a job; None lets the planner choose.
     pack: int | None = None
     checkpoint: Checkpointing | None = None
+    #: The most seconds without progress, and the most restarts inside one job.
+    stall: int | None = None
+    restarts: int = 0
     #: The step with the plain sweep that gives this one its tasks, through `each` alone.
     family: str | None = None
     #: To the steps whose results it consumes, and to those that its `when` reads.
@@ -164,6 +170,15 @@ class StepPlan:
     def expanded(self, name: str, tasks: TaskSet) -> StepPlan:
         assert self.late is not None
         return replace(self, tasks=tasks, late=replace(self.late, expansion=name))
+
+    @property
+    def has_own_interpreter(self) -> bool:
+        return bool(self.python or self.container or self.conda)
+
+    @property
+    def needs_monitor(self) -> bool:
+        """Whether a process must stay beside its task, whatever its launch."""
+        return bool(self.stall or self.restarts or self.services)
 
     @property
     def is_standing(self) -> bool:

@@ -22,14 +22,13 @@ from hpckit.records import files, format1, results
 from hpckit.records.attempt import VALUE_FILE, End, Outcome, Start, Value, Workspace
 from hpckit.records.entry import Attempt
 from hpckit.records.layout import Mark, new_workspace
+from hpckit.runtime import checkpoints
 from hpckit.runtime.task import MADE_FOLDER, Task
 from hpckit.runtime.transfers import move_drafts
 
 #: A value of more bytes than this gets a file of its own, since `status` reads every end record.
 MAX_INLINE_VALUE = 1024
 MAX_JOURNALED_VALUE = 16384
-#: A program that starts in its own folder keeps its restart files there. This file in the checkpoint says so.
-IN_TASK_FOLDER = ".in-task-folder"
 
 
 def begin(task: Task, start: Start) -> Task | None:
@@ -61,16 +60,14 @@ def make_folders(task: Task) -> None:
     if task.step.in_task_folder or (task.step.kind == "run" and "HPCKIT_TASK_DIR" in task.step.action):
         run.make(scope.directory)
     if task.step.checkpoint:
-        run.make(scope.checkpoint)
-    if task.step.checkpoint and task.step.in_task_folder:
-        Path(scope.checkpoint, IN_TASK_FOLDER).touch()
+        checkpoints.make_folder(task)
     for name, text in task.step.templates.items():
         copy = Path(scope.input(name))
         run.make(copy.parent)
         copy.write_text(fill_text(text, task.lookup), errors="surrogateescape")
     if task.step.writes_value:
         Path(scope("task.value")).unlink(missing_ok=True)  # an earlier slice may have left half of one
-    if task.batch.shape.launch != "single":
+    if task.has_private_folder:
         task.private.mkdir(mode=0o700)
 
 
@@ -127,6 +124,8 @@ def finish(task: Task, end: End | None, is_quiet: bool) -> bool:
     """
     assert task.start is not None
     has_result = end is not None and end.outcome is Outcome.SUCCEEDED
+    if end and not has_result and is_quiet and task.step.checkpoint:
+        end = checkpoints.note_lack(task, end)
     # This comes before the end, which may bring the next attempt at once.
     if not has_result and is_quiet and results.has_checkpoint(task.run, task.workspace):
         results.idle_mark(task.run, task.workspace).touch()

@@ -29,7 +29,7 @@ from hpckit.records.layout import Mark, RunDir
 from hpckit.runtime import attempt, roles, scratch, software
 from hpckit.runtime.job import describe_start
 from hpckit.runtime.secrets import load_secrets
-from hpckit.runtime.task import Task
+from hpckit.runtime.task import PAUSED, Task
 from hpckit.runtime.transfers import check_stores
 
 #: The attempt's folders in the scratch folder, and the number of its batch there.
@@ -46,6 +46,7 @@ def run_debugged(folder: RunDir, step: str, with_shell: bool) -> int:
         apply_binding(Share(0, 1, shape.cpus), together=False)
     load_secrets(task.plan, task.step)
     check_stores(task, set())
+    task.dir.training.mkdir(exist_ok=True)
     attempt.make_folders(task)
     # Ctrl-C reaches the task as well, and a debugger or a shell goes on after it.
     signal.signal(signal.SIGINT, lambda *_: None)
@@ -57,7 +58,7 @@ def run_debugged(folder: RunDir, step: str, with_shell: bool) -> int:
     if code or with_shell:
         return code
     if task.mark(Mark.FAULT).exists():
-        return roles.PAUSED  # only ranks that paused leave a fault and exit with 0
+        return PAUSED  # only ranks that paused leave a fault and exit with 0
     for path in task.scope.outputs().values():
         if not os.path.exists(path):
             raise HpckitError(f"it ended well, but did not write its output {path}")
@@ -89,11 +90,12 @@ def _become_shell(task: Task) -> NoReturn:
     """One in which the function `task` runs the task."""
     roles.settle_in(task)
     software.set_environment(task)
-    if task.batch.shape.launch == "single" and task.step.kind == "run":
+    is_plain = task.batch.shape.launch == "single" and not task.step.services
+    if is_plain and task.step.kind == "run":
         with software.bash_command(task) as (command, _):
             _exec_shell(task, command)
     software.put_python_on_path(task)
-    if task.batch.shape.launch == "single":
+    if is_plain:
         _exec_shell(task, software.python_command(task, "call"))
     _exec_shell(task, [task.plan.python, *task.argv("task")])
 

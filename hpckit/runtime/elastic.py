@@ -28,6 +28,7 @@ def run_elastic_job(folder: Path, name: str) -> int:
     if profile.gpu_check and shape.gpus_per_node and (fault := health.gpu_fault(profile.gpu_check)):
         raise HpckitError(f"the GPU check failed on {os.uname().nodename}: {fault}")
     os.chdir(told.directory)
+    sys.path[:0] = told.path
     sys.path.append(told.directory)
     set_threads(shape.cpus)
     assume_gpus(shape, profile)

@@ -30,6 +30,7 @@ from hpckit.runtime import scratch
 from hpckit.runtime.alone import as_if_alone
 from hpckit.runtime.books import JournalBook
 from hpckit.runtime.launch import gpu_fault
+from hpckit.runtime.preemption import Preemption
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.task import Task
 
@@ -52,14 +53,18 @@ def run_job(run: RunDir, step: str, number: int, token: str) -> int:
     assume_gpus(batch.shape, plan.profile)
     backend = open_run_backend(plan.backend, plan.profile, run)
     deadline = None if plan.backend == "local" else allocation.deadline or began + -(-batch.shape.time // 60) * 60
-    slot = Slot(task, describe_start(task, allocation, backend), deadline, mmap.mmap(-1, batch.shape.slots))
+    preemption = Preemption(batch.shape.preemptible and plan.backend != "local")
+    start = describe_start(task, allocation, backend)
+    slot = Slot(task, start, deadline, mmap.mmap(-1, batch.shape.slots), preemption=preemption)
+    task.dir.training.mkdir(exist_ok=True)
     if task.step.code and task.step.parents:
         from hpckit.code.links import link_new_siblings
 
         planned, copy = task.step, run.code(task.step.code)
         link_new_siblings(copy, planned.code_folders, planned.guarded_roots, planned.private_files)
     dismissed = _dismiss_timer(task, backend)
-    with telemetry.finishing(task.start_sampler(allocation.index, allocation.nodes[0])):
+    node = allocation.nodes[0]
+    with telemetry.finishing(task.start_sampler(allocation.index, node)), preemption.watching(node):
         succeeded = _gpus_work(slot) and _run_slots(slot)
     if task.step.scratch:
         scratch.clear(task, allocation.nodes)

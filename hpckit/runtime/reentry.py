@@ -6,39 +6,28 @@ lines that submitted the job.
 
 from __future__ import annotations
 
-import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 
 from hpckit.model.errors import InputError
+from hpckit.shim.call import importing
 
 _GUARD_IT = "Put the lines that submit and wait under `if __name__ == '__main__':`."
-#: The module of a step's function, while this process imports it.
-_importing: list[str] = []
-
-
-def import_step_module(name: str) -> ModuleType:
-    _importing.append(name)
-    try:
-        return importlib.import_module(name)
-    finally:
-        _importing.pop()
 
 
 def refuse_own_run(run: Path) -> None:
     """Call it before waiting for a run."""
     if not _is_own(run):
         return
-    if _importing:
+    if importing:
         raise _unguarded("waits for the job itself")
     raise InputError("a task cannot wait for its own run", "Move what follows the wait into a later step.")
 
 
 def refuse_endless_runs(run: Path, actions: Iterable[str]) -> None:
     """Call it before storing a plan whose steps have these `actions`."""
-    if _importing and not _is_own(run) and any(action.startswith(f"{_importing[-1]}:") for action in actions):
+    if importing and not _is_own(run) and any(action.startswith(f"{importing[-1]}:") for action in actions):
         raise _unguarded("submits a further run, whose job would do the same")
 
 
@@ -48,4 +37,4 @@ def _is_own(run: Path) -> bool:
 
 
 def _unguarded(effect: str) -> InputError:
-    return InputError(f"{_importing[-1]} has no __main__ guard: when its job imports it, it {effect}", _GUARD_IT)
+    return InputError(f"{importing[-1]} has no __main__ guard: when its job imports it, it {effect}", _GUARD_IT)

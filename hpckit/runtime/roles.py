@@ -1,8 +1,10 @@
 """The processes of an attempt.
 
-task        the first one. It is the task itself, or it starts the others and waits for them
-rank        one of the processes of `launch: ranks`
-command     the child of a rank that stays to pass warnings on
+task        the first one. It is the task itself, or it starts the others and monitors them
+agent       one for each rank, which watches it for the monitor
+rank        in place of an agent under `hpckit debug`, where the rank keeps the terminal
+program     what the step's launcher makes of a rank
+command     the one that becomes the step's command, or calls its function
 head, node  under `launch: dask`, the one that becomes the driver, and one on each node that becomes its workers
 call, driver, workers
             the function, the scheduler with its client, and a node's workers, inside the step's own software
@@ -15,27 +17,24 @@ fetch, deliver
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
 
 from hpckit.model.errors import GpuError, HpckitError
-from hpckit.model.ranks import rank_variables
+from hpckit.model.ranks import RANKED
 from hpckit.model.secrets import redact
-from hpckit.node.binding import Share, apply_binding, assume_gpus, set_threads
-from hpckit.node.children import run_relaying
-from hpckit.node.context import Paused
-from hpckit.node.signals import run_program
+from hpckit.node.binding import assume_gpus, set_threads
+from hpckit.node.children import supervise, wait_for
+from hpckit.node.signals import Signals, fork, run_program
 from hpckit.records.attempt import Outcome, Reason
-from hpckit.runtime import call, launch, scratch, software
+from hpckit.runtime import call, launch, own_python, scratch, software
+from hpckit.runtime.launchers import launcher_of
 from hpckit.runtime.pickled import CallEndedError
 from hpckit.runtime.secrets import load_secrets
-from hpckit.runtime.task import Task, deal_ranks, own_index
-
-#: The exit code of a task that paused.
-PAUSED = 75
+from hpckit.runtime.task import PAUSED, Task, own_index
+from hpckit.shim.context import Paused
 
 
 def play(role: str, task: Task) -> int:
@@ -44,8 +43,8 @@ def play(role: str, task: Task) -> int:
         return _ROLES[role](task)
     except Paused:
         task.report_fault(Outcome.PAUSED, Reason.CHECKPOINT, "saved a checkpoint")
-        # A rank that failed would take the others down before they have saved.
-        return 0 if task.batch.shape.launch == "ranks" else PAUSED
+        # Without agents, a rank that failed would take the others down before they have saved.
+        return 0 if task.is_debugged and task.batch.shape.launch in RANKED else PAUSED
     except CallEndedError as ended:
         task.report_fault(ended.outcome, ended.reason, str(ended))
     except SystemExit as stop:
@@ -102,35 +101,57 @@ def settle_in(task: Task) -> None:
 
 def _task(task: Task) -> int:
     settle_in(task)
-    if task.batch.shape.launch == "ranks":
-        return launch.run_ranks(task, play_forked)
-    if task.batch.shape.launch == "dask":
-        return launch.run_dask(task, play_forked)
-    return _act(task)
+    if task.is_monitored:
+        from hpckit.runtime.monitor.restarts import run_monitored
+
+        return run_monitored(task, play_forked)
+    if task.step.services:
+        return _debug_with_services(task)
+    return _unmonitored(task)
+
+
+def _unmonitored(task: Task) -> int:
+    launcher = launcher_of(task)
+    launcher.prepare(task)
+    if hosts := launcher.hosts(task):
+        return supervise(launch.start(task, "rank", hosts, task.batch.shape.cpus, launcher.mpi(task), play_forked))
+    return launcher.run(task, play_forked)
+
+
+def _debug_with_services(task: Task) -> int:
+    from hpckit.runtime.monitor.services import Services
+
+    services = Services(task, Signals())
+    try:
+        services.start()
+        if services.fault:
+            raise HpckitError(services.fault.message)
+        return wait_for(fork(partial(run_program, partial(_unmonitored, task))))
+    finally:
+        services.stop()
+
+
+def _agent(task: Task) -> int:
+    from hpckit.runtime.monitor.ranks import be_agent
+
+    return be_agent(task, play_forked)
 
 
 def _rank(task: Task) -> int:
-    shape, rank = task.batch.shape, own_index()
-    assume_gpus(shape, task.plan.profile)
-    ranks = next(ranks for ranks in deal_ranks(shape.processes, shape.nodes) if rank in ranks)
-    local_rank, rotate = rank - ranks.start, task.step.devices == "rotated"
-    if local_rank == 0:
-        task.sample_this_node()
-        if not launch.check_gpus(task):
-            return 1
-    launch.take_address(task, apply_binding(Share(local_rank, len(ranks), shape.cpus), together=True, rotate=rotate))
-    os.environ.update(rank_variables(rank, local_rank, shape.processes, len(ranks), own_gpu_first=rotate))
-    os.environ.update(HPCKIT_RANK=str(rank), HPCKIT_LOCAL_RANK=str(local_rank))
-    if task.step.checkpoint and task.step.kind == "run":
-        # Slurm signals only a rank's first process, and bash would keep the warning from the program that it runs.
-        return run_relaying(partial(play, "command", task), (task.step.checkpoint.number, signal.SIGTERM))
-    return _act(task)
+    launcher_of(task).take_place(task, own_index())
+    return _program(task)
+
+
+def _program(task: Task) -> int:
+    return launcher_of(task).run(task, play_forked)
 
 
 def _act(task: Task) -> int:
     software.set_environment(task)
     if task.step.kind == "run":
         software.exec_command(task)
+    if own_python.uses_shim(task):
+        return own_python.call_through_shim(task)
     return _enter("call", task)
 
 
@@ -195,7 +216,9 @@ def _workers(task: Task) -> int:
 
 _ROLES: dict[str, Callable[[Task], int]] = {
     "task": _task,
+    "agent": _agent,
     "rank": _rank,
+    "program": _program,
     "command": _act,
     "node": _node,
     "head": _head,

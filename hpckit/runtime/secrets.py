@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from hpckit.model.errors import InputError
-from hpckit.model.secrets import held_secrets
 from hpckit.node.signals import fork, reap, send
 from hpckit.records.plan import RunPlan, StepPlan
+from hpckit.shim.secrets import held_secrets
 
 #: Seconds for which a log's filter may go on after its task, in case a stray process keeps the pipe open.
 _DRAIN = 5
@@ -45,10 +45,12 @@ def open_log(path: Path, plan: RunPlan) -> Iterator[int]:
             signal.signal(number, signal.SIG_IGN)  # the task may have more to say as it saves
         os.close(sink)
         load_secrets(plan)
+        redactor = Redactor(held_secrets())
         with open(log, "wb") as file:
-            for block in redacted(iter(lambda: os.read(source, 1 << 16), b""), held_secrets()):
-                file.write(block)
+            while block := os.read(source, 1 << 16):
+                file.write(redactor.feed(block))
                 file.flush()
+            file.write(redactor.rest())
         return 0
 
     pid = fork(relay)
@@ -65,16 +67,21 @@ def open_log(path: Path, plan: RunPlan) -> Iterator[int]:
             time.sleep(0.001)
 
 
-def redacted(blocks: Iterator[bytes], secrets: Mapping[str, str]) -> Iterator[bytes]:
-    """A stream with each secret's marker in its place. Only bytes that may begin a secret are held back."""
-    markers = {os.fsencode(secret): marker.encode() for secret, marker in secrets.items()}
-    held = b""
-    for block in blocks:
-        text = held + block
-        for secret, marker in markers.items():
+class Redactor:
+    """Puts each secret's marker in its place in a stream. Only bytes that may begin a secret are held back."""
+
+    def __init__(self, secrets: Mapping[str, str]) -> None:
+        self._markers = {os.fsencode(secret): marker.encode() for secret, marker in secrets.items()}
+        self._held = b""
+
+    def feed(self, block: bytes) -> bytes:
+        text, secrets = self._held + block, self._markers
+        for secret, marker in secrets.items():
             text = text.replace(secret, marker)
-        beginnings = (size for secret in markers for size in range(1, len(secret)) if text.endswith(secret[:size]))
+        beginnings = (size for secret in secrets for size in range(1, len(secret)) if text.endswith(secret[:size]))
         cut = len(text) - max(beginnings, default=0)
-        held = text[cut:]
-        yield text[:cut]
-    yield held
+        self._held = text[cut:]
+        return text[:cut]
+
+    def rest(self) -> bytes:
+        return self._held

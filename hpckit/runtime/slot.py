@@ -17,6 +17,7 @@ from typing import Any
 from hpckit.engine.verdict import out_of_memory, out_of_time
 from hpckit.model.errors import HpckitError
 from hpckit.node import health
+from hpckit.node.children import describe_exit
 from hpckit.node.signals import Signals
 from hpckit.records.attempt import End, Outcome, Reason, Start
 from hpckit.records.entry import Attempt
@@ -24,15 +25,15 @@ from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import RETIRED, Mark
 from hpckit.records.logs import tail
 from hpckit.records.reading import read_records
-from hpckit.runtime import attempt
+from hpckit.runtime import attempt, checkpoints
 from hpckit.runtime.books import Book, FileBook, JournalBook
 from hpckit.runtime.fed import FedBook
 from hpckit.runtime.inputs import has_changed_input
+from hpckit.runtime.preemption import Preemption
 from hpckit.runtime.retiring import Streak
-from hpckit.runtime.roles import PAUSED
 from hpckit.runtime.spawning import Spawner, can_spawn
-from hpckit.runtime.supervisor import Exit, run_attempt, watch
-from hpckit.runtime.task import Task
+from hpckit.runtime.supervisor import Exit, Limits, run_attempt, watch
+from hpckit.runtime.task import PAUSED, RANKS_HAVE_ENDED, Task
 from hpckit.runtime.transfers import check_stores
 
 #: A packed job takes no task that would leave less than this many seconds to hand the rest on.
@@ -50,6 +51,7 @@ class Slot:
     #: A byte for each slot of the job, counting the out-of-memory kills that its tasks have answered for.
     kills: mmap.mmap = field(default_factory=lambda: mmap.mmap(-1, 1))
     index: int = 0
+    preemption: Preemption = field(default_factory=Preemption)
     signals: Any = field(default_factory=Signals)
     #: Runs a task in this very process. With none, each gets a process of its own.
     runner: Callable[[Task], Exit] | None = None
@@ -93,7 +95,7 @@ class Slot:
         return all_succeeded and book.is_complete
 
     def may_begin(self) -> bool:
-        if self.signals.stopped or self._out_of_time():
+        if self.signals.stopped or self.preemption.has_begun or self._out_of_time():
             return False
         if self._streak.failures and self.template.worker and self._streak.must_retire(self.template, self.signals):
             own = f"slot {self.index}" + (f", on GPU {os.environ['HPCKIT_GPU']}," if "HPCKIT_GPU" in os.environ else "")
@@ -119,14 +121,15 @@ class Slot:
         self._streak.note(task, False)
 
     def _choose_runner(self, book: Book) -> Callable[[Task], Exit]:
+        limits = Limits(self.signals, self.deadline, self.preemption, book.is_given_up)
         if not can_spawn(self.template):
-            return lambda task: run_attempt(task, self.signals, self.deadline, book.is_given_up)
+            return lambda task: run_attempt(task, limits)
         spawner = Spawner(self.template)
         log = os.open(self.template.mark(Mark.LOG), os.O_WRONLY | os.O_APPEND)
 
         def spawn(task: Task) -> Exit:
             try:
-                return watch(task, spawner.start(task, log), self.signals, self.deadline, book.is_given_up)
+                return watch(task, spawner.start(task, log), limits)
             finally:
                 spawner.ended()
 
@@ -179,7 +182,7 @@ class Slot:
         except (HpckitError, OSError) as error:
             return book.finish(task, _failure(task, error), is_quiet=True)
         finally:
-            if task.batch.shape.launch != "single":
+            if task.has_private_folder:
                 shutil.rmtree(task.private, ignore_errors=True)
         self._is_first, self.has_run = not self.has_run, True
         self._longest = max(self._longest, time.time() - began)
@@ -187,9 +190,12 @@ class Slot:
 
     def _conclude(self, book: Book, task: Task, ended: Exit, counter: Path | None, before: tuple[int, int]) -> bool:
         # After a failure on several nodes, one of them may be cut off and still writing.
-        is_quiet = task.batch.shape.nodes == 1 or ended.code in (0, PAUSED)
+        is_quiet = task.batch.shape.nodes == 1 or ended.code in (0, PAUSED, RANKS_HAVE_ENDED)
         if self._ran_out_of_memory(task, ended.code, health.oom_kills(counter) - before[0], before[1]):
-            return book.finish(task, out_of_memory(task.batch.shape, time.time()), is_quiet)
+            end, fault = out_of_memory(task.batch.shape, time.time()), task.reported_fault()
+            if fault and fault.origin:
+                end = replace(end, message=f"{fault.origin}: {end.message}", origin=fault.origin)
+            return book.finish(task, end, is_quiet)
         return book.finish(task, self._judge(task, ended), is_quiet)
 
     def _parents_succeeded(self, task: Task) -> bool:
@@ -236,18 +242,18 @@ class Slot:
     def _judge(self, task: Task, ended: Exit) -> End | None:
         """None if the job was cut short."""
         shape, saves, code = task.batch.shape, task.step.checkpoint is not None, ended.code
-        # A command that was told to save cannot say whether it has finished, so it always gets another slice.
-        saved = saves and task.step.kind == "run" and task.mark(Mark.STOP).exists()
-        fault = None
-        if code or ended.warned or shape.launch == "ranks":
-            fault = task.reported_fault()
+        fault = task.reported_fault() if code or ended.warned else None
+        has_crashed = task.is_monitored and fault is not None and fault.outcome is Outcome.FAILED
+        saved = saves and task.step.kind == "run" and not has_crashed and task.mark(Mark.STOP).exists()
+        if saved and not code and checkpoints.has_finished(task, ended.lacking):
+            saved = False
+            _note(task, "hpckit: it exited with 0 after the warning, and has finished")
         if (code or saved) and not self.runner:
-            # Slurm signals every process at once, and the task's death may be seen before this process's own signal.
-            by_signal = code < 0 or code > 128 or shape.launch != "single" or ended.warned or saved
-            self.signals.await_stop(1 if by_signal and not ended.overdue else 0.05)
+            self._await_slurm(task, ended, saved)
+        is_interrupted = ended.overdue or (self.signals.stopped and not task.mark(Mark.DONE).exists())
         ended_well = not (code or fault or saved)
         missing = self._missing_output(task, patient=not ended.warned) if ended_well else None
-        if ended_well and not (missing or ended.overdue or self.signals.stopped):
+        if ended_well and not (missing or is_interrupted):
             try:
                 end = attempt.success(task)
                 return replace(end, input_changed=True) if self._input_changed or has_changed_input(task) else end
@@ -257,16 +263,26 @@ class Slot:
         now = time.time()
         if self.cut_short:
             return None
-        if fault and fault.outcome is Outcome.PAUSED:
+        if fault and fault.reason is Reason.CHECKPOINT:
+            return fault
+        if self.preemption.has_begun and (saved or not (saves and fault and fault.outcome is Outcome.FAILED)):
+            return checkpoints.preempted()
+        if fault and (has_crashed or (fault.reason is Reason.PREEMPTED and not is_interrupted)):
             return fault
         if self.signals.stopped and task.batch.packed and not self._is_first:
             return End(Outcome.RELEASED, now, Reason.TIMEOUT, "its job reached its time limit")
-        if ended.overdue or self.signals.stopped or saved:
+        if is_interrupted or saved or (fault and fault.reason is Reason.TIMEOUT):
             return out_of_time(shape, saves, now)
         if missing:
             message = f"it ended well, but did not write its output {missing}"
             return End(Outcome.FAILED, now, Reason.MISSING_OUTPUT, message)
-        return fault or End(Outcome.FAILED, now, Reason.ERROR, _describe_exit(code))
+        return fault or End(Outcome.FAILED, now, Reason.ERROR, describe_exit(code))
+
+    def _await_slurm(self, task: Task, ended: Exit, saved: bool) -> None:
+        """Slurm signals every process at once, and the task's death may be seen before this process's own signal."""
+        code = ended.code
+        by_signal = code < 0 or code > 128 or task.batch.shape.launch != "single" or ended.warned or saved
+        self.signals.await_stop(1 if by_signal and not ended.overdue else 0.05)
 
     def _missing_output(self, task: Task, patient: bool) -> str | None:
         """A network filesystem may be slow to show a file. One wait in vain is enough to learn that this one is not."""
@@ -284,12 +300,10 @@ class Slot:
 
 def _failure(task: Task, error: Exception) -> End:
     """For an error that the runner met itself, before or after the task's own work."""
-    with contextlib.suppress(OSError), task.mark(Mark.LOG).open("a") as log:
-        print(f"error: {error}", file=log)
+    _note(task, f"error: {error}")
     return End(Outcome.FAILED, time.time(), Reason.ERROR, str(error).partition("\n")[0])
 
 
-def _describe_exit(code: int) -> str:
-    if -code in signal.Signals.__members__.values():
-        return f"killed by {signal.Signals(-code).name}"
-    return f"exit code {code}"
+def _note(task: Task, line: str) -> None:
+    with contextlib.suppress(OSError), task.mark(Mark.LOG).open("a") as log:
+        print(line, file=log)

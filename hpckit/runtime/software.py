@@ -1,4 +1,4 @@
-"""Enters a step's software: its `env`, `modules`, `container` and `python`."""
+"""Enters a step's software: its `env`, `modules`, `container`, `conda` and `python`."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from hpckit.model.errors import InputError
-from hpckit.model.params import is_url, locate
+from hpckit.model.params import locate
 from hpckit.model.secrets import reveal
 from hpckit.model.shell import fill_command, script_arguments
 from hpckit.model.variables import fill_variable, variables_in
-from hpckit.runtime.task import SCRATCH, Task
+from hpckit.runtime.containers import IMAGE_VALUE, in_container
+from hpckit.runtime.task import PAUSED, Task
 
 # A job has the `module` function only if the submitting shell exported it, and cron's does not.
 _LOAD_MODULES = """\
@@ -28,12 +29,36 @@ if ! type module &>/dev/null; then
     done
 fi
 """
+# A job's shell is not set up for `conda activate`, so the tool is asked for the lines that do it. A node that has no
+# such tool can still use an environment by its path, as conda-pack leaves one.
+_ACTIVATE = """\
+conda=$(type -P "${CONDA_EXE:-conda}" conda | head -n 1)
+mamba=$(type -P "${MAMBA_EXE:-micromamba}" micromamba mamba | head -n 1)
+if [ -n "$conda" ]; then
+    lines=$("$conda" shell.posix activate "$1") || exit
+elif [ -n "$mamba" ]; then
+    lines=$("$mamba" shell activate --shell bash "$1") || exit
+elif [ -d "$1/conda-meta" ]; then
+    export CONDA_PREFIX=$1 CONDA_DEFAULT_ENV=$1 PATH=$1/bin:$PATH
+    lines='for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ ! -f "$script" ] || . "$script"; done'
+else
+    echo "error: $HOSTNAME has no conda to find the environment $1 with" >&2
+    echo "  Give its path, or load conda under modules." >&2
+    exit 1
+fi
+shift
+command=("$@")
+set --
+eval "$lines"
+exec "${command[@]}"
+"""
+#: The variables that this process has set for the step, each with IMAGE_VALUE where it extends an earlier value.
+_own_variables: dict[str, str] = {}
 
 
 def has_own_python(task: Task) -> bool:
     """Whether the step's Python must be started afresh. Variables such as LD_LIBRARY_PATH act only at a start."""
-    step = task.step
-    return bool(step.python or step.container or step.env or modules_of(task))
+    return bool(task.step.has_own_interpreter or task.step.env or modules_of(task))
 
 
 def set_environment(task: Task, again: bool = False) -> None:
@@ -41,9 +66,11 @@ def set_environment(task: Task, again: bool = False) -> None:
     for name, template in task.step.env.items():
         if again and not variables_in(template).isdisjoint(task.step.env):
             continue
+        if task.step.container:
+            _own_variables[name] = fill_variable(name, template, task.lookup, {**os.environ, name: IMAGE_VALUE})
         os.environ[name] = fill_variable(name, template, task.lookup, os.environ)
     for folder in reversed(import_folders(task)):
-        _extend_python_path(folder)
+        _prepend("PYTHONPATH", folder)
 
 
 def import_folders(task: Task) -> list[str]:
@@ -59,60 +86,86 @@ def exec_python(task: Task, role: str) -> NoReturn:
 
 
 def python_command(task: Task, role: str) -> list[str]:
+    """For a role that needs all of hpckit. The shim's entry says so in words to a Python that is too old for that."""
+    if task.step.has_own_interpreter:
+        return [python_of(task), str(shim(task)), *task.argv(role)[3:]]
+    return [task.plan.python, *task.argv(role)]
+
+
+def python_of(task: Task) -> str:
     python = task.text(task.step.python)
-    if python or task.step.container:
-        _extend_python_path(str(_library(task)))
     if os.sep in python and not task.step.container:
-        python = locate(python, Path(task.home))
-    return [python or ("python3" if task.step.container else task.plan.python), *task.argv(role)]
+        return locate(python, Path(task.home))
+    return python or "python3"
 
 
-def exec_command(task: Task) -> NoReturn:
-    """Become the bash that runs the step's command."""
-    with bash_command(task) as (command, _):
-        exec_in_software(task, command)
+def shim(task: Task) -> Path:
+    """Its entry, in a folder that holds hpckit alone, so that another Python does not meet this one's packages."""
+    library = task.run.library
+    task.run.make(library)
+    link = library / f".{os.urandom(4).hex()}"
+    link.symlink_to(_package())
+    link.replace(library / "hpckit")
+    _prepend("PYTHONPATH", str(library))
+    return library / "hpckit/shim/__main__.py"
+
+
+def exec_command(task: Task, command: str | None = None) -> NoReturn:
+    """Become the bash that runs the step's command, or one of its services'."""
+    with bash_command(task, command) as (words, _):
+        exec_in_software(task, words)
 
 
 @contextmanager
-def bash_command(task: Task) -> Iterator[tuple[list[str], int]]:
-    """The words that run the step's command, and the descriptor that they read it from."""
+def bash_command(task: Task, command: str | None = None) -> Iterator[tuple[list[str], int]]:
+    """The words that run the step's command or another, and the descriptor that they read it from."""
     put_python_on_path(task)
+    trap = _trap(task) if command is None else ""
     # The script may hold credentials and be longer than an argument can, so it lives in a file with no name.
     with tempfile.TemporaryFile() as script:
-        filled = fill_command(reveal(task.step.action), task.lookup, name_failed_line=True)
-        script.write(os.fsencode(_trap(task) + filled + "\n"))
+        filled = fill_command(reveal(command or task.step.action), task.lookup, name_failed_line=True)
+        script.write(os.fsencode(trap + filled + "\n"))
         script.seek(0)
         os.set_inheritable(script.fileno(), True)
         yield [bash_of(task), *script_arguments(f"/dev/fd/{script.fileno()}"), task.step.name], script.fileno()
 
 
 def put_python_on_path(task: Task) -> None:
-    if os.sep in (python := task.text(task.step.python)):
-        folder = os.path.dirname(locate(python, Path(task.home)))
-        os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", os.defpath)
+    if os.sep in task.text(task.step.python):
+        os.environ.setdefault("PATH", os.defpath)
+        _prepend("PATH", os.path.dirname(python_of(task)))
 
 
 def bash_of(task: Task) -> str:
-    return "bash" if task.step.container else _bash()
+    return "bash" if task.step.container else find_bash()
 
 
-def _bash() -> str:
+def find_bash() -> str:
     """A step's `env` may set a PATH that leads to no bash."""
-    if shutil.which("bash"):
-        return "bash"
-    return shutil.which("bash", path=os.defpath) or "bash"
+    return shutil.which("bash") or shutil.which("bash", path=os.defpath) or "bash"
 
 
 def _trap(task: Task) -> str:
-    """Makes bash outlast the warning while its program saves. It exits 0, as a failed rank would end the others."""
+    """Makes bash outlast the warning while its program saves. It then starts no further command of the script.
+
+    So only a script whose last command has ended well exits with 0.
+    """
     if not (saving := task.step.checkpoint):
         return ""
-    return f"""trap ': > "$HPCKIT_STOP_FILE"; exit 0' {saving.signal} TERM; """
+    before_next = f"[[ ! ${{BASH_SOURCE-}} ]] || {{ trap - DEBUG; exit {PAUSED}; }}"
+    on_warning = (
+        f'_hpckit_code=$?; : >> "$HPCKIT_STOP_FILE"; [ $_hpckit_code = 0 ] || exit {PAUSED}; '
+        f"trap {shlex.quote(before_next)} DEBUG"
+    )
+    return f"trap {shlex.quote(on_warning)} {saving.signal} TERM; "
 
 
 def exec_in_software(task: Task, command: Sequence[str]) -> NoReturn:
-    if image := task.text(task.step.container):
-        command = [*_container(task), image if is_url(image) else locate(image, Path(task.home)), *command]
+    if conda := task.text(task.step.conda):
+        environment = locate(conda, Path(task.home)) if os.sep in conda else conda
+        command = [bash_of(task), "-c", _ACTIVATE, "conda", environment, *command]
+    if task.text(task.step.container):
+        command = in_container(task, command, _own_variables, _package())
     if modules := modules_of(task):
         command = with_modules(modules, command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a command would inherit that
@@ -126,7 +179,7 @@ def exec_in_software(task: Task, command: Sequence[str]) -> NoReturn:
 
 
 def with_modules(modules: Sequence[str], command: Sequence[str]) -> list[str]:
-    return [_bash(), "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
+    return [find_bash(), "-c", f'{_LOAD_MODULES}module load {shlex.join(modules)} && exec "$@"', "modules", *command]
 
 
 def modules_of(task: Task) -> list[str]:
@@ -134,34 +187,10 @@ def modules_of(task: Task) -> list[str]:
     return " ".join((*of_site, *map(task.text, task.step.modules))).split()
 
 
-def _container(task: Task) -> list[str]:
-    if task.plan.profile.container_command:
-        return list(task.plan.profile.container_command)
-    command = [next(filter(shutil.which, ("apptainer", "singularity")), "apptainer"), "exec"]
-    if task.batch.shape.gpus_per_node:
-        command.append("--rocm" if os.path.exists("/dev/kfd") else "--nv")
-    for folder in (
-        *dict.fromkeys([task.run.path, task.parents.run.path, task.plan.directory, task.home]),
-        _package().resolve(),
-        *filter(None, [os.environ.get(SCRATCH)]),
-    ):
-        command += ["--bind", str(folder)]
-    return command
-
-
 def _package() -> Path:
-    return Path(__file__).parent.parent
+    return Path(__file__).parent.parent.resolve()
 
 
-def _library(task: Task) -> Path:
-    """A folder that holds hpckit alone, so that another Python finds it without meeting this one's packages."""
-    library = task.run.library
-    task.run.make(library)
-    link = library / f".{os.urandom(4).hex()}"
-    link.symlink_to(_package().resolve())
-    link.replace(library / "hpckit")
-    return library
-
-
-def _extend_python_path(folder: str) -> None:
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+def _prepend(name: str, folder: str) -> None:
+    os.environ[name] = os.pathsep.join(filter(None, (folder, os.environ.get(name))))
+    _own_variables[name] = folder + os.pathsep + _own_variables.get(name, IMAGE_VALUE)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import shutil
 import signal
 import struct
 import tempfile
@@ -19,11 +18,11 @@ from hpckit.runtime.task import Task
 def can_spawn(task: Task) -> bool:
     """Whether nothing has to happen in the task's own process before its command starts."""
     step = task.step
-    has_software = step.container or step.python or software.modules_of(task)
+    has_software = step.has_own_interpreter or software.modules_of(task)
     return (
         bool(task.worker)
         and step.kind == "run"
-        and not (has_software or step.scratch or task.plan.secrets or step.secrets)
+        and not (has_software or step.scratch or step.needs_monitor or task.plan.secrets or step.secrets)
     )
 
 
@@ -32,7 +31,7 @@ class Spawner:
 
     def __init__(self, task: Task) -> None:
         self._environment = dict(os.environ) | task.shared_environment()
-        self._bash = shutil.which("bash") or shutil.which("bash", path=os.defpath) or "bash"
+        self._bash = software.find_bash()
         self._script = tempfile.TemporaryFile()  # noqa: SIM115  # it serves for as long as the slot does
         os.set_inheritable(self._script.fileno(), True)
         self._arguments = ["bash", *script_arguments(f"/dev/fd/{self._script.fileno()}"), task.step.name]

@@ -13,6 +13,9 @@ from hpckit.model.workflow import Checkpointing
 from hpckit.node.children import Children
 from hpckit.node.signals import Signals, fork, send
 from hpckit.records.layout import Mark
+from hpckit.runtime import preemption
+from hpckit.runtime.launchers import launcher_of
+from hpckit.runtime.preemption import Preemption
 from hpckit.runtime.roles import play_attempt
 from hpckit.runtime.secrets import open_log
 from hpckit.runtime.task import Task
@@ -28,20 +31,34 @@ class Exit:
     #: Whether it overran a limit of its own, and whether it was warned to stop.
     overdue: bool = False
     warned: bool = False
+    #: The outputs that were not there yet when it was warned.
+    lacking: tuple[str, ...] = ()
     #: For a warm worker, how long its log was when it started.
     log: int = 0
 
 
-def run_attempt(task: Task, signals: Signals, deadline: float | None, is_given_up: Callable[[Task], bool]) -> Exit:
-    """`deadline` is the job's."""
+@dataclass(frozen=True)
+class Limits:
+    """What may end a task early."""
+
+    signals: Signals
+    #: The job's.
+    deadline: float | None
+    preemption: Preemption
+    is_given_up: Callable[[Task], bool]
+
+
+def run_attempt(task: Task, limits: Limits) -> Exit:
     with open_log(task.mark(Mark.LOG), task.plan) as log:
 
         def main() -> int:
             os.dup2(log, 1)
             os.dup2(log, 2)
+            if task.is_monitored:
+                signal.signal(signal.SIGUSR1, lambda *_: None)  # it may come before the monitor runs
             return play_attempt(task)
 
-        return watch(task, fork(main, own_group=True), signals, deadline, is_given_up)
+        return watch(task, fork(main, own_group=True), limits)
 
 
 def warning_time(task: Task, deadline: float | None) -> float | None:
@@ -51,8 +68,9 @@ def warning_time(task: Task, deadline: float | None) -> float | None:
     return deadline - min((task.step.checkpoint or Checkpointing()).lead, (deadline - time.time()) / 3)
 
 
-def watch(task: Task, pid: int, signals: Signals, deadline: float | None, is_given_up: Callable[[Task], bool]) -> Exit:
+def watch(task: Task, pid: int, limits: Limits) -> Exit:
     """Wait for the process that leads the task's group."""
+    signals, deadline = limits.signals, limits.deadline
     task_time, saving = task.batch.shape.task_time, task.step.checkpoint
     warn_at, kill_at = warning_time(task, deadline), None
     stop_at = time.time() + task_time if task_time and deadline else None
@@ -61,10 +79,11 @@ def watch(task: Task, pid: int, signals: Signals, deadline: float | None, is_giv
     child = Children([pid], signals, spared=[pid])
     while child.running:
         now = time.time()
-        if not ended.warned and (signals.stopped or (warn_at and now >= warn_at)):
+        if not ended.warned and (signals.stopped or limits.preemption.has_begun or (warn_at and now >= warn_at)):
             ended.warned = True
+            ended.lacking = tuple(path for path in task.scope.outputs().values() if not os.path.exists(path))
             _warn(task, pid)
-        if not is_stopping and (signals.stopped or is_given_up(task) or (stop_at and now >= stop_at)):
+        if not is_stopping and (signals.stopped or limits.is_given_up(task) or (stop_at and now >= stop_at)):
             is_stopping, ended.overdue = True, not signals.stopped
             send(-pid, signal.SIGTERM)
             # Slurm gives a task that saves as long as the site allows.
@@ -75,6 +94,8 @@ def watch(task: Task, pid: int, signals: Signals, deadline: float | None, is_giv
         coming = [moment for moment in (warn_at, stop_at, kill_at) if moment and moment > now]
         if task.batch.packed and not is_stopping:
             coming.append(now + GIVEN_UP_POLL)
+        if limits.preemption.is_possible and not ended.warned:
+            coming.append(now + preemption.POLL)
         ended.code = child.wait(min(coming) - now if coming else None).get(pid, 0)
     send(-pid, signal.SIGKILL)  # whatever the task left in the background
     return ended
@@ -82,9 +103,7 @@ def watch(task: Task, pid: int, signals: Signals, deadline: float | None, is_giv
 
 def _warn(task: Task, pid: int) -> None:
     task.ask_to_stop()
-    if task.step.checkpoint is None or task.step.kind != "run":
-        return
-    if task.batch.shape.launch == "single":
-        send(-pid, task.step.checkpoint.number)  # the whole group, since bash runs no trap while it waits
-    elif task.batch.shape.launch == "ranks":
-        send(pid, signal.SIGUSR1)
+    if task.is_monitored:
+        send(-pid, signal.SIGUSR1)  # the agents lead groups of their own
+    elif task.step.checkpoint and task.step.kind == "run":
+        launcher_of(task).warn(task, pid, task.step.checkpoint.number)

@@ -12,7 +12,10 @@ from typing import Any
 
 from hpckit.backends.base import INNER_JOB
 from hpckit.model.errors import InputError
+from hpckit.model.fields import UNKNOWN
+from hpckit.model.ranks import RANKED
 from hpckit.model.secrets import markers_in, redact, redact_value, reveal
+from hpckit.model.services import service_named
 from hpckit.model.template import AS_FILE, as_text, fill
 from hpckit.node import hardware, telemetry
 from hpckit.planning.scope import Scope, is_value, lines_of
@@ -34,6 +37,14 @@ SCRATCH = "HPCKIT_SCRATCH"
 #: In a scratch folder of `hpckit debug`: the link to the run that holds the parents' results.
 DEBUGGED_RUN = "debugged-run"
 _WORKER = "HPCKIT_WORKER"
+#: How often the task's ranks have been started again in this job.
+RESTART = "HPCKIT_RESTART"
+#: Where a rank tells its agent why it fails.
+FAULT_FILE = "HPCKIT_FAULT_FILE"
+#: The exit code of a task that paused.
+PAUSED = 75
+#: That of a monitor whose task has not succeeded, and which has seen all its ranks end.
+RANKS_HAVE_ENDED = 77
 #: Among a task's `reports`: that it has asked for its folder.
 MADE_FOLDER = "folder"
 
@@ -97,6 +108,24 @@ class Task:
         return self.start.time
 
     @property
+    def nodes(self) -> tuple[str, ...]:
+        assert self.start is not None
+        return self.start.nodes
+
+    @property
+    def restart(self) -> int:
+        return int(os.environ.get(RESTART, 0))
+
+    @property
+    def is_monitored(self) -> bool:
+        """Whether its program runs under an agent. One that is debugged keeps the terminal."""
+        return (self.step.needs_monitor or self.batch.shape.launch in RANKED) and not self.is_debugged
+
+    @property
+    def has_private_folder(self) -> bool:
+        return self.batch.shape.launch != "single" or self.step.needs_monitor
+
+    @property
     def working_directory(self) -> str:
         return self.scope.directory if self.step.in_task_folder else self.home
 
@@ -131,6 +160,8 @@ class Task:
         """A placeholder's value, with any credential back in it."""
         if name.endswith(AS_FILE):
             return self._write_list(name.removesuffix(AS_FILE))
+        if self.step.services and (named := service_named(name, self.step.services)):
+            return _of_service(*named)
         if name in ("task.dir", "task.checkpoint", "task.value"):
             self.run.make(self.scope.checkpoint if name == "task.checkpoint" else self.scope.directory)
             if self.reports is not None:
@@ -183,6 +214,7 @@ class Task:
             "HPCKIT_TASK_INDEX": str(scope.index),
             "HPCKIT_TASK_DIR": scope.directory,
             "HPCKIT_CHECKPOINT_DIR": scope.checkpoint,
+            "HPCKIT_METRICS_FILE": self.dir.metrics(self.position),
         }
 
     def shared_environment(self) -> dict[str, str]:
@@ -192,6 +224,8 @@ class Task:
             "HPCKIT_STEP": self.step.name,
             "HPCKIT_STOP_FILE": str(self.mark(Mark.STOP)),
             "HPCKIT_PROGRESS_FILE": str(self.mark(Mark.PROGRESS)),
+            "HPCKIT_DONE_FILE": str(self.mark(Mark.DONE)),
+            RESTART: "0",
             "HPCKIT_WORLD_SIZE": str(self.batch.shape.processes),
             "HPCKIT_FIRST_NODE": os.environ.get("SLURMD_NODENAME", ""),
             "PYTHONUNBUFFERED": "1",
@@ -206,11 +240,15 @@ class Task:
 
     def report_fault(self, outcome: Outcome, reason: Reason, message: str, node: str | None = None) -> None:
         """Tell the job's runner why the attempt does not succeed. Of several reports the first is kept."""
-        fault = End(outcome, time.time(), reason, redact(message), node)
-        if self.reports is None:
-            files.claim(self.mark(Mark.FAULT), fault)
-        else:
+        self.report_end(End(outcome, time.time(), reason, message, node))
+
+    def report_end(self, fault: End) -> None:
+        fault = replace(fault, message=redact(fault.message))
+        if self.reports is not None:
             self.reports.setdefault(Mark.FAULT, fault)
+            return
+        of_agent = Path(os.environ.get(FAULT_FILE, ""))
+        files.claim(of_agent if of_agent.parent == self.private else self.mark(Mark.FAULT), fault)
 
     def report_value(self, value: Any, python: str | None = None) -> None:
         """It is not synced, since the job's runner copies it into the attempt's end."""
@@ -258,7 +296,20 @@ class Task:
             self.start_sampler(self.start.job, node)
 
     def ask_to_stop(self) -> None:
-        self.mark(Mark.STOP).touch()
+        """The file's time stays that of the first warning."""
+        self.mark(Mark.STOP).open("a").close()
+
+
+def service_variable(name: str) -> str:
+    return f"HPCKIT_SERVICE_{name.upper()}"
+
+
+def _of_service(name: str, field: str) -> Any:
+    address = os.environ.get(service_variable(name))
+    if address is None:
+        return UNKNOWN
+    host, _, port = address.rpartition(":")
+    return {"address": address, "host": host, "port": int(port)}[field]
 
 
 def input_in_scratch(path: str) -> tuple[Path, Path]:

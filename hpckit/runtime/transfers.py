@@ -11,11 +11,11 @@ from hpckit.model.params import is_url
 from hpckit.model.secrets import reveal
 from hpckit.model.units import MIB
 from hpckit.model.where import Where
-from hpckit.node.context import Context
 from hpckit.planning.scope import Scope
 from hpckit.planning.transfers import is_path, locations, names_of
 from hpckit.records.joins import Reach
 from hpckit.runtime.task import Task
+from hpckit.shim.context import Context
 from hpckit.store.manifest import WORK
 from hpckit.store.options import parse_options, with_profile
 from hpckit.store.progress import Meter, Progress

@@ -14,8 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from hpckit.backends.local import KILL_WAIT
-from hpckit.model.secrets import held_secrets
-from hpckit.node import context, health
+from hpckit.node import health
 from hpckit.node.children import Children
 from hpckit.node.signals import Deaf, flush_all, fork, run_program, send
 from hpckit.records.journal import Journal
@@ -26,6 +25,8 @@ from hpckit.runtime.secrets import open_log
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.supervisor import Exit, warning_time
 from hpckit.runtime.task import MADE_FOLDER, Task
+from hpckit.shim import context
+from hpckit.shim.secrets import held_secrets
 
 #: Carries the job's start and deadline to a step's own Python.
 _JOB = "HPCKIT_WARM_JOB"
@@ -127,7 +128,7 @@ def _watch(slot: Slot, pid: int) -> Exit:
     given_up = GivenUpWatch(template.dir)
     while child.running:
         now, running = time.time(), _read_journal(template, journal).running
-        if not ended.warned and (signals.stopped or (warn_at and now >= warn_at)):
+        if not ended.warned and (signals.stopped or slot.preemption.has_begun or (warn_at and now >= warn_at)):
             ended.warned = True
             template.ask_to_stop()
         is_overdue = bool(running and task_time and now > running[2] + task_time)

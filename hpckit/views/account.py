@@ -82,6 +82,7 @@ class SoftwareAccount:
     container: str | None
     env: dict[str, str]
     versions: dict[str, str]
+    conda: str | None = None
 
 
 @dataclass(frozen=True)
@@ -313,7 +314,7 @@ def _software(scope: Scope, attempt: Attempt | None, lookup: Lookup) -> Software
     if plan.backend != "local":
         modules[:0] = plan.profile.modules
     python, versions = plan.python, dict(plan.versions)
-    if step.python or step.container:
+    if step.has_own_interpreter:
         python = fill_text(step.python or "python3", lookup)
         versions = {name: version for name, version in versions.items() if name == "hpckit"}
     if attempt and attempt.end and attempt.end.python:
@@ -325,6 +326,7 @@ def _software(scope: Scope, attempt: Attempt | None, lookup: Lookup) -> Software
         container=fill_text(step.container or "", lookup) or None,
         env={name: as_text(fill(template, lookup)) for name, template in env.items()},
         versions=versions,
+        conda=fill_text(step.conda or "", lookup) or None,
     )
 
 

@@ -113,6 +113,8 @@ def _software(account: Account) -> list[str]:
         lines.append(", ".join(f"{name} {version}" for name, version in software.versions.items()))
     if software.modules:
         lines.append(f"module load {shlex.join(software.modules)}")
+    if software.conda:
+        lines.append(f"conda activate {shlex.quote(software.conda)}")
     if software.container:
         lines.append(f"container {software.container}")
     return lines + [f"{name}={value}" for name, value in software.env.items()]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from hpckit.engine.state import Publication, RunState
 from hpckit.engine.task import DEAD_ENDS, Standing, State, TaskState
 from hpckit.engine.verdict import end_record
-from hpckit.model.errors import HpckitError
+from hpckit.model.errors import HpckitError, InputError, suggest
+from hpckit.model.ranks import RANKED
 from hpckit.planning.scope import Scope
 from hpckit.records import files, ledger, published, results
 from hpckit.records.attempt import End, Outcome, Progress, Start
@@ -18,13 +21,15 @@ from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.groups import slurm_id
 from hpckit.records.layout import Mark
-from hpckit.records.logs import Log, log_of
-from hpckit.records.plan import StepPlan
+from hpckit.records.logs import Log, log_of, rank_log_of
+from hpckit.records.plan import StepPlan, Variant
 from hpckit.records.queue import IN_GROUP, JobState
+from hpckit.records.training import latest_metrics, read_restarts
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
 MAX_DETAILED = 200
 LOG_LINES = 10
+MAX_METRICS = 5
 
 _WAITING = {
     "None": "",
@@ -100,13 +105,38 @@ def published_of(state: RunState, step: str, task: TaskState) -> Mapping[str, st
     return {output: scope.published(output) for output in scope.step.publish}
 
 
-def logs_of(task: TaskState) -> list[Log]:
-    """The log of each attempt, oldest first."""
-    return [log for log in map(log_of, task.own) if log]
+def logs_of(task: TaskState, rank: int | None = None) -> list[Log]:
+    """The log of each attempt, or of one of its ranks, oldest first."""
+    found = (log_of(attempt) if rank is None else rank_log_of(attempt, rank) for attempt in task.own)
+    return [log for log in found if log]
+
+
+def check_rank(state: RunState, steps: Iterable[str], rank: int) -> None:
+    """Raises InputError unless one of these steps has such a rank, or may yet have."""
+    ranked = [name for name in steps if any(own.launch in RANKED for own in _variants(state, name))]
+    if not ranked:
+        raise InputError("only `launch: ranks` and `launch: torch` have a log for each rank", "Leave the rank out.")
+    entries = (entry for name in ranked for entry in state.records.ledger(name).entries.values())
+    most = max((entry.batch.shape.processes for entry in entries), default=rank + 1)
+    if not 0 <= rank < most:
+        raise InputError(f"there is no rank {rank}", f"The ranks are 0 to {most - 1}.")
+
+
+def _variants(state: RunState, step: str) -> Sequence[Variant]:
+    if step not in state.plan.steps:
+        raise InputError(f"there is no step '{step}'", suggest(step, state.plan.steps))
+    return state.plan.steps[step].variants
+
+
+def last_lines(task: TaskState) -> str:
+    """Of the rank that failed first, if one did and has printed anything. The others' lines would hide them."""
+    end = task.latest.end if task.latest else None
+    own = rank_log_of(task.latest, end.origin.rank) if task.latest and end and end.origin else None
+    return "".join(log.tail(LOG_LINES) for log in ([own] if own else logs_of(task)[-1:]))
 
 
 def log_ending(task: TaskState) -> str:
-    return "".join(f"\n    {line}" for log in logs_of(task)[-1:] for line in log.tail(LOG_LINES).splitlines())
+    return "".join(f"\n    {line}" for line in last_lines(task).splitlines())
 
 
 def count_tasks(tasks: Iterable[TaskState]) -> Counter[str]:
@@ -135,6 +165,8 @@ def failure(state: RunState) -> HpckitError:
 def alerts_of(state: RunState, step: str) -> list[str]:
     """What could not be published, and what the step's running jobs have flagged."""
     alerts = [_describe_refusal(state, own) for own in state.refused if own.step == step]
+    if state.plan.steps[step].checkpoint and any(map(_starts_anew, state.tasks[step])):
+        alerts.append("a slice ended with no checkpoint, so the next one starts from the beginning")
     for entry in state.records.ledger(step).entries.values():
         alerts += entry.retirements
         if not entry.started or entry.finished:
@@ -146,6 +178,12 @@ def alerts_of(state: RunState, step: str) -> list[str]:
         found = (files.read_intact(entry.dir.usages / name, Alert) for name in sorted(names))
         alerts += [alert.message for alert in found if alert]
     return alerts
+
+
+def _starts_anew(task: TaskState) -> bool:
+    ended = [attempt for attempt in task.counted if attempt.end]
+    is_paused = bool(ended) and ended[-1].outcome is Outcome.PAUSED and ended[-1].started
+    return is_paused and not any(attempt.has_checkpoint for attempt in ended)
 
 
 def _describe_refusal(state: RunState, publication: Publication) -> str:
@@ -172,11 +210,32 @@ def how_far(state: RunState, step: str) -> tuple[float, str]:
         return 0, why_no_tasks(state, step)
     if alerts := alerts_of(state, step):
         return done, alerts[0]
+    running = next((task for task in tasks if task.state is State.RUNNING), None)
+    metrics = describe_metrics(metrics_of(running)) if running else ""
     if len(tasks) == 1 and (progress := progress_of(tasks[0])):
-        return (progress.done / progress.total if progress.total else 0), describe_progress(progress)
-    if done or any(task.state is State.RUNNING for task in tasks):
-        return done, count_states(count_tasks(tasks))
+        share = progress.done / progress.total if progress.total else 0
+        return share, ", ".join(filter(None, (describe_progress(progress), metrics)))
+    if done or running:
+        counts = count_states(count_tasks(tasks))
+        return (
+            done,
+            f"{counts}; task {running.index}: {metrics}" if running and counts and metrics else counts or metrics,
+        )
     return done, explain(state, state.plan.steps[step], tasks[0])
+
+
+def metrics_of(task: TaskState) -> dict[str, float]:
+    """The latest value of each."""
+    return next(filter(None, (latest_metrics(own) for own in reversed(task.own) if own.started)), {})
+
+
+def describe_metrics(metrics: Mapping[str, float]) -> str:
+    spelt = (
+        f"{name} {value:,.0f}" if float(value).is_integer() and abs(value) < 1e15 else f"{name} {value:.4g}"
+        for name, value in metrics.items()
+        if name.isprintable()
+    )
+    return ", ".join(itertools.islice(spelt, MAX_METRICS))
 
 
 def describe_progress(progress: Progress) -> str:
@@ -289,9 +348,15 @@ def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, An
         if end.python:
             data["python"] = end.python
         if task.state is State.FAILED:
-            data |= {"reason": end.reason.value, "log_tail": logs[-1].tail(LOG_LINES) if logs else ""}
+            data |= {"reason": end.reason.value, "log_tail": last_lines(task)}
+        if task.state is State.FAILED and end.origin:
+            data["first_failure"] = asdict(end.origin)
     if progress := progress_of(task):
         data["progress"] = {"done": progress.done, "total": progress.total, "note": progress.note}
+    if metrics := metrics_of(task):
+        data["metrics"] = metrics
+    if state.plan.steps[batch.step].restarts and (restarts := [end for own in task.own for end in read_restarts(own)]):
+        data["restarts"] = [{"time": own.time, "reason": own.reason.value, "message": own.message} for own in restarts]
     failures = [own.end for own in task.own if own.end and own.outcome is Outcome.FAILED]
     if failures:
         data["failures"] = [{"reason": own.reason.value, "message": own.message, "node": own.node} for own in failures]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hpckit.engine.state import RunState
-from hpckit.views.status import how_far
+from hpckit.engine.task import State
+from hpckit.views.status import how_far, metrics_of
 
 Watcher = Callable[[RunState], None]
+#: Seconds between two lines of a step's metrics, where nothing can be redrawn.
+METRICS_INTERVAL = 60
 COLOURS = {
     **dict.fromkeys(("succeeded", "active"), "green"),
     **dict.fromkeys(("failed", "overdue", "disabled"), "red"),
@@ -36,6 +41,18 @@ def watching(lines: bool = True) -> Iterator[Watcher]:
             yield lambda state: show(_live_table(state))
     else:
         seen: dict[str, str] = {}
+        told_at: dict[str, float] = {}
+
+        def print_metrics(state: RunState) -> None:
+            for name, tasks in state.tasks.items():
+                running = next((task for task in tasks if task.state is State.RUNNING), None)
+                if (
+                    running
+                    and time.monotonic() > told_at.get(name, -math.inf) + METRICS_INTERVAL
+                    and metrics_of(running)
+                ):
+                    told_at[name] = time.monotonic()
+                    print(f"{name}: {how_far(state, name)[1]}", file=sys.stderr)
 
         def print_changes(state: RunState) -> None:
             now = {name: state.state_of(name).value for name in state.tasks}
@@ -44,6 +61,8 @@ def watching(lines: bool = True) -> Iterator[Watcher]:
                 if lines and seen.get(name, "answers" if name == "Slurm" else "pending") != line:
                     print(f"{name}: {line}", file=sys.stderr)
             seen.update(now)
+            if lines:
+                print_metrics(state)
 
         yield print_changes
 

@@ -74,6 +74,9 @@ class SimulatedBackend:
     def past(self, ids, since):
         return []
 
+    def failed_node(self, job, index):
+        return None
+
     def memory(self):
         return 0
 

@@ -72,7 +72,7 @@ import json, numpy as np, hpckit
 from PIL import Image
 from hpckit.apps.render import render_movie
 from hpckit.apps.wave import prepare_model, simulate
-from hpckit.node.context import Paused
+from hpckit.shim.context import Paused
 
 class Hurried(hpckit.Context):
     stop_soon = True

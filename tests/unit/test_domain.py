@@ -13,8 +13,8 @@ import xarray as xr
 
 import hpckit
 from hpckit.domain import checkpoint, output, run
-from hpckit.node.context import Paused
 from hpckit.node.memory import free_memory
+from hpckit.shim.context import Paused
 from tests.domains import Hurried, workers
 from tests.harness import REPOSITORY
 

@@ -18,7 +18,7 @@ from hpckit.apps.render.camera import Camera, make_paint
 from hpckit.apps.render.on_cpu import CpuCanvas
 from hpckit.apps.render.transfer import choose_ranges, colour_map, following, make_table, opacity_curve, summarise
 from hpckit.apps.render.volume import open_volume
-from hpckit.node.context import Paused
+from hpckit.shim.context import Paused
 from tests.domains import Hurried
 
 Z, Y, X = np.ix_(*(np.linspace(-1, 1, length, dtype="f4") for length in (30, 34, 41)))

@@ -12,7 +12,7 @@ from hpckit.apps.wave.patch import Layout, Patch
 from hpckit.apps.wave.stencil import REACH
 from hpckit.apps.wave.velocity import open_model
 from hpckit.domain.grid import Block
-from hpckit.node.context import Paused
+from hpckit.shim.context import Paused
 from tests.domains import Hurried
 from tests.harness import REPOSITORY, only
 

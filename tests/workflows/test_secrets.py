@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from hpckit.runtime.secrets import redacted
+from hpckit.runtime.secrets import Redactor
 from tests.harness import only, states
 
 SECRET = "hunter2 'é' $x"
@@ -140,4 +140,5 @@ def test_a_mistake_with_a_secret_is_refused_without_repeating_it(local, declared
 def test_a_secret_is_removed_from_a_stream_wherever_that_is_cut(size):
     text = b"hunhunter2 and hunter2hunter2 hunt"
     blocks = (text[at : at + size] for at in range(0, len(text), size))
-    assert b"".join(redacted(blocks, {"hunter2": "X"})) == b"hunX and XX hunt"
+    redactor = Redactor({"hunter2": "X"})
+    assert b"".join(map(redactor.feed, blocks)) + redactor.rest() == b"hunX and XX hunt"

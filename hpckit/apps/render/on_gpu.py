@@ -18,6 +18,7 @@ _TILE = (8, 2) if gpu.SIMULATED else (8, 16)
 
 class GpuCanvas:
     def __init__(self, rays: Rays, paint: Paint, table: Floats, limits: Floats) -> None:
+        gpu.select_own()
         colour = np.zeros((4, *limits.shape), np.float32)
         colour[3] = 1
         self._colour = cuda.to_device(colour)
@@ -25,11 +26,13 @@ class GpuCanvas:
         self._grid = gpu.blocks(limits.shape[1], _TILE[0]), gpu.blocks(limits.shape[0], _TILE[1])
 
     def add(self, brick: Brick) -> None:
+        gpu.select_own()
         cells, empty = cuda.to_device(brick.cells), cuda.to_device(brick.empty)
         _MARCH[self._grid, _TILE](cells, empty, brick.extent, *self._scene, self._colour)
         cuda.synchronize()
 
     def result(self) -> Floats:
+        gpu.select_own()
         return np.asarray(self._colour.copy_to_host())
 
 

@@ -35,6 +35,7 @@ class _Face:
 
 class GpuStepper:
     def __init__(self, patch: Patch, subdomain: hpckit.Subdomain) -> None:
+        gpu.select_own()
         layout = patch.layout
         gpu.check_memory(f"a block of {' x '.join(map(str, layout.shape))} cells", 3 * patch.courant.nbytes)
         self._patch, self._halo = patch, subdomain.halo
@@ -49,6 +50,7 @@ class GpuStepper:
 
     def advance(self, first: int, forces: Floats) -> Floats:
         """A launch returns at once, so the GPU works on the core while the host swaps the faces."""
+        gpu.select_own()
         patch, layout = self._patch, self._patch.layout
         heard = np.zeros((len(forces), len(patch.receivers)), np.float32)
         pushes, record = _to_device(forces), _to_device(heard)
@@ -73,10 +75,12 @@ class GpuStepper:
         return record.copy_to_host() if heard.size else heard
 
     def read(self, step: int) -> Floats:
+        gpu.select_own()
         self._levels[step % 2].copy_to_host(self._host)
         return np.asarray(self._host)
 
     def write(self, step: int, level: Floats) -> None:
+        gpu.select_own()
         self._levels[step % 2].copy_to_device(level)
 
     def close(self) -> None:

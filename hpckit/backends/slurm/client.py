@@ -18,6 +18,7 @@ from pathlib import Path
 from hpckit.backends.base import (
     DEVICE_VARIABLES,
     INNER_JOB,
+    PLACE_VARIABLES,
     BusyError,
     DependencyError,
     Estimate,
@@ -56,7 +57,9 @@ def clean_environment(request: JobRequest | None = None) -> dict[str, str]:
     """This process's environment, without what an enclosing job or the user's habits would impose on a command."""
     given = {directive.name for directive in request.directives} if request else set()
     kept = {*_CONNECTION, *(variable for variable, flag in _DEFAULTS.items() if flag not in given)}
-    dropped = {*DEVICE_VARIABLES, "HPCKIT_LOCAL_JOB", INNER_JOB, *(["TMPDIR"] if "SLURM_JOB_ID" in os.environ else [])}
+    dropped = {*DEVICE_VARIABLES, *PLACE_VARIABLES, "HPCKIT_LOCAL_JOB", INNER_JOB}
+    if "SLURM_JOB_ID" in os.environ:
+        dropped.add("TMPDIR")
     return {
         name: value
         for name, value in os.environ.items()
@@ -156,6 +159,18 @@ class SlurmBackend:
                 answer = self._ask("sacct", *flags, f"--jobs={','.join(numbers[:200])}", *_on(cluster))
                 jobs += parse.parse_accounting(answer, cluster)
         return jobs
+
+    def failed_node(self, job: str, index: int | None) -> str | None:
+        """Slurm has recorded it since 23.02."""
+        number, _, cluster = job.partition(";")
+        own = number if index is None else f"{number}_{index}"
+        with contextlib.suppress(UnreachableError):  # the controller may have forgotten the job
+            if match := re.search(r"\bFailedNode=([\w.-]+)", self._ask("scontrol", *_on(cluster), "show", "job", own)):
+                return match[1]
+        with contextlib.suppress(UnreachableError):
+            flags = ("--noheader", "--parsable2", "--allocations", "--format=FailedNode", f"--jobs={own}")
+            return next(iter(self._ask("sacct", *flags, *_on(cluster)).split()), None)
+        return None
 
     def memory(self) -> float:
         with contextlib.suppress(UnreachableError):

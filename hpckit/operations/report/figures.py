@@ -12,6 +12,7 @@ from hpckit.engine.state import RunState
 from hpckit.model.resources import Needs
 from hpckit.model.units import MIB, human_time, plural, slurm_size
 from hpckit.operations.report.jobs import Holding, JobUse, holding_of, holdings, jobs_of
+from hpckit.operations.report.training import training_json
 from hpckit.records.plan import StepPlan
 from hpckit.records.usage import Point, Usage
 
@@ -40,6 +41,7 @@ def report_json(state: RunState) -> dict[str, Any]:
             "suggested": _suggest(step, own) if own and all(task.state == "succeeded" for task in tasks) else None,
             "warnings": _warnings(own, state.plan.profile.idle_gpu),
             "jobs": [_job_json(job, ready) for job in own],
+            "training": training_json(state, name, ready),
         }
     began = min((job.submitted for job in jobs), default=None)
     return {

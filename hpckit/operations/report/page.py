@@ -14,6 +14,7 @@ from hpckit.model.errors import HpckitError
 from hpckit.model.site import Site, Topology
 from hpckit.model.units import MIB, human_time, plural
 from hpckit.operations.report import charts, words
+from hpckit.operations.report.curves import training_section
 from hpckit.operations.report.graph import step_graph
 from hpckit.operations.report.results import image, published_section, results_section
 from hpckit.views import markup
@@ -51,6 +52,7 @@ def report_page(state: RunState, report: words.Figures) -> str:
     began = report["began"] and datetime.datetime.fromtimestamp(report["began"]).astimezone()
     facts: list[Any] = [report["site"], began and began.strftime("%Y-%m-%d %H:%M %Z")]
     facts += (f"{name}={value}" for name, value in state.plan.params.items() if value is not None)
+    training = [training_section(name, step["training"]) for name, step in report["steps"].items() if step["training"]]
     body = [
         tag("h1", report["run"], " ", markup.badge(report["state"])),
         markup.note(" · ".join(filter(None, facts))),
@@ -59,6 +61,7 @@ def report_page(state: RunState, report: words.Figures) -> str:
         step_graph(nodes_of(state.plan), report["steps"]),
         *results_section(state),
         *published_section(state),
+        *([tag("h2", "Metrics and lost time"), *training] if training else []),
         *([tag("h2", "Timeline"), charts.timeline(report)] if began else []),
         tag("h2", "Use against request"),
         *(_step(state, site, name, step) for name, step in report["steps"].items() if step["jobs"]),

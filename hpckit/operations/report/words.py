@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hpckit.model.units import human_size, human_time
+from hpckit.model.units import human_size, human_time, plural
 
 MISSING = "not measured"
 Figures = Mapping[str, Any]
@@ -63,6 +63,11 @@ def storage(step: Figures) -> str:
         return f"{verb} {shown(total, human_size)}" + (f" at up to {human_size(rate)}/s" if rate else "")
 
     return f"{way('read', 'read')}, {way('wrote', 'written')}"
+
+
+def lost_time(task: Figures) -> str:
+    spent = ", ".join(f"{key} {shown(seconds, human_time)}" for key, seconds in task["seconds"].items())
+    return f"{plural(len(task['interruptions']), 'interruption')}; {spent}"
 
 
 def resources_block(step: Figures) -> str:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import errno
+import json
 import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hpckit.model.secrets import redact_value
-from hpckit.records import files
-from hpckit.records.attempt import Progress
+from hpckit.shim.secrets import held_secrets, mask
+from hpckit.system import durable
 
+#: That of the run's records.
+_FORMAT = 2
+#: In a checkpoint's folder. It says that the task keeps its restart files among its outputs, and not there.
+IN_TASK_FOLDER = ".in-task-folder"
 #: Seconds between two visits to the shared filesystem, however often a loop asks.
 _INTERVAL = 0.5
 #: The directories that this process has been asked for. A warm worker need not look for any other.
@@ -38,11 +43,14 @@ class Context:
     address: str = "127.0.0.1"
     #: Under `launch: dask`, a `distributed.Client` whose workers are named by their ranks.
     client: Any = None
+    #: The number of its own GPU among those that it sees, as for `set_device`.
+    device: int = 0
     _run: Path = field(default=Path("/"), repr=False)
     _directory: Path = field(default_factory=Path.cwd, repr=False)
     _checkpoints: Path = field(default=Path("checkpoints"), repr=False)
     _stop_file: Path | None = field(default=None, repr=False)
     _progress_file: Path | None = field(default=None, repr=False)
+    _metrics_file: Path | None = field(default=None, repr=False)
     _stopping: bool = field(default=False, repr=False)
     _looked: float = field(default=0.0, repr=False)
     _reported: float = field(default=0.0, repr=False)
@@ -61,24 +69,27 @@ class Context:
             simulated_gpus="HPCKIT_SIMULATED_GPUS" in env,
             cpus=int(env.get("HPCKIT_CPUS", 1)),
             address=env.get("HPCKIT_ADDRESS", "127.0.0.1"),
+            device=int(env.get("HPCKIT_DEVICE", 0)),
             _run=Path(env["HPCKIT_RUN_DIR"]),
             _directory=Path(env["HPCKIT_TASK_DIR"]),
             _checkpoints=Path(env["HPCKIT_CHECKPOINT_DIR"]),
             _stop_file=Path(env["HPCKIT_STOP_FILE"]),
             _progress_file=Path(env["HPCKIT_PROGRESS_FILE"]),
+            _metrics_file=Path(env["HPCKIT_METRICS_FILE"]),
         )
 
     @property
     def directory(self) -> Path:
         """The attempt's own directory, which holds its outputs."""
-        files.make_folder(self._directory, within=self._run)
+        self._make_folder(self._directory)
         asked_for.add(str(self._directory))
         return self._directory
 
     @property
     def checkpoint_dir(self) -> Path:
         """Outlives the attempt, and is removed once the task succeeds. An edit sets it aside, for `--resume`."""
-        files.make_folder(self._checkpoints, within=self._run)
+        self._make_folder(self._checkpoints)
+        (self._checkpoints / IN_TASK_FOLDER).unlink(missing_ok=True)
         return self._checkpoints
 
     @property
@@ -96,8 +107,33 @@ class Context:
         """Tell `status` and `wait` how far the task is. It is cheap enough for an inner loop."""
         if self._progress_file and self.rank == 0 and (time.monotonic() - self._reported > _INTERVAL or done == total):
             self._reported = time.monotonic()
-            files.publish(
-                self._progress_file,
-                Progress(float(done), total and float(total), redact_value(note), time.time()),
-                sync=False,
-            )
+            counts = {"done": float(done), "total": total and float(total)}
+            record = {"format": _FORMAT, **counts, "note": mask(str(note), held_secrets()), "time": time.time()}
+            durable.write(self._progress_file, json.dumps(record).encode(), sync=False)
+
+    def report(self, **metrics: float) -> None:
+        """Record numbers, which `status` shows and `report` plots. Only those of rank 0 count.
+
+        Args:
+            metrics: numbers by name, or tensors with one element. `step` is the axis of the plots.
+
+        Example:
+            ctx.report(step=step, loss=loss)
+        """
+        if self._metrics_file and self.rank == 0:
+            line = {"time": round(time.time(), 3), **{name: _number(name, value) for name, value in metrics.items()}}
+            with self._metrics_file.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def _make_folder(self, folder: Path) -> None:
+        """A run that was moved or removed must not grow back."""
+        if not self._run.is_dir():
+            raise FileNotFoundError(errno.ENOENT, "the run's directory was moved or removed", str(self._run))
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def _number(name: str, value: Any) -> float:
+    number = value.item() if hasattr(value, "item") else value
+    if not isinstance(number, (int, float)):
+        raise TypeError(f"the metric {name} is a {type(value).__name__}, and must be a number")
+    return number
