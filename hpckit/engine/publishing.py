@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from hpckit.engine.state import Publication, RunState
 from hpckit.planning.scope import Scope
+from hpckit.records.entry import Attempt
+from hpckit.records.plan import RunPlan
 from hpckit.records.published import REFUSED
 from hpckit.records.recipe import digest, portable
 
@@ -27,10 +29,15 @@ def publications(state: RunState) -> Iterator[Publication]:
             scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(result.workspace.folder))
             for output in step.publish:
                 target = scope.published(output)
-                name = f"{path_digest(state, target)}.{digest([result.result_id, output])}"
+                name = f"{path_digest(state.plan, target)}.{content_digest(result, output)}"
                 yield Publication(step.name, scope.output(output), target, name)
 
 
-def path_digest(state: RunState, target: str) -> str:
+def path_digest(plan: RunPlan, target: str) -> str:
     """Begins the name of each note on that path."""
-    return digest(portable(target, state.plan.directory))
+    return digest(portable(target, plan.directory))
+
+
+def content_digest(result: Attempt, output: str) -> str:
+    """Ends the name of the note on that output."""
+    return digest([result.result_id, output])

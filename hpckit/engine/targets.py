@@ -30,6 +30,8 @@ def check_targets(state: RunState, where: Callable[[str], Where], changes: Chang
     changes.kept_edits = [target for target in current if published.is_foreign(state.run, target)]
     ours = {note.partition(".")[0] for note in notes}
     new = [
-        target for target in owners if owners[target] not in state.head.held and path_digest(state, target) not in ours
+        target
+        for target in owners
+        if owners[target] not in state.head.held and path_digest(state.plan, target) not in ours
     ]
     changes.overwritten = [target for target in (*gone, *new) if os.path.isfile(target)]

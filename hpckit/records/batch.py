@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from hpckit.records.attempt import End
+from hpckit.records.attempt import End, Workspace
+from hpckit.records.layout import new_workspace
 from hpckit.records.recipe import provenance
 from hpckit.records.spans import Column, Spans, numbers
 from hpckit.records.tasks import TaskSet
@@ -192,6 +193,10 @@ class Batch:
         if self.reused:
             return self.reused[position].result_id
         return f"{self.token}.{position}"
+
+    def workspace(self, position: int) -> Workspace:
+        """The folders of an attempt that takes over no other's."""
+        return new_workspace(self.step, self.keys[position], str(self.number), self.token)
 
     @property
     def packed(self) -> bool:

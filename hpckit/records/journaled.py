@@ -14,7 +14,7 @@ from hpckit.records.entry import Entry, Line
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.giving_up import GivenUp, read_decisions
 from hpckit.records.journal import Journal, RangeClaim
-from hpckit.records.layout import RETIRED, job_of_worker, new_workspace
+from hpckit.records.layout import RETIRED, job_of_worker
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,13 @@ def _read_journals(entry: Entry, names: Set[str]) -> None:
     for name in sorted(name for name in names if name.endswith(".journal")):
         worker = name.removeprefix("job-").removesuffix(".journal")
         entry.journals.setdefault(worker, Journal(entry.is_folded, entry.focus)).read(entry.dir.path / name)
+
+
+def _fold_anew(entry: Entry) -> dict[str, Journal]:
+    """The batch's journals as they are now, by worker. The entry stays as it is."""
+    fresh = Entry(entry.dir, entry.batch, is_folded=True)
+    _read_journals(fresh, set(files.list_folder(entry.dir.path)))
+    return fresh.journals
 
 
 def apply(entry: Entry, cuts: Iterable[int] = ()) -> None:
@@ -106,7 +113,7 @@ def _take_end(entry: Entry, worker: str, line: Any) -> None:
     position, began = line[1], line[2]
     if line[0] == "o":
         ended, log, log_end, value, python = line[3:]
-        workspace = _workspace(entry, position)
+        workspace = entry.batch.workspace(position)
         end = End(Outcome.SUCCEEDED, ended, seconds=ended - began, workspace=workspace, value=value, python=python)
     else:
         log, log_end, data = line[3:]
@@ -120,12 +127,8 @@ def _take_end(entry: Entry, worker: str, line: Any) -> None:
 
 def start_of(entry: Entry, position: int) -> Start:
     line = entry.lines[position]
-    return Start(line.began, job_of_worker(line.worker), _workspace(entry, position), entry.journals[line.worker].nodes)
-
-
-def _workspace(entry: Entry, position: int) -> Workspace:
-    batch = entry.batch
-    return new_workspace(batch.step, batch.keys[position], str(batch.number), batch.token)
+    nodes = entry.journals[line.worker].nodes
+    return Start(line.began, job_of_worker(line.worker), entry.batch.workspace(position), nodes)
 
 
 def give_up(entry: Entry, intent: GivenUp) -> bool:
@@ -137,9 +140,7 @@ def give_up(entry: Entry, intent: GivenUp) -> bool:
 
 def decide(entry: Entry, intent: GivenUp) -> GivenUp | None:
     """Claim the decision on the entry's next intent. None if someone else did."""
-    fresh = Entry(entry.dir, entry.batch, is_folded=True)
-    _read_journals(fresh, set(files.list_folder(entry.dir.path)))
-    journals = fresh.journals.values()
+    journals = _fold_anew(entry).values()
     ended = spans.merge(span for journal in journals for span in journal.passed)
     decision = intent.sparing(ended, spans.of(journal.running[1] for journal in journals if journal.running))
     return decision if files.claim(entry.dir.decision(len(entry.given_up)), decision) else None
@@ -147,8 +148,6 @@ def decide(entry: Entry, intent: GivenUp) -> GivenUp | None:
 
 def seal(entry: Entry) -> None:
     """A worker looks for the seal after each claim, so the claims can go."""
-    fresh = Entry(entry.dir, entry.batch, is_folded=True)
-    _read_journals(fresh, set(files.list_folder(entry.dir.path)))
-    files.publish(entry.dir.summary, Seal(fresh.journals))
+    files.publish(entry.dir.summary, Seal(_fold_anew(entry)))
     for name in files.list_folder(entry.dir.ranges):
         (entry.dir.ranges / name).unlink(missing_ok=True)

@@ -21,7 +21,7 @@ from hpckit.model.template import fill_text
 from hpckit.records import files, format1, results
 from hpckit.records.attempt import VALUE_FILE, End, Outcome, Start, Value, Workspace
 from hpckit.records.entry import Attempt
-from hpckit.records.layout import Mark, new_workspace
+from hpckit.records.layout import Mark
 from hpckit.runtime.task import MADE_FOLDER, Task
 from hpckit.runtime.transfers import move_drafts
 
@@ -35,7 +35,7 @@ IN_TASK_FOLDER = ".in-task-folder"
 def begin(task: Task, start: Start) -> Task | None:
     """Claim the attempt, and give the task with its start. None if another job has it, or it was given up."""
     batch = task.batch
-    workspace = _take_over(task) or new_workspace(batch.step, task.key, str(batch.number), batch.token)
+    workspace = _take_over(task) or batch.workspace(task.position)
     start = replace(start, time=time.time(), workspace=workspace)
     if not files.claim(task.mark(Mark.START), start):
         return None

@@ -14,7 +14,7 @@ from hpckit.records import files, results, spans
 from hpckit.records.attempt import End, Outcome, Start
 from hpckit.records.giving_up import GivenUp, read_decisions
 from hpckit.records.journal import Journal, JournalWriter, RangeClaim
-from hpckit.records.layout import BatchDir, Mark, new_workspace
+from hpckit.records.layout import BatchDir, Mark
 from hpckit.records.logs import Log
 from hpckit.runtime import attempt
 from hpckit.runtime.task import Task
@@ -165,10 +165,9 @@ class JournalBook:
         log = (self._log_start, os.lseek(self._log, 0, os.SEEK_END))
         if end.outcome is Outcome.FAILED:
             self._copy_log(task, log)
+            self._claimed -= 1  # a bad slot is quick, and must not be given more for that
         if end.outcome is not Outcome.SUCCEEDED:
             task.forget_reports()
-        if end.outcome is Outcome.FAILED:
-            self._claimed -= 1  # a bad slot is quick, and must not be given more for that
         if end.workspace is None or end.workspace.has_files:
             end = replace(end, seconds=round(end.time - task.began, 3))
         self._journal.ended(task.position, task.began, log, end)
@@ -197,9 +196,7 @@ class JournalBook:
 
     def _task(self, position: int, began: float) -> Task:
         template, start = self._template, self._start
-        batch = template.batch
-        workspace = new_workspace(batch.step, batch.keys[position], str(batch.number), batch.token)
-        return template.at(position, Start(began, start.job, workspace, start.nodes))
+        return template.at(position, Start(began, start.job, template.batch.workspace(position), start.nodes))
 
     def _claim(self) -> None:
         """The next range that is free. Claims form a chain, in which each begins where the one before it stops."""

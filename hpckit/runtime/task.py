@@ -21,7 +21,7 @@ from hpckit.records.attempt import End, Outcome, Reason, Start, Value, Workspace
 from hpckit.records.batch import Batch
 from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
-from hpckit.records.layout import BatchDir, Mark, RunDir, job_of_worker, new_workspace
+from hpckit.records.layout import BatchDir, Mark, RunDir, job_of_worker
 from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.records.reading import read_batch
 from hpckit.records.recipe import digest
@@ -60,8 +60,7 @@ class Task:
         batch, worker, start = entry.batch, None, None
         if position is not None and batch.journaled:
             worker = os.environ[_WORKER]
-            workspace = new_workspace(step, batch.keys[position], str(number), batch.token)
-            start = Start(time.time(), job_of_worker(worker), workspace)
+            start = Start(time.time(), job_of_worker(worker), batch.workspace(position))
         elif position is not None:
             start = ledger.read_start(run, Attempt(entry, position))
         if position is not None and start is None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpckit.engine.publishing import content_digest, path_digest
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
 from hpckit.model.errors import InputError
@@ -14,7 +15,6 @@ from hpckit.records import files, finding, published
 from hpckit.records.attempt import Outcome
 from hpckit.records.entry import Attempt
 from hpckit.records.layout import RunDir
-from hpckit.records.recipe import digest, portable
 from hpckit.records.revisions import find_plan
 
 
@@ -86,7 +86,7 @@ def origin_in_run(state: RunState, path: Path) -> Origin:
 def origin_of_published(state: RunState, path: Path, publishing: Publishing) -> Origin:
     for attempt in _attempts(state):
         for output in attempt.end.outputs if attempt.end else ():
-            if digest([attempt.result_id, output]) == publishing.content:
+            if content_digest(attempt, output) == publishing.content:
                 is_edited = published.is_foreign(state.run, str(publishing.target))
                 return Origin(attempt.entry.batch.step, attempt, None, str(path), output, is_edited)
     cause = f"{state.run.name} published it, but has lost the record of the task that made it"
@@ -98,7 +98,7 @@ def _publishings(run: RunDir, targets: Iterable[Path]) -> Iterator[Publishing]:
     plan = find_plan(run) if notes else None
     if plan is None:
         return
-    by_digest = {digest(portable(str(target), plan.directory)): target for target in targets}
+    by_digest = {path_digest(plan, str(target)): target for target in targets}
     for name in notes:
         place, _, content = name.partition(".")
         if place in by_digest:
