@@ -75,6 +75,17 @@ TOOLS = {
     "commands: hyperqueue": f"{PEERS}/bin/python with_hyperqueue.py",
     "commands: xargs": f"seq 0 {COMMANDS - 1} | xargs -P {WORKERS} -I % bash -c 'echo % >> done'",
 }
+READERS = (
+    "hpckit status {} --json",
+    "hpckit report {} --html report.html",
+    "hpckit metrics {}",
+    "hpckit show {} a --task 500000",
+    "hpckit logs {}",
+    "hpckit results {} --csv",
+    "hpckit results {} --json",
+    "hpckit results {} --sort -value",
+    "python -c 'import hpckit; hpckit.open_run(\"{}\").values()'",
+)
 
 
 def timed(command: str) -> tuple[float, float]:
@@ -122,6 +133,9 @@ def run_a_million(root: str) -> dict[str, float]:
         small, large = map(statistics.median, zip(*pairs, strict=True))
         print(f"{name}: {small:.2f} s for 1,000 tasks, {large:.2f} s for a million")
         ratios[f"{name}_of_1000_vs_a_million"] = small / large
+    for reader in READERS:
+        seconds, memory = timed(reader.format(MILLION))
+        print(f"{reader.format(MILLION)}: {seconds:.1f} s, {memory:.0f} MiB")
     timed(f"strace -f -qq --seccomp-bpf -e trace={METADATA} -o calls.txt {submit(200_000)}")
     calls = sum("resumed>" not in line and "/proc/" not in line for line in Path("calls.txt").read_text().splitlines())
     print(f"metadata calls for each of 200,000 tasks, Python's start included: {calls / 200_000:.3f}")

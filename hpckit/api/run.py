@@ -25,7 +25,7 @@ from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources
 from hpckit.model.site import Site
 from hpckit.model.values import value_row
-from hpckit.records import finding, results, revisions
+from hpckit.records import finding, revisions
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import read_records, read_request
 from hpckit.records.tasks import FOLD_ABOVE, MAX_TASKS
@@ -117,7 +117,7 @@ class Run:
 
     def focus_on(self, indices: Collection[int], shared: bool = False) -> RunState:
         """As `observe`, for a caller that wants these tasks, and those that failed."""
-        return self.observe(shared, fold_above=MAX_TASKS, focus=indices)
+        return self.observe(shared, fold_above=FOLD_ABOVE, focus=indices)
 
     def status(self) -> dict[str, Any]:
         """What `hpckit status --json` prints."""
@@ -216,8 +216,8 @@ class Run:
 
     def outputs(self, step: str) -> list[Mapping[str, Path]]:
         """The outputs of each task of a step."""
-        state = self.observe(shared=True)
-        of_tasks = (outputs_of(state, step, task) for task in state.tasks_of(step))
+        state = self.glance(shared=True)
+        of_tasks = (outputs_of(state, step, task) for task in state.tasks_of(step) for _ in range(task.size))
         return [{name: Path(path) for name, path in outputs.items()} for outputs in of_tasks]
 
     def open(self, step: str, output: str | None = None, index: int = 0) -> Any:
@@ -243,17 +243,15 @@ class Run:
 
         A value that is a mapping gives a column for each of its keys; `value.KEY` if another value has that name.
         """
-        state = self.observe(shared=True)
+        from hpckit.views.results import steps_with_values
+        from hpckit.views.unfolding import each_value
+
+        state = self.glance(shared=True)
         rows = []
-        for name in (
-            [step]
-            if step
-            else [name for name, own in state.plan.steps.items() if own.kind == "call" or own.writes_value]
-        ):
-            for task in state.tasks_of(name):
-                row = {"step": name, "index": task.index, "state": task.state.value, **task.task.params}
-                value = results.read_value(self._dir, task.success) if task.success else None
-                rows.append(value_row(row, value))
+        for name in [step] if step else steps_with_values(state):
+            for index, standing, value in each_value(state, state.tasks_of(name)):
+                params = state.plan.steps[name].tasks.params(index)
+                rows.append(value_row({"step": name, "index": index, "state": standing.value, **params}, value))
         return rows
 
     def results(self, step: str | None = None, *, sort: Collection[str] = ()) -> list[dict[str, Any]]:
@@ -268,10 +266,9 @@ class Run:
         """
         from hpckit.views.results import results_table
 
-        table = results_table(self.observe(), step)
-        if table.rows:
-            table = table.sorted_by(list(_names(sort)))
-        return [unspelled(row) for row in table.rows]
+        with results_table(self.glance(), step) as table:
+            table.sort(list(_names(sort)))
+            return [unspelled(row) for row in table.mappings()]
 
     def show(self, step: str, index: int | None = None) -> Account:
         """What one task did or will do: by default the first that failed, or else task 0. It writes nothing."""

@@ -23,7 +23,7 @@ def show(path: str | os.PathLike[str], *, site: SiteChoice = None) -> Account:
     """
     wanted = Path(os.path.abspath(path))
     run, publishing = find_run_of(wanted, run_root(profile_of(site)))
-    state = Run(run).observe()
+    state = Run(run).glance()
     if publishing:
         return account_of_file(state, origin_of_published(state, wanted, publishing))
     return account_of_file(state, origin_in_run(state, wanted))

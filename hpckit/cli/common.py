@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -128,6 +128,20 @@ def say(text: str) -> None:
 
 def print_json(data: object) -> None:
     click.echo(json.dumps(strict_json(data), indent=2 if sys.stdout.isatty() else None))
+
+
+def print_json_list(items: Iterable[object]) -> None:
+    """As `print_json`, for more items than memory may hold. A terminal gets one on each line."""
+    comma = ",\n " if sys.stdout.isatty() else ", "
+    sys.stdout.writelines(json_list((json.dumps(strict_json(item)) for item in items), comma))
+
+
+def json_list(items: Iterable[str], comma: str = ", ") -> Iterator[str]:
+    """The parts of a line that has these JSON texts as a list."""
+    yield "["
+    for number, item in enumerate(items):
+        yield comma + item if number else item
+    yield "]\n"
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -10,13 +10,15 @@ import click
 
 from hpckit.api.run import Run, open_run
 from hpckit.cli.choosing import open_with_step
-from hpckit.cli.common import json_option, print_json, run_argument, say, site_option
+from hpckit.cli.common import json_option, print_json_list, run_argument, say, site_option
 from hpckit.cli.views import task_title
 from hpckit.engine.choice import Choice
 from hpckit.engine.state import RunState
-from hpckit.engine.task import TaskState
+from hpckit.engine.task import State
 from hpckit.model.errors import InputError
-from hpckit.views.status import logs_of
+from hpckit.records.logs import Log
+from hpckit.views.functions import Functions
+from hpckit.views.unfolding import each_log
 
 
 @click.command()
@@ -45,27 +47,26 @@ def logs(
     handle, step = _open(run, step or named_step, site)
 
     def look(shared: bool) -> RunState:
-        return handle.focus_on([task or 0], shared) if failed or task is not None else handle.observe(shared)
+        return handle.focus_on([] if task is None else [task], shared)
 
     state = look(shared=False)
     if as_json:
         chosen = _chosen(state, step, task, failed)
-        print_json(
-            [
-                {"step": name, "index": t.index, "state": t.state, "logs": [str(log.path) for log in logs_of(t)]}
-                for name, t in chosen
-            ]
+        print_json_list(
+            {"step": name, "index": index, "state": own, "logs": [str(log.path) for log in found]}
+            for name, index, own, found in chosen
         )
         return
     printed: dict[tuple[str, int, int], int] = {}
     current = None
     while True:
-        for name, own in _chosen(state, step, task, failed):
-            for number, log in enumerate(logs_of(own), 1):
-                place = (name, own.index, number)
+        functions = Functions(state)
+        for name, index, _, found in _chosen(state, step, task, failed):
+            for number, log in enumerate(found, 1):
+                place = (name, index, number)
                 for block in log.blocks(skip=printed.get(place, 0)):
                     if current != place:
-                        title = task_title(name, own.index, dict(own.task.params))
+                        title = task_title(name, index, functions.params(name, index))
                         say(f"==> {title}{f', attempt {number}' * (number > 1)} <==")
                     sys.stdout.buffer.write(block)
                     sys.stdout.flush()
@@ -88,6 +89,9 @@ def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str
     return handle, step
 
 
-def _chosen(state: RunState, step: str | None, index: int | None, failed: bool) -> Iterator[tuple[str, TaskState]]:
+def _chosen(
+    state: RunState, step: str | None, index: int | None, failed: bool
+) -> Iterator[tuple[str, int, State, list[Log]]]:
     for name, tasks in Choice([step] if step else (), () if index is None else [index]).tasks(state).items():
-        yield from ((name, task) for task in tasks if not failed or task.state == "failed")
+        wanted = (task for task in tasks if not failed or task.state is State.FAILED)
+        yield from ((name, *own) for own in each_log(wanted))

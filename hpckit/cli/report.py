@@ -13,6 +13,7 @@ from hpckit.model.units import human_time, plural
 from hpckit.operations.report import words
 from hpckit.operations.report.figures import report_json
 from hpckit.placement import hostlist
+from hpckit.views.functions import step_title
 
 
 @click.command()
@@ -44,7 +45,7 @@ def _describe(figures: words.Figures) -> str:
         table([(f"  {a}", b) for a, b in words.totals(figures)]),
     ]
     for name, step in figures["steps"].items():
-        lines += ["", f"{name}: {coloured(step['state'])}"]
+        lines += ["", f"{step_title(name, step)}: {coloured(step['state'])}"]
         if not (jobs := step["jobs"]):
             continue
         nodes = hostlist.abridge({node for job in jobs for node in job["nodes"]})

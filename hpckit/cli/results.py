@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
 
 from hpckit.cli.choosing import open_with_step
-from hpckit.cli.common import json_option, run_argument, say, site_option, table
+from hpckit.cli.common import json_list, json_option, run_argument, say, site_option
+from hpckit.engine.state import RunState
 from hpckit.model.errors import InputError
 from hpckit.model.numbers import spelled_json
 from hpckit.model.values import strict_json
@@ -36,32 +39,41 @@ def results(
     """
     if is_csv and as_json:
         raise InputError("--csv and --json exclude each other", "Give one of them.")
-    handle, state, step = open_with_step(run, step, site)
-    found = results_table(handle.observe() if state.records.folded else state, step)
-    if found.rows:
-        found = found.sorted_by(sort)
-    elif step in state.tasks:
-        say(f"{step} has no tasks: {printable(why_no_tasks(state, step))}")
-    else:
-        say("no task gives a value: a `call` returns one, and a command writes JSON to {{ task.value }}")
-    if as_json:
-        _write(spelled_json(strict_json(found.rows), ", ", ": ") + "\n")
-    elif is_csv:
-        _write(as_csv(found))
-    elif found.rows:
-        click.echo(_describe(found))
+    _, state, step = open_with_step(run, step, site)
+    with results_table(state, step) as found:
+        found.sort(sort)
+        if not found:
+            say(_why_empty(state, step))
+        if as_json:
+            _write(json_list(spelled_json(strict_json(row), ", ", ": ") for row in found.mappings()))
+        elif is_csv:
+            _write(as_csv(found))
+        elif found:
+            _write(_describe(found))
 
 
-def _write(text: str) -> None:
+def _why_empty(state: RunState, step: str | None) -> str:
+    if step in state.tasks:
+        return f"{step} has no tasks: {printable(why_no_tasks(state, step))}"
+    return "no task gives a value: a `call` returns one, and a command writes JSON to {{ task.value }}"
+
+
+def _write(texts: Iterable[str]) -> None:
     """A file gets each character as it is, and a terminal none that it would act on."""
-    if sys.stdout.isatty():
-        text = printable(text.replace("\r\n", "\n"), keep="\n")
-    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    is_terminal = sys.stdout.isatty()
+    for text in texts:
+        shown = printable(text.replace("\r\n", "\n"), keep="\n") if is_terminal else text
+        sys.stdout.buffer.write(shown.encode(errors="backslashreplace"))
 
 
-def _describe(found: Table) -> str:
+def _describe(found: Table) -> Iterator[str]:
+    """Goes through the rows twice: for the columns' widths, and for the lines."""
     header = [printable(column) for column in found.columns]
-    return table([header, *([_short(row[column]) for column in found.columns] for row in found.rows)])
+    widths = [len(name) for name in header]
+    for row in found:
+        widths = list(map(max, widths, map(len, map(_short, row))))
+    for cells in itertools.chain([header], (map(_short, row) for row in found)):
+        yield "  ".join(map(str.ljust, cells, widths)).rstrip() + "\n"
 
 
 def _short(cell: Any) -> str:

@@ -14,6 +14,7 @@ from hpckit.model.template import as_text
 from hpckit.model.units import human_time, plural
 from hpckit.placement import hostlist
 from hpckit.records.attempt import Progress
+from hpckit.views.functions import step_title
 from hpckit.views.status import count_states, describe_progress, status_json
 from hpckit.views.watching import COLOURS, watching
 
@@ -29,7 +30,7 @@ def describe_status(status: dict[str, Any]) -> str:
     steps = status["steps"]
     rows = [
         (
-            f"  {name}",
+            f"  {step_title(name, step)}",
             coloured(step["state"]),
             count_states(step["counts"]),
             _remark(step["tasks"]) if step["tasks"] else step["message"],

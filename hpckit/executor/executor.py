@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,6 +25,8 @@ from hpckit.runtime.pickled import Setup, dumps
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+LONGEST_NAME = 100
 
 
 class Executor(concurrent.futures.Executor):
@@ -104,7 +107,7 @@ class Executor(concurrent.futures.Executor):
             function, arguments = dumps(fn), dumps((args, kwargs))
         except Exception as error:
             return _failed(error)
-        return self._manager.submit(function, arguments)
+        return self._manager.submit(_name_of(fn), function, arguments)
 
     def map(
         self,
@@ -118,8 +121,8 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("chunksize must be >= 1.")
         self._manager.check_open()
         deadline = None if timeout is None else time.monotonic() + timeout
-        function = dumps(fn)
-        futures = [self._manager.submit(function, dumps((args, {}))) for args in zip(*iterables, strict=False)]
+        name, function = _name_of(fn), dumps(fn)
+        futures = [self._manager.submit(name, function, dumps((args, {}))) for args in zip(*iterables, strict=False)]
         return _results(self._manager, futures[::-1], deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -145,6 +148,14 @@ class Executor(concurrent.futures.Executor):
 
     def _ipython_display_(self) -> None:
         progress.show(self._manager, repr(self))
+
+
+def _name_of(function: object) -> str:
+    """Of a closure, without the function around it. A callable object goes by its class."""
+    while isinstance(function, partial) and not hasattr(function, "__qualname__"):
+        function = function.func
+    name = str(getattr(function, "__qualname__", type(function).__qualname__))
+    return name.rpartition("<locals>.")[2][:LONGEST_NAME]
 
 
 def _failed(error: Exception) -> Future[Any]:

@@ -76,11 +76,11 @@ class Manager:
         if self._is_closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def submit(self, function: bytes, arguments: bytes) -> CallFuture:
+    def submit(self, name: str, function: bytes, arguments: bytes) -> CallFuture:
         with self._lock:
             self.check_open()
             assert self._writer is not None
-            future = self.pending.add(self._writer.add_call(function, arguments))
+            future = self.pending.add(self._writer.add_call(name, function, arguments))
             self._last_call = time.monotonic()
         self._wake.set()
         return future

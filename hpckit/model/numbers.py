@@ -16,6 +16,7 @@ _FLOAT = re.compile(r"[-+]?(?P<digits>(0|[1-9]\d{0,30})(\.\d*)?|\.\d+)([eE][-+]?
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 #: Ends the place of a key, as opposed to that of its value.
 _OF_KEY = "~key"
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class SpelledFloat(float):
@@ -106,14 +107,16 @@ def unspelled(value: Any) -> Any:
 
 def spelled_json(value: Any, comma: str = ",", colon: str = ":") -> str:
     """JSON in which a number keeps its spelling, where JSON allows that one."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, Spelled) and _JSON_NUMBER.fullmatch(value.text):
         return value.text
     if isinstance(value, Mapping):
-        pairs = (spelled_json(str(key)) + colon + spelled_json(item, comma, colon) for key, item in value.items())
+        pairs = (_encode(str(key)) + colon + spelled_json(item, comma, colon) for key, item in value.items())
         return "{" + comma.join(pairs) + "}"
     if isinstance(value, list | tuple):
         return "[" + comma.join(spelled_json(item, comma, colon) for item in value) + "]"
-    return json.dumps(value, ensure_ascii=False)
+    return _encode(value)
 
 
 def spellings_of(value: Any) -> dict[str, str]:

@@ -54,7 +54,7 @@ class _Metrics:
             self.gauges[name].labels(**labels).set(value * scale)
 
     def add_run(self, run: Run) -> None:
-        state = run.glance(as_json=True, shared=True)
+        state = run.glance(shared=True)
         own = {"workflow": state.plan.name, "run": run.name}
         for word in _RUN_STATES:
             self.set("run_state", state.state == word, **own, state=word)

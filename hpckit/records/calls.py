@@ -3,6 +3,7 @@
     setup         what a worker does first
     pickles       functions and arguments, one after another
     index         for each call, the offset and the size of its function and of its arguments
+    names         a line of JSON, [CALL, NAME], for each call whose function has another name than the one before
     cancelled     the indices of the calls that are not to begin
     NAME.replies  what one worker's Python has begun, and what came of each
 
@@ -13,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -84,6 +86,12 @@ class Calls:
             raise HpckitError("this file was cut short", "Submit the call again.", str(self.path(name)))
         return data
 
+    def names(self) -> Iterator[tuple[int, str]]:
+        """Each with the first call that it holds for. They are for display, so what cannot be read is left out."""
+        with contextlib.suppress(OSError, ValueError, TypeError), self.path("names").open("rb") as file:
+            for first, name in map(json.loads, file):
+                yield int(first), str(name)
+
     def cancel(self, calls: Iterable[int]) -> None:
         self.append("cancelled", *map(_CANCELLED.pack, calls))
 
@@ -101,6 +109,8 @@ class CallWriter:
         self._calls.append("cancelled")
         self._pickles = _open_to_append(self._calls.path("pickles"))
         self._index = _open_to_append(self._calls.path("index"))
+        self._names = _open_to_append(self._calls.path("names"))
+        self._last_name: str | None = None
         #: By digest.
         self._functions: dict[bytes, Place] = {}
         self._last_function = b""
@@ -108,8 +118,11 @@ class CallWriter:
         self.count = 0
         self.published = 0
 
-    def add_call(self, function: bytes, arguments: bytes) -> int:
+    def add_call(self, name: str, function: bytes, arguments: bytes) -> int:
         """Gives its index. A function is stored once."""
+        if name != self._last_name:
+            self._names.write(json.dumps([self.count, name]).encode() + b"\n")
+            self._last_name = name
         if function is not self._last_function:
             digest = hashlib.sha256(function).digest()
             if digest not in self._functions:
@@ -125,11 +138,12 @@ class CallWriter:
         for file in (self._pickles, self._index):
             file.flush()
             os.fsync(file.fileno())
+        self._names.flush()
         files.publish(self._calls.run.feed, Feed(self.count))
         self.published = self.count
 
     def close(self) -> None:
-        for file in (self._pickles, self._index):
+        for file in (self._pickles, self._index, self._names):
             with contextlib.suppress(OSError):  # all that counts was flushed as it was published
                 file.close()
 

@@ -14,6 +14,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ from hpckit.records.attempt import End, Outcome
 #: Seconds for which a line may wait in the node's cache.
 SYNC_INTERVAL = 1.0
 _BLOCK = 4 << 20
+#: For a reader that goes through the journals of all workers side by side.
+_SMALL_BLOCK = 32 << 10
+_SUCCESS_LINE = re.compile(rb'^\["o",.*\]$', re.MULTILINE)
 _EVERY_LINE = re.compile(rb'^\["[hroek]",.*\]$', re.MULTILINE)
 _RARE_LINE = re.compile(rb'\n(\["[hrek]",.*\])(?=\n)')
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -106,6 +110,22 @@ class Journal:
             self.time = line[3] if line[0] == "o" else line[-1]["time"]
         elif line[0] == "k":
             self.running, self.reached = None, line[2]
+
+
+def success_lines(path: Path, length: int) -> Iterator[Any]:
+    """The "o" lines in the first `length` bytes, which are in the order of their positions. It keeps no file open."""
+    offset = 0
+    while offset < length:
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                block = file.read(_SMALL_BLOCK) + file.readline()
+        except FileNotFoundError:
+            return
+        if not block:
+            return
+        yield from _parse(_SUCCESS_LINE.findall(block[: length - offset]))
+        offset += len(block)
 
 
 def _parse(lines: list[bytes]) -> list[Any]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import heapq
 from bisect import bisect_left
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from hpckit.records import files, spans
 from hpckit.records.attempt import End, Outcome, Reason, Start, Workspace
 from hpckit.records.entry import Entry, Line
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.giving_up import GivenUp, read_decisions
-from hpckit.records.journal import Journal, RangeClaim
-from hpckit.records.layout import RETIRED, job_of_worker
+from hpckit.records.journal import Journal, RangeClaim, success_lines
+from hpckit.records.layout import RETIRED, Mark, job_of_worker
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,39 @@ class Seal:
     """A finished batch's journals, folded, so that one small read serves for them all. By worker."""
 
     journals: dict[str, Journal]
+
+
+class Success(NamedTuple):
+    """One that made no file. `log` is its worker's, unless that is gone."""
+
+    position: int
+    value: Any
+    log: Path | None
+    log_start: int
+    log_end: int
+
+
+class Successes:
+    """Reads the successes that a folded entry has only counted, once and in order."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._coming = heapq.merge(*map(self._of_worker, entry.journals), key=attrgetter("position"))
+        self._next = next(self._coming, None)
+
+    def find(self, position: int) -> Success | None:
+        """No lower position can be found afterwards."""
+        while self._next and self._next.position < position:
+            self._next = next(self._coming, None)
+        return self._next if self._next and self._next.position == position else None
+
+    def _of_worker(self, worker: str) -> Iterator[Success]:
+        folder = self._entry.dir
+        path = folder.worker_file(worker, Mark.LOG)
+        log = path if path.exists() else None
+        for line in success_lines(folder.journal(worker), self._entry.journals[worker].length):
+            _, position, _, _, log_start, log_end, value, _ = line
+            yield Success(position, value, log, log_start, log_end)
 
 
 def refresh(entry: Entry, names: Set[str]) -> None:

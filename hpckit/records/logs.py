@@ -22,6 +22,8 @@ class Log(NamedTuple):
     stop: int | None = None
 
     def blocks(self, skip: int = 0) -> Iterator[bytes]:
+        if self.stop is not None and self.first + skip >= self.stop:
+            return
         with self.path.open("rb") as file:
             file.seek(self.first + skip)
             while block := file.read(_BLOCK if self.stop is None else min(_BLOCK, max(self.stop - file.tell(), 0))):

@@ -24,6 +24,7 @@ from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import RETIRED, Mark
 from hpckit.records.logs import tail
 from hpckit.records.reading import read_records
+from hpckit.records.tasks import FOLD_ABOVE
 from hpckit.runtime import attempt
 from hpckit.runtime.books import Book, FileBook, JournalBook
 from hpckit.runtime.fed import FedBook
@@ -154,7 +155,7 @@ class Slot:
         from hpckit.engine.snapshot import Queue
 
         run, step = self.template.run, self.template.batch.step
-        state = assess(read_records(run), Queue(), time.time())
+        state = assess(read_records(run, fold_above=FOLD_ABOVE), Queue(), time.time())
         for action in withdraw(state, wanted_attempts(state), time.time()) if step not in state.unexpanded else ():
             if action.entry.batch.step == step:
                 give_up(run, action.entry, action.ends)
@@ -210,7 +211,7 @@ class Slot:
         from hpckit.engine.assess import assess
         from hpckit.engine.observe import backend_of, observe
 
-        records = read_records(self.template.run)
+        records = read_records(self.template.run, fold_above=FOLD_ABOVE)
         queue = observe(records, backend_of(records), records.plan.profile.poll_interval)
         entry = (
             assess(records, queue, time.time(), patient=True)

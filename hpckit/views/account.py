@@ -25,6 +25,7 @@ from hpckit.records.logs import log_of
 from hpckit.runtime import recall
 from hpckit.runtime.live_code import code_files
 from hpckit.runtime.recall import NotKnownError, Recalled
+from hpckit.views.functions import Functions
 from hpckit.views.origin import Origin
 from hpckit.views.status import explain
 
@@ -165,7 +166,7 @@ def _account(state: RunState, recalled: Recalled, task: TaskState | None, attemp
         run=state.run.name,
         step=step.name,
         index=scope.index,
-        params=dict(scope.params),
+        params=Functions(state).params(step.name, scope.index) if step.is_fed else dict(scope.params),
         state=standing,
         message=message,
         directory=scope.directory if step.in_task_folder else str(scope.home),

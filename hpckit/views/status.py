@@ -21,6 +21,7 @@ from hpckit.records.layout import Mark
 from hpckit.records.logs import Log, log_of
 from hpckit.records.plan import StepPlan
 from hpckit.records.queue import IN_GROUP, JobState
+from hpckit.views.functions import Functions
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
 MAX_DETAILED = 200
@@ -50,7 +51,8 @@ _WAITING = {
 
 def status_json(state: RunState) -> dict[str, Any]:
     plan = state.plan
-    steps = {name: _step_json(state, step) for name, step in plan.steps.items()}
+    functions = Functions(state)
+    steps = {name: _step_json(state, step, functions) for name, step in plan.steps.items()}
     return {
         "run": state.run.name,
         "dir": str(state.run.path),
@@ -64,13 +66,15 @@ def status_json(state: RunState) -> dict[str, Any]:
     }
 
 
-def _step_json(state: RunState, step: StepPlan) -> dict[str, Any]:
+def _step_json(state: RunState, step: StepPlan, functions: Functions) -> dict[str, Any]:
     data: dict[str, Any] = {
         "state": state.state_of(step.name).value,
-        "tasks": [_task_json(state, step, task) for task in state.tasks[step.name]],
+        "tasks": [_task_json(state, step, task, functions) for task in state.tasks[step.name]],
         "counts": count_tasks(state.tasks[step.name]),
         "warnings": alerts_of(state, step.name),
     }
+    if step.is_fed:
+        data["functions"] = functions.counts(step.name)
     if not data["tasks"]:
         data["message"] = why_no_tasks(state, step.name)
     return data
@@ -241,10 +245,10 @@ def _why_waiting(reason: str, start: str) -> str:
     return f"{words or 'is queued'}{f'; Slurm expects it to start at {start}' if start else ''}"
 
 
-def _task_json(state: RunState, step: StepPlan, task: TaskState) -> dict[str, Any]:
+def _task_json(state: RunState, step: StepPlan, task: TaskState, functions: Functions) -> dict[str, Any]:
     data: dict[str, Any] = {
         "index": task.index,
-        "params": task.task.params,
+        "params": functions.params(step.name, task.index) if step.is_fed else task.task.params,
         "state": task.state.value,
         "attempts": task.attempts,
         "outputs": outputs_of(state, step.name, task),

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,7 @@ class HpckitLauncher(Launcher):
         Path(str(hydra.sweep.dir)).mkdir(parents=True, exist_ok=True)
         log.info(f"Launching {len(job_overrides)} jobs as the hpckit run {executor.run.name}")
         job = partial(_run, self._context, self._function, Singleton.get_state())
+        update_wrapper(job, self._function, assigned=["__qualname__"], updated=[])  # `hpckit status` shows that name
         futures = []
         for number, overrides in enumerate(job_overrides, initial_job_idx):
             log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")

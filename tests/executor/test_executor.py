@@ -10,12 +10,15 @@ import sys
 import threading
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import hpckit
+from hpckit.cli import cli
 from tests.harness import until
 
 
@@ -229,6 +232,30 @@ def test_pickles_are_private_and_looking_loads_none():
     calls.chmod(0o777)
     with pytest.raises(hpckit.HpckitError, match="others may write"):
         hpckit.Executor.attach()
+
+
+def test_a_call_is_shown_with_the_name_of_its_function():
+    def fit(x):
+        print("fitting")
+        return 1 / x
+
+    class Model:
+        def __call__(self):
+            return 0
+
+    def printed(*words):
+        return CliRunner().invoke(cli, words, catch_exceptions=False).output
+
+    with executor() as pool:
+        list(pool.map(fit, [1, 2]))
+        pool.submit(Model())
+        pool.submit(partial(fit, 0))
+    assert [row["function"] for row in pool.run.results()] == ["fit", "fit", "Model", "fit"]
+    assert "calls (fit, Model)" in printed("status") and "calls (fit, Model)" in printed("report")
+    for words in (["status"], ["logs"], ["show", "calls"]):
+        assert "calls[3] (call=3, function=fit)" in printed(*words)
+    (pool.run.dir / "calls/names").unlink()
+    assert "calls[3] (call=3)" in printed("status")
 
 
 @pytest.mark.parametrize(

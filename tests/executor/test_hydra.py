@@ -60,7 +60,8 @@ def train(local):
 def test_a_sweep_is_a_run(local, train):
     train("lr=1,2,3 hydra.launcher.time=5m +hydra.launcher.env.WORD=own")
     assert [local.read(f"out/{number}/seen") for number in range(3)] == [f"{n} {n + 1} calls own\n" for n in range(3)]
-    assert local.json("status", "train")["steps"]["calls"]["counts"] == {"succeeded": 3}
+    step = local.json("status", "train")["steps"]["calls"]
+    assert (step["counts"], step["functions"]) == ({"succeeded": 3}, {"train": 3})
 
 
 def test_a_failed_job_fails_the_program_with_its_traceback(local, train):

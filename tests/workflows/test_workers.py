@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
 import hpckit
+from hpckit.cli import cli
 from hpckit.operations.report.figures import report_json
+from hpckit.records.tasks import TaskSet
 from tests.harness import states, until
 
 WORK = """
@@ -33,6 +36,11 @@ WORK = """
         if i % 1000 == 999 and not os.path.exists("mended"):
             raise ValueError(i)
         return i * i
+
+    def tell(i):
+        if i % 500 == 499:
+            print("at", i)
+        return {"square": square(i)}
 
     def wait(i):
         if i == 2500:
@@ -249,3 +257,35 @@ def test_one_task_of_a_folded_sweep_can_be_read_and_stopped(local, monkeypatch):
     assert run.show("a", 77).attempt.started > 0 and run.logs("a", 77) == ""
     assert sum(job["tasks"] for job in report_json(run.glance())["steps"]["a"]["jobs"]) == 5999
     assert local.json("retry", "--task", "5000")["state"] == "succeeded"
+
+
+def test_a_folded_sweep_s_values_and_logs_are_read_without_listing_its_tasks(local, monkeypatch):
+    local.write("work.py", WORK)
+    local.finish(LARGE % "tell", "-p", "n=3000", "--label", "x", check=1)
+    local.write("mended", "")
+    local.hpckit("retry", "--task", "1999", check=1)
+    monkeypatch.chdir(local.dir)
+    monkeypatch.setattr("hpckit.api.run.MAX_TASKS", 2000)
+    monkeypatch.setattr(TaskSet, "_listed", property(lambda tasks: pytest.fail("every task was listed")))
+
+    def printed(*words):
+        return CliRunner().invoke(cli, words, catch_exceptions=False).stdout
+
+    run = hpckit.open_run()
+    rows = [{"step": "a", "index": i, "state": "succeeded", "i": i, "square": i * i} for i in range(3000)]
+    for i in (999, 2999):
+        rows[i] |= {"state": "failed", "square": None}
+    assert run.results() == json.loads(printed("results", "--json")) == rows
+    assert [row.get("square") for row in run.values()] == [row["square"] for row in rows]
+    assert printed("results", "--csv").splitlines()[2000] == f"a,1999,succeeded,1999,{1999**2}"
+    table = printed("results", "--sort", "-square").splitlines()
+    assert [line.split()[1] for line in (*table[1:3], *table[-3:])] == ["2998", "2997", "0", "999", "2999"]
+    told = [line for line in printed("logs").splitlines() if line.startswith("at")]
+    assert told == [f"at {i}" for i in (499, 999, 1499, 1999, 1999, 2499, 2999)]
+    assert [len(task["logs"]) for task in json.loads(printed("logs", "--json"))] == [1] * 1999 + [2] + [1] * 1000
+    printed("report", "--html", "page.html")
+    assert f">{39 * 39}<" in local.read("page.html") and "and 2,960 more" in local.read("page.html")
+    assert run.outputs("a") == [{}] * 3000
+
+    local.sh(f"sed -i 's/:{1234**2}}}/:{1234**2},/' .hpckit/flow.x/batches/a/1/*.journal")
+    assert [row["state"] for row in run.values()[1233:1236]] == ["succeeded", "unknown", "succeeded"]

@@ -14,6 +14,7 @@ from hpckit.model.units import MIB, human_time, plural, slurm_size
 from hpckit.operations.report.jobs import Holding, JobUse, holding_of, holdings, jobs_of
 from hpckit.records.plan import StepPlan
 from hpckit.records.usage import Point, Usage
+from hpckit.views.functions import Functions
 
 #: What a suggested request adds to the peak of memory, and to the longest task.
 MEMORY_MARGIN = 1.25
@@ -41,6 +42,8 @@ def report_json(state: RunState) -> dict[str, Any]:
             "warnings": _warnings(own, state.plan.profile.idle_gpu),
             "jobs": [_job_json(job, ready) for job in own],
         }
+        if step.is_fed:
+            steps[name]["functions"] = Functions(state).counts(name)
     began = min((job.submitted for job in jobs), default=None)
     return {
         "run": state.run.name,

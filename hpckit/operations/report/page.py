@@ -17,6 +17,7 @@ from hpckit.operations.report import charts, words
 from hpckit.operations.report.graph import step_graph
 from hpckit.operations.report.results import image, published_section, results_section
 from hpckit.views import markup
+from hpckit.views.functions import step_title
 from hpckit.views.graph import nodes_of
 from hpckit.views.markup import COLOURS, Html, tag
 from hpckit.views.pages import Movie, network_page
@@ -78,6 +79,7 @@ def _step(state: RunState, site: Site | None, name: str, step: words.Figures) ->
     use = [markup.table(("", "", "used", "requested"), rows), markup.note(words.storage(step))]
     if step["suggested"]:
         use.append(markup.block(words.resources_block(step)))
+    heading = (step_title(name, step), " ", markup.badge(step["state"]), " ")
     places = []
     for job in step["jobs"][-MAX_SHOWN:]:
         known = site and any(partition.name == job["partition"] for partition in site.partitions)
@@ -85,7 +87,7 @@ def _step(state: RunState, site: Site | None, name: str, step: words.Figures) ->
         places += [markup.note(f"job {job['id']}"), network_page(topology, {}, job["nodes"])]
     return tag(
         "section",
-        tag("h3", name, " ", markup.badge(step["state"]), " ", tag("small", summary, style="font-weight:400")),
+        tag("h3", *heading, tag("small", summary, style="font-weight:400")),
         *(tag("div", f"⚠ {warning}", style=f"color:{COLOURS['paused']}") for warning in step["warnings"]),
         tag("div", tag("div", *use), tag("div", *places, style="font-size:13px"), class_="sides"),
         *_pictures(state, name),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,10 +16,12 @@ from hpckit.model.units import MIB, plural
 from hpckit.operations.report.charts import cut
 from hpckit.records.attempt import VALUE_FILE
 from hpckit.records.files import DamagedRecordError
+from hpckit.records.tasks import FOLD_ABOVE
 from hpckit.views import markup
 from hpckit.views.markup import Html, tag
 from hpckit.views.results import cell_text, results_table, steps_with_values
 from hpckit.views.text import printable
+from hpckit.views.unfolding import each_value
 
 MAX_COLUMNS = 30
 MAX_CELL = 60
@@ -62,20 +65,28 @@ def _table(state: RunState, step: str) -> list[Html]:
     if not _has_values(state, step):
         return []
     try:
-        table = results_table(state, step)
+        with results_table(state, step, limit=FOLD_ABOVE) as table:
+            columns = table.columns[1 : MAX_COLUMNS + 1]
+            shown = itertools.islice(table.mappings(), markup.MAX_ROWS)
+            rows = [[_cell(column, row[column]) for column in columns] for row in shown]
     except DamagedRecordError as error:
         return [tag("h3", step), markup.note(f"{error.place}: {error.cause}")]
-    columns = table.columns[1 : MAX_COLUMNS + 1]
-    rows = [[_cell(column, row[column]) for column in columns] for row in table.rows]
     parts = [tag("h3", step), tag("div", markup.table(columns, rows), class_="wide")]
-    if len(columns) < len(table.columns) - 1 or len(rows) > markup.MAX_ROWS:
+    left_out = len(state.plan.steps[step].tasks) - len(rows)
+    if left_out:
+        parts.append(markup.note(f"and {left_out:,} more"))
+    if left_out or len(columns) < len(table.columns) - 1:
         parts.append(markup.note(markup.join(markup.code(f"hpckit results {state.run.name} {step}"), " has it all")))
     return [tag("section", *parts)]
 
 
 def _has_values(state: RunState, step: str) -> bool:
-    ends = (task.success for task in state.tasks[step])
-    return any(end.value is not None or VALUE_FILE in end.outputs for end in ends if end)
+    """Of a folded step, the first successes speak for all."""
+    done = [task for task in state.tasks[step] if task.success]
+    if any(task.success and VALUE_FILE in task.success.outputs for task in done):
+        return True
+    values = itertools.islice(each_value(state, done), max(FOLD_ABOVE, len(done)))
+    return any(value is not None for _, _, value in values)
 
 
 def _cell(column: str, cell: Any) -> str:
