@@ -22,6 +22,8 @@ class Actor:
         self._main, self._budget, self._killed = main, 0, False
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._thread = None
+        #: The actors that it has forked, which die with it.
+        self.children = []
 
     def poll(self):
         return -9 if self._killed else self.code
@@ -29,6 +31,8 @@ class Actor:
     def kill(self):
         """It makes no further write, not even in a `finally`."""
         self._killed = self.code is None
+        for child in self.children:
+            child.kill()
 
     def run(self, writes):
         """Let it go on until it is about to make one write more than this."""

@@ -1,21 +1,13 @@
-"""Late fan-outs, skips, loops and their pairs under kills, edits and commands, on both kinds of site.
-
-HPCKIT_MACHINE_EXAMPLES sets how many histories are tried for each workflow, and HPCKIT_MACHINE_SEED gives others.
-"""
+"""Late fan-outs, skips, loops and their pairs under kills, edits and commands, on both kinds of site."""
 
 import json
-import os
-import shutil
-import sys
-import tempfile
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import pytest
-from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, invariant, rule
 
 from hpckit.engine import derive, expanding, followups, publishing, standby, temporary
 from hpckit.engine.task import State
@@ -24,19 +16,18 @@ from hpckit.records.recipe import digest
 from tests.engine.flow_world import FlowWorld
 from tests.engine.flows import FLOWS
 from tests.engine.simulated import SimulatedBackend
-from tests.engine.test_state_machine import WHICH, WRITES, pick
+from tests.engine.machine import WHICH, WRITES, Machine, explore, how_many, pick
 from tests.engine.world import FOREVER
 
 MOODS = st.integers(0, 3)
 
 
-class Campaign(RuleBasedStateMachine):
+class Campaign(Machine):
     def __init__(self, flow):
         super().__init__()
-        self.nodes, self.world = FLOWS[flow], None
-        self.folder, self.patches = Path(tempfile.mkdtemp(prefix="hpckit-machine-")), pytest.MonkeyPatch()
-        #: Whether only a user can move the run on, and whether one looks in after the last fault.
-        self.needs_user = self.looks_in = False
+        self.nodes = FLOWS[flow]
+        #: Whether a user looks in after the last fault.
+        self.looks_in = False
         #: Whether a retry may fall due where no job can submit it, even after the user has looked in.
         self.retry_may_wait = False
         #: The steps that may rightly do the same work twice.
@@ -69,21 +60,6 @@ class Campaign(RuleBasedStateMachine):
         self.world.submit().run(FOREVER)
         for _ in range(rounds):
             self.everything_runs(FOREVER)
-
-    @rule(writes=WRITES)
-    def everything_runs(self, writes):
-        for actor in self.world.alive():
-            actor.run(writes)
-
-    @rule(which=WHICH, writes=WRITES)
-    def one_actor_runs(self, which, writes):
-        for actor in pick(self.world.alive(), which):
-            actor.run(writes)
-
-    @rule(seconds=st.sampled_from([1, 30]), writes=WRITES)
-    def a_tick(self, seconds, writes):
-        self.world.clock.now += seconds
-        self.world.advance().run(writes)
 
     @rule(which=WHICH, version=st.integers(0, 1), mood=MOODS, rounds=st.integers(1, 3), writes=WRITES)
     def an_edit(self, which, version, mood, rounds, writes):
@@ -142,11 +118,6 @@ class Campaign(RuleBasedStateMachine):
         self.world.failures = 1
         self.retry_may_wait |= self.retries_wait
 
-    @rule(loss=st.sampled_from(["reply", "request"]))
-    def sbatch_times_out(self, loss):
-        self.world.backend.losses.append(loss)
-        self.needs_user = True
-
     @property
     def retries_wait(self):
         return bool(self.world.retries) and not self.world.profile.submit_from_nodes
@@ -164,36 +135,20 @@ class Campaign(RuleBasedStateMachine):
                 counts[json.dumps([made[key] for key in ("step", "params", "version", "read", "previous")])] += 1
         assert max(counts.values(), default=1) == 1, f"the same work was done twice: {counts.most_common(1)}"
 
-    def teardown(self):
-        try:
-            if self.world and sys.exception() is None:
-                self.check_that_it_ends()
-                self.check_that_it_can_be_completed()
-                self.check_an_undisturbed_rerun()
-        finally:
-            if self.world:
-                self.world.close()
-            self.patches.undo()
-            shutil.rmtree(self.folder)
+    def check_the_end(self):
+        self.check_that_it_ends()
+        self.check_that_it_can_be_completed()
+        self.check_an_undisturbed_rerun()
 
     def check_that_it_ends(self):
         world = self.world
-        world.failures = 0
-        world.backend.losses.clear()
         if self.looks_in:
             world.clock.now += 30
             world.advance().run(FOREVER)
             self.needs_user = False
         world.drain()
         assert self.needs_user or self.retry_may_wait or world.look().finished, "the run stalls with nobody logged in"
-        for _ in range(12):
-            if world.look().finished:
-                break
-            world.clock.now += 30
-            world.advance()
-            world.drain()
-        else:
-            raise AssertionError("the run never ends")
+        self.tick_until_it_ends()
         self.all_is_well()
 
     def check_that_it_can_be_completed(self):
@@ -227,19 +182,10 @@ class Campaign(RuleBasedStateMachine):
         assert world.gpu_hours() - spent <= bound + 1e-9, "more was submitted than the plan had costed"
 
 
-def explore(flow, examples):
-    chosen = settings(
-        max_examples=examples, stateful_step_count=10, phases=[Phase.generate], suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-    )  # fmt: skip
-    seeded = seed(flow + os.environ.get("HPCKIT_MACHINE_SEED", ""))
-    run_state_machine_as_test(seeded(lambda: Campaign(flow)), settings=chosen)
-
-
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(flow, examples):
-    explore(flow, int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
+    explore(partial(Campaign, flow), flow, how_many(examples), steps=10)
 
 
 def the_skip_of_a_late_step_gives_an_empty_list(monkeypatch):
@@ -295,4 +241,4 @@ def an_array_has_no_throttle(monkeypatch):
 def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, fault, flow, finding):
     fault(monkeypatch)
     with pytest.raises(AssertionError, match=finding):
-        explore(flow, 100)
+        explore(partial(Campaign, flow), flow, 100, steps=10)

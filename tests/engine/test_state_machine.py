@@ -1,68 +1,40 @@
-"""The engine under kills between any two writes, lost replies, late attempts, edits and purges.
-
-HPCKIT_MACHINE_EXAMPLES sets how many histories are tried.
-"""
+"""The engine under kills between any two writes, lost replies, late attempts, edits and purges, also in a group."""
 
 import json
-import os
-import shutil
-import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, invariant, rule
 
+from hpckit.backends import grouped
 from hpckit.engine.task import State
 from hpckit.records import files
 from hpckit.records.batch import Batch
 from hpckit.records.layout import Mark
-from hpckit.records.queue import JobState
 from hpckit.runtime import attempt as attempts
+from tests.engine.machine import WHICH, WRITES, MachineWithFaults, explore, how_many, pick
 from tests.engine.world import FOREVER, STEPS, World
 
-#: How many writes an actor makes before it is paused, and which of several things is meant.
-WRITES = st.one_of(st.integers(1, 12), st.integers(1, 45), st.just(FOREVER))
-WHICH = st.integers(0, 11)
+#: The steps that share a job.
+GROUPS = {"none": (), "all": STEPS, "some": STEPS[1:]}
 
 
-def pick(items, which):
-    """A list of one of them, or of none."""
-    return items[which % len(items) :][:1] if items else []
-
-
-class Campaign(RuleBasedStateMachine):
-    def __init__(self):
+class Campaign(MachineWithFaults):
+    def __init__(self, together):
         super().__init__()
-        self.folder, self.patches = Path(tempfile.mkdtemp(prefix="hpckit-machine-")), pytest.MonkeyPatch()
-        self.world = None
-        self.purged = set()
-        #: Whether only a user can move the run on, whether old results may be gone, and whether records are.
-        self.needs_user = self.cleaned = self.damaged = False
+        self.together, self.purged = together, set()
+        #: Whether old results may be gone, and whether records are.
+        self.cleaned = self.damaged = False
 
     @initialize(packed=st.booleans(), saves=st.booleans(), keep=st.integers(0, 1), rounds=st.integers(0, 4))
     def first_submit(self, packed, saves, keep, rounds):
-        self.world = World(self.folder, self.patches, packed, saves, keep)
+        self.world = World(self.folder, self.patches, packed, saves, keep, together=self.together)
         self.world.submit().run(FOREVER)
         for _ in range(rounds):
             self.everything_runs(FOREVER)
-
-    @rule(writes=WRITES)
-    def everything_runs(self, writes):
-        for actor in self.world.alive():
-            actor.run(writes)
-
-    @rule(which=WHICH, writes=WRITES)
-    def one_actor_runs(self, which, writes):
-        for actor in pick(self.world.alive(), which):
-            actor.run(writes)
-
-    @rule(seconds=st.sampled_from([1, 30]), writes=WRITES)
-    def a_tick(self, seconds, writes):
-        self.world.clock.now += seconds
-        self.world.advance().run(writes)
 
     @rule(step=st.sampled_from(STEPS), version=st.integers(0, 2), writes=WRITES)
     def an_edit(self, step, version, writes):
@@ -78,35 +50,6 @@ class Campaign(RuleBasedStateMachine):
     def a_command(self, method, writes):
         self.cleaned |= method == "remove_replaced"
         self.world.command(method).run(writes)
-
-    @rule(which=WHICH, writes=st.integers(0, 12))
-    def a_kill(self, which, writes):
-        for actor in pick(self.world.alive(), which):
-            actor.run(writes)
-            actor.kill()
-            self.needs_user |= actor.name != "job"
-
-    @rule(which=WHICH, writes=st.integers(1, 8), rounds=st.integers(0, 4))
-    def a_node_is_cut_off(self, which, writes, rounds):
-        """Slurm gives its job up, and the others go on. The job's processes may come back at any time."""
-        self.world.backend.schedule()
-        for own in pick(self.world.backend.running(), which):
-            own.process.run(writes)
-            self.world.backend.end(own, JobState.NODE_FAILURE, kill=False)
-            self.needs_user |= own.process.name != "job"
-            for _ in range(rounds):
-                for actor in self.world.alive():
-                    if actor is not own.process:
-                        actor.run(FOREVER)
-
-    @rule(count=st.integers(1, 3))
-    def tasks_fail(self, count):
-        self.world.failures = count
-
-    @rule(loss=st.sampled_from(["reply", "request"]))
-    def sbatch_times_out(self, loss):
-        self.world.backend.losses.append(loss)
-        self.needs_user = True  # it may be a helper that is lost
 
     @rule(which=WHICH, then_submit=st.booleans())
     def an_output_is_purged(self, which, then_submit):
@@ -158,31 +101,12 @@ class Campaign(RuleBasedStateMachine):
             if made.isdisjoint(self.purged) and not self.damaged:
                 assert sum(output.exists() for output in made) >= min(len(made), least), "a good result is gone"
 
-    def teardown(self):
-        try:
-            if self.world:
-                self.check_that_it_ends()
-        finally:
-            if self.world:
-                self.world.close()
-            self.patches.undo()
-            shutil.rmtree(self.folder)
-
-    def check_that_it_ends(self):
+    def check_the_end(self):
         world = self.world
-        world.failures = 0
-        world.backend.losses.clear()
         world.drain()
         self.all_is_well()
         assert self.needs_user or world.look().finished, "the run stalls with nobody logged in"
-        for _ in range(8):
-            if world.look().finished or not world.look().records.has_plan:
-                break
-            world.clock.now += 30
-            world.advance()
-            world.drain()
-        else:
-            raise AssertionError("the run never ends")
+        self.tick_until_it_ends()
 
         world.clock.now += 30
         world.submit(retry=True)
@@ -195,17 +119,16 @@ class Campaign(RuleBasedStateMachine):
                 assert Path(world.run.link(name, task.task.key), "x").samefile(self.output_of(task.result))
 
 
-def explore(examples, phases=(Phase.generate,)):
-    chosen = settings(
-        max_examples=examples, stateful_step_count=14, phases=phases, suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-    )  # fmt: skip
-    run_state_machine_as_test(Campaign, settings=chosen)
+def explore_with(group, examples):
+    explore(partial(Campaign, GROUPS[group]), group, examples, steps=14)
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(500, marks=pytest.mark.slow)])
-def test_no_history_breaks_an_invariant(examples):
-    explore(int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", examples)))
+@pytest.mark.parametrize(
+    ("group", "examples"),
+    [("none", 60), ("all", 15), ("some", 15), *(pytest.param(own, 500, marks=pytest.mark.slow) for own in GROUPS)],
+)
+def test_no_history_breaks_an_invariant(group, examples):
+    explore_with(group, how_many(examples))
 
 
 def a_parent_counts_by_its_recipe(monkeypatch):
@@ -232,15 +155,20 @@ def a_late_attempt_may_still_succeed(monkeypatch):
     monkeypatch.setattr(files, "claim", overwrite)
 
 
+def a_dead_host_s_tasks_seem_to_run_on(monkeypatch):
+    monkeypatch.setattr(grouped, "_running", lambda job, host: job)
+
+
 @pytest.mark.parametrize(
-    ("fault", "finding"),
+    ("fault", "group", "finding"),
     [
-        (a_parent_counts_by_its_recipe, "a result of a stale parent is current"),
-        (a_retry_takes_the_folder_of_an_attempt_that_was_given_up, "another attempt has touched a result"),
-        pytest.param(a_late_attempt_may_still_succeed, "a task succeeded twice", marks=pytest.mark.slow),
+        (a_parent_counts_by_its_recipe, "none", "a result of a stale parent is current"),
+        (a_retry_takes_the_folder_of_an_attempt_that_was_given_up, "none", "another attempt has touched a result"),
+        pytest.param(a_late_attempt_may_still_succeed, "none", "a task succeeded twice", marks=pytest.mark.slow),
+        (a_dead_host_s_tasks_seem_to_run_on, "all", "stalls|never ends"),
     ],
 )
-def test_the_machine_finds_a_fault_that_is_put_back(monkeypatch, fault, finding):
+def test_the_machine_finds_a_fault_that_is_put_back(monkeypatch, fault, group, finding):
     fault(monkeypatch)
     with pytest.raises(AssertionError, match=finding):
-        explore(600, phases=[Phase.generate])
+        explore_with(group, 600)

@@ -6,6 +6,7 @@ Only a task's own work is stood in for. It writes what it is and what it read, i
 import json
 import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import hpckit
@@ -16,8 +17,12 @@ from hpckit.engine.advance import advance
 from hpckit.engine.assess import assess
 from hpckit.records.attempt import Start, Workspace
 from hpckit.records.layout import RunDir
-from hpckit.records.reading import read_records
-from hpckit.runtime import job, slot
+from hpckit.records.reading import read_records, read_request
+from hpckit.runtime import host, job, slot
+from hpckit.runtime.agenda import Agenda
+from hpckit.backends.grouped import GroupedBackend
+from hpckit.records import files, groups, ledger
+from hpckit.records.queue import Job, JobState
 from hpckit.runtime.supervisor import Exit
 from hpckit.runtime.task import Task
 from tests.engine import actors
@@ -35,13 +40,18 @@ class NoSignals:
             actors.time.sleep(seconds)
         return False
 
+    def sleep(self, seconds):
+        actors.time.sleep(seconds)
+
 
 def _in_job():
     return actors.current().name != "user"
 
 
 class World:
-    def __init__(self, folder, monkeypatch, packed=False, saves=False, keep=1, jobs_submit=True):
+    def __init__(self, folder, monkeypatch, packed=False, saves=False, keep=1, jobs_submit=True, together=()):
+        """`together` names the steps of a group."""
+        self.together = together
         self.folder, self.packed, self.saves, self.keep = folder, packed, saves, keep
         self.versions, self.width = dict.fromkeys(STEPS, 0), 2
         self.run = RunDir(folder / "runs" / "flow.x")
@@ -56,14 +66,27 @@ class World:
         actors.install(monkeypatch, self.clock)
         monkeypatch.setattr(prepare, "default_backend", lambda: "slurm")
         for module in (prepare, observe):
-            monkeypatch.setattr(module, "open_run_backend", lambda *_: self.backend)
+            monkeypatch.setattr(module, "open_run_backend", lambda *_: self.with_groups)
         monkeypatch.setattr(slot, "run_attempt", lambda task, signals, deadline, _: self._work(task, signals, deadline))
         monkeypatch.setattr(slot, "can_spawn", lambda task: False)
         monkeypatch.setattr(slot.Slot, "_look_at_peers", lambda slot: None)
+        monkeypatch.setattr(host, "fork", partial(self._fork, "advancing"))
+        monkeypatch.setattr(host, "reap", self._reap)
+        monkeypatch.setattr(host, "send", lambda pid, number: self.actors[abs(pid)].kill())
+        monkeypatch.setattr(host, "_kill_processes_of", lambda job: None)
+        monkeypatch.setattr(host.inner, "start", self._start_inner)
+
+    @property
+    def with_groups(self):
+        return GroupedBackend(self.backend, self.run)
+
+    def group_of(self, step):
+        return "together" if step in self.together else None
 
     def workflow(self):
         def step(name, reads="", **keys):
             command = f"work {self.versions[name]} {reads} {{{{ outputs.x }}}}"
+            keys["group"] = self.group_of(name)
             return hpckit.Step(run=command, outputs={"x": "x"}, retries=2, keep=self.keep, **keys)
 
         sweep = {"i": list(range(self.width))}
@@ -109,9 +132,9 @@ class World:
             self.clock.now += 1
         raise AssertionError("the run's jobs never end")
 
-    def look(self):
-        records = read_records(self.run)
-        return assess(records, observe.observe(records, self.backend), self.clock.now, patient=True)
+    def look(self, fold_above=None):
+        records = read_records(self.run, fold_above=fold_above)
+        return assess(records, observe.observe(records, self.with_groups), self.clock.now, patient=True)
 
     def close(self):
         for actor in self.actors:
@@ -123,7 +146,34 @@ class World:
         if role == "advance":
             return self.spawn("helper", lambda: job.advance_from_job(self.run))
         own.submission.request.log.with_name(f"job-{own.job.index}.log").write_text("")
+        if role == "group":
+            return self.spawn("host", lambda: self._host(own.job, words[0], int(words[1])))
         return self.spawn("job", lambda: self._job(own.job, words[0], int(words[1])))
+
+    def _host(self, own, group, number):
+        """What `run_host` does. Its processes are actors, and their ids are their places in `actors`."""
+        folder = groups.host_dir(self.run, group, number)
+        record = files.read_existing(folder.record, groups.Host)
+        allocation = Allocation("slurm", own.id, 0, ("n0",))
+        if not own.name.endswith(record.token) or not host._holds_receipt(folder, allocation, read_request(self.run).plan):
+            return 1
+        agenda = Agenda(record.shape, self.clock.now + record.shape.time)
+        return host._Runner(self.run, folder, record, allocation, agenda, self.clock.now, NoSignals()).work()
+
+    def _start_inner(self, run, folder, record, order, is_here):
+        def main():
+            entry = ledger.read_entry(run, order.step, order.number)
+            entry.dir.job_log(order.index).write_text("")
+            return self._job(Job(order.job, order.index, entry.batch.token, JobState.RUNNING), order.step, order.number)
+
+        return self._fork("job", main)
+
+    def _fork(self, name, main):
+        actors.current().children.append(self.spawn(name, main))
+        return len(self.actors) - 1
+
+    def _reap(self, pids):
+        return {pid: self.actors[pid].poll() for pid in pids if self.actors[pid].poll() is not None}
 
     def _job(self, own, step, number):
         """What `run_job` does, without forking."""
@@ -137,6 +187,8 @@ class World:
             return 0
         begun = Start(0, own.index, Workspace("", ""))
         template = replace(task, worker=f"{own.index}.0") if task.batch.journaled else task
+        if task.step.warm:
+            template = replace(template, reports={})
         succeeded = slot.Slot(template, begun, None, signals=NoSignals()).work()
         if job.leave(task, own.index):
             job.advance_from_job(self.run, patience=0)
@@ -164,4 +216,4 @@ class World:
         return Exit(0)
 
     def advance(self):
-        return self.spawn("user", lambda: advance(self.run, self.backend) and None)
+        return self.spawn("user", lambda: advance(self.run, self.with_groups) and None)
