@@ -17,13 +17,13 @@ from hpckit.backends.base import Backend
 from hpckit.engine.assess import assess
 from hpckit.engine.choice import Choice
 from hpckit.engine.observe import backend_of, check_owner, observe
+from hpckit.engine.snapshot import Queue
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState
 from hpckit.model.errors import HpckitError, InputError, require, suggest
 from hpckit.model.numbers import unspelled
 from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources
-from hpckit.model.site import Site
 from hpckit.model.values import value_row
 from hpckit.records import finding, revisions
 from hpckit.records.layout import RunDir
@@ -37,6 +37,7 @@ from hpckit.views.watching import Watcher, watching
 if TYPE_CHECKING:
     from hpckit.api.debugging import Debugged
     from hpckit.engine.cleaning import Readers
+    from hpckit.model.site import Site
     from hpckit.views.account import Account
 
 SiteChoice = Profile | str | os.PathLike[str] | None
@@ -107,8 +108,10 @@ class Run:
         if not self._dir.exists:
             raise HpckitError("this run was moved or removed", "Open it where it lies now.", str(self.dir))
         records = read_records(self._dir, earlier.as_recorded if earlier else None, fold_above, focus=focus)
-        max_age = records.plan.profile.poll_interval if shared and records.plan.backend != "local" else 0
-        queue = observe(records, self._backend, max_age, always=bool(records.all_damage()))
+        queue = Queue()
+        if records.all_damage() or not all(entry.finished for entry in records.entries()):
+            max_age = records.plan.profile.poll_interval if shared and records.plan.backend != "local" else 0
+            queue = observe(records, self._backend, max_age, always=True)
         return assess(records, queue, time.time(), patient=True)
 
     def glance(self, as_json: bool = False, shared: bool = False) -> RunState:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hpckit.model.errors import InputError
-from hpckit.model.site import Site
 from hpckit.records.queue import Job
+
+if TYPE_CHECKING:
+    from hpckit.model.site import Site
 
 #: Set by a back end in a job, and by the user's shell; a new job must get its own.
 DEVICE_VARIABLES = (

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from hpckit.backends.base import Backend, Estimate, JobRequest, Submission, token_of
-from hpckit.model.site import Site
 from hpckit.records import files, groups
 from hpckit.records.batch import Dependency
 from hpckit.records.groups import CLOSING, Host, HostDir, InnerStates, inner_id, is_inner, slurm_id
 from hpckit.records.layout import RunDir
 from hpckit.records.queue import IN_GROUP, NEVER_SATISFIED, Job, JobState
+
+if TYPE_CHECKING:
+    from hpckit.model.site import Site
 
 
 @dataclass

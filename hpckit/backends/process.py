@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import socket
 from pathlib import Path
 
 
 def identify(pid: int | None = None) -> str:
     pid = pid or os.getpid()
-    return f"{socket.gethostname()}:{pid}:{_birth(pid) or ''}"
+    return f"{os.uname().nodename}:{pid}:{_birth(pid) or ''}"
 
 
 def pid_of(identity: str) -> int:
@@ -19,7 +18,7 @@ def pid_of(identity: str) -> int:
 def lives(identity: str) -> bool | None:
     """None for a process on another host."""
     host, pid, birth = identity.rsplit(":", 2)
-    return _birth(int(pid)) == birth if host == socket.gethostname() else None
+    return _birth(int(pid)) == birth if host == os.uname().nodename else None
 
 
 def _birth(pid: int) -> str | None:

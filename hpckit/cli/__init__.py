@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
@@ -18,6 +19,8 @@ VERBS = (
     *("script", "topology", "cluster", "site", "stage", "verify", "export", "render"),
     *("doctor", "schema", "completion"),
 )
+#: New objects between two collections. Imports make many that are no garbage, and Python's default is for a few.
+_YOUNG_OBJECTS = 50_000
 
 
 class _Verbs(click.Group):
@@ -46,6 +49,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # cron's locale may not have a path's letters
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         code = cli(prog_name="hpckit", standalone_mode=False)
         sys.stdout.flush()
@@ -63,4 +67,5 @@ def main() -> None:
     except OSError as error:
         click.echo(f"error: {error}\n  Check the path, its permissions and your quota.", err=True)
         code = 1
+    gc.freeze()  # spares the collections that Python makes as it exits
     sys.exit(code or 0)

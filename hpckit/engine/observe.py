@@ -15,7 +15,6 @@ from pathlib import Path
 
 from hpckit.backends import open_run_backend, process
 from hpckit.backends.base import Backend, token_of
-from hpckit.backends.slurm.parse import parse_last_words
 from hpckit.engine.snapshot import EndedJob, Queue
 from hpckit.engine.verdict import orphans
 from hpckit.model.errors import InputError, UnreachableError
@@ -83,6 +82,8 @@ def _by_token(jobs: Iterable[Job]) -> dict[str, list[Job]]:
 
 def _ended_jobs(queue: Queue, backend: Backend, entries: Sequence[Entry]) -> dict[tuple[str, int], EndedJob]:
     """The jobs that have left orphans. The queue says how each ended, or else accounting, or else its log."""
+    from hpckit.backends.slurm.parse import parse_last_words
+
     indices = {entry: set(orphans(queue, entry).values()) for entry in entries}
     indices = {entry: own for entry, own in indices.items() if own}
     forgotten = [e for e, own in indices.items() if not own <= {job.index for job in queue.jobs_of(e)}]

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
+from hpckit.model.checkpointing import Checkpointing
 from hpckit.model.defaults import KINDS, USE_KEYS
 from hpckit.model.params import PARAM_TYPES
 from hpckit.model.resources import PLACEMENTS, Resources
-from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, STEP_FIELDS, WORKDIRS, Checkpointing, Step
+from hpckit.model.workflow import DEVICE_ORDERS, LAUNCHES, STEP_FIELDS, WORKDIRS, Step
 
 Schema = dict[str, Any]
 

@@ -12,6 +12,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hpckit.model.checkpointing import Checkpointing
 from hpckit.model.defaults import KINDS, USE_KEYS, apply_defaults, check_output_names, place_of_step
 from hpckit.model.loading import current_file, reading
 from hpckit.model.origin import Defaulted, Used
@@ -107,21 +108,6 @@ class Step:
 #: The field for each key of a file. They differ where the key is a keyword of Python.
 STEP_FIELDS = {item.name.removesuffix("_"): item.name for item in fields(Step)}
 _BLANK = Step()
-
-
-@dataclass(frozen=True)
-class Checkpointing:
-    """A step's `checkpoint`: the warning that a task gets, how long before its limit, and the most jobs it may use."""
-
-    signal: str = "USR1"
-    lead: int = 120
-    slices: int = 20
-    #: Whether the checkpoint stays after a success.
-    keep: bool = False
-
-    @property
-    def number(self) -> int:
-        return signal.Signals[f"SIG{self.signal}"]
 
 
 def _default_directory() -> Path:

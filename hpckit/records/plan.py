@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from hpckit.model.checkpointing import Checkpointing
 from hpckit.model.flow import Repetition, Tolerance
 from hpckit.model.numbers import respell
 from hpckit.model.profile import Profile
 from hpckit.model.resources import Needs
 from hpckit.model.secrets import SecretSource
-from hpckit.model.workflow import Checkpointing
 from hpckit.records.joins import Edge, Join
 from hpckit.records.recipe import Recipe
 from hpckit.records.tasks import Axis, TaskSet

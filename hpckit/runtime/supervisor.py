@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hpckit.backends.local import KILL_WAIT
-from hpckit.model.workflow import Checkpointing
+from hpckit.model.checkpointing import Checkpointing
 from hpckit.node.children import Children
 from hpckit.node.signals import Signals, fork, send
 from hpckit.records.layout import Mark

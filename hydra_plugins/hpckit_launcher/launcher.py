@@ -49,7 +49,7 @@ class HpckitLauncher(Launcher):
             log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")
             config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
             with open_dict(config):
-                config.hydra.job.id = config.hydra.job.num = number
+                config.hydra.job.id, config.hydra.job.num = str(number), number
             futures.append(executor.submit(job, config))
         if self._detach:
             log.info(f"Not waiting for them. See `hpckit status {executor.run.name}`.")

@@ -85,9 +85,11 @@ def before_write():
 
 class Clock:
     now = 2_000_000_000.0
+    #: So that a wait is over after a few turns.
+    shortest_sleep = 4
 
     def sleep(self, seconds):
-        self.now += max(seconds, 4)
+        self.now += max(seconds, self.shortest_sleep)
         current().give_way()
 
 

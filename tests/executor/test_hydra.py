@@ -1,5 +1,7 @@
 """`hydra/launcher=hpckit`, with the real Hydra."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.harness import until
@@ -75,6 +77,20 @@ def test_a_sweeper_gets_each_round_s_values_from_one_run(local, train):
     assert f"last {12 / 3.5 + 2}" in train("hydra/sweeper=chain").stdout
     assert local.json("status", "train.1")["steps"]["calls"]["counts"] == {"succeeded": 3}
     assert "needs the jobs' results" in train("hydra/sweeper=chain hydra.launcher.detach=true", check=1).stderr
+
+
+@pytest.mark.slow
+def test_optuna_s_sweeper_finds_what_it_does_with_hydra_s_own_launcher(local, train):
+    """The sweeper is installed apart, since it needs an old Optuna. One of its trials fails."""
+    local.sh(f"python -m pip install --quiet --target peers hydra-optuna-sweeper hydra-core=={version('hydra-core')}")
+    options = {"n_trials": 12, "n_jobs": 4, "sampler.seed": 1, "max_failure_rate": 1}
+    words = " ".join(f"hydra.sweeper.{key}={value}" for key, value in options.items())
+    sweep = f"PYTHONPATH=peers:$PYTHONPATH python train.py -m hydra/sweeper=optuna {words} 'lr=range(0,5)'"
+    local.sh(f"HPCKIT_STEP=none {sweep} hydra.sweep.dir=basic")
+    local.sh(f"{sweep} hydra.sweep.dir=out hydra/launcher=hpckit hydra.launcher.local=true")
+    assert local.read("out/optimization_results.yaml") == local.read("basic/optimization_results.yaml")
+    finished = len(local.sh("cat basic/*/seen | awk '$2 != 0'").stdout.splitlines())
+    assert local.json("status")["steps"]["calls"]["counts"] == {"succeeded": finished, "failed": 12 - finished}
 
 
 def test_a_detached_sweep_outlives_its_program(local, train):
