@@ -49,8 +49,9 @@ def _of_word(first: str, second: str | None, index: int | None, site: str | None
         raise
     step = require_step(state, step)
     task = choose_task(state, step, index, State.FAILED)
-    if index is None and len(state.tasks[step]) > 1:
-        say(f"this is one of {len(state.tasks[step]):,} tasks; --task chooses another")
+    count = len(state.plan.steps[step].tasks)
+    if index is None and count > 1:
+        say(f"this is one of {count:,} tasks; --task chooses another")
     return account_of_task(state, step, task)
 
 

@@ -48,8 +48,9 @@ def describe_status(status: dict[str, Any]) -> str:
         failed = [task for task in step["tasks"] if task["state"] == "failed"]
         for task in failed[:MAX_FAILURES]:
             lines += ["", *_failure(name, task)]
-        if len(failed) > MAX_FAILURES:
-            lines.append(f"and {len(failed) - MAX_FAILURES:,} more in {name}; see `hpckit logs --failed`")
+        more = step["counts"].get("failed", 0) - len(failed[:MAX_FAILURES])
+        if more:
+            lines.append(f"and {more:,} more in {name}; see `hpckit logs --failed`")
     outputs = [
         (f"  {name}.{output}", path + (f" and {len(done) - 1:,} more" if len(done) > 1 else ""))
         for name, step in steps.items()

@@ -129,5 +129,5 @@ def _work_left(state: RunState, step: StepPlan, is_unlisted: bool) -> Counter[tu
         work[0, step.rounds, Boost()] = step.late.bound
     for task in state.tasks[step.name]:
         if task.due or task.is_undecided:
-            work[task.task.variant, step.rounds - len(task.rounds), boost_of(task, ())] += 1
+            work[task.task.variant, step.rounds - len(task.rounds), boost_of(task, ())] += task.size
     return +work

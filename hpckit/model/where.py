@@ -14,6 +14,9 @@ from hpckit.model.numbers import Spelled, is_number, text_of
 T = TypeVar("T")
 Keys = tuple[str | int, ...]
 
+TRUE_WORDS = ("true", "yes", "on", "1")
+FALSE_WORDS = ("false", "no", "off", "0")
+
 
 @dataclass(frozen=True)
 class Where:
@@ -115,9 +118,9 @@ def parse_stripe_count(value: object) -> int:
 
 def parse_flag(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if word not in (*TRUE_WORDS, *FALSE_WORDS):
         raise ValueError("true or false")
-    return word in ("true", "yes", "on", "1")
+    return word in TRUE_WORDS
 
 
 def parse_line(value: object) -> str:

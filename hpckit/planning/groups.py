@@ -11,7 +11,7 @@ from typing import Any
 from hpckit.model.errors import InputError
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
-from hpckit.model.where import Where
+from hpckit.model.where import FALSE_WORDS, TRUE_WORDS, Where
 from hpckit.planning.fit import fit
 from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.records.recipe import digest
@@ -25,10 +25,11 @@ WhereOf = Callable[[str], Where]
 
 
 def parse_group(value: object) -> str | None:
-    """False and "" take a step out of a default's group."""
-    if value is None or value is False or value == "":
+    """False, in any of a flag's spellings, and "" take a step out of a default's group."""
+    word = str(value).lower()
+    if value is None or word in ("", *FALSE_WORDS):
         return None
-    if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", value, re.ASCII):
+    if not isinstance(value, str) or word in TRUE_WORDS or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", value, re.ASCII):
         raise ValueError("a name of up to 64 letters, digits, dashes and underscores that starts with a letter")
     return value
 

@@ -4,23 +4,20 @@ import pickle
 import sys
 import time
 from collections import Counter
-from concurrent.futures import CancelledError
 
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from hpckit.engine import feeding
 from hpckit.engine.task import State
 from hpckit.executor import runs
 from hpckit.executor.manager import Manager
-from hpckit.model.errors import CallError, UnreachableError
+from hpckit.model.errors import CallError
 from hpckit.records import feed, files
 from hpckit.records.calls import Calls, CallWriter
 from hpckit.records.layout import RunDir
 from hpckit.records.queue import JobState
 from hpckit.runtime import pickled
-from hpckit.runtime.fed import FedBook
 from hpckit.runtime.supervisor import Exit
 from tests.engine import actors
 from tests.engine.machine import WHICH, WRITES, MachineWithFaults, explore, how_many, pick
@@ -35,6 +32,7 @@ def square(number):
     if world.failures:
         world.failures -= 1
         raise ValueError(number)
+    world.returned[number] += 1
     return number * number
 
 
@@ -48,8 +46,8 @@ class FedWorld(World):
         monkeypatch.setattr(runs, "default_backend", lambda: "slurm")
         monkeypatch.setattr(time, "thread_time", lambda: 0.0)
         self.workers, self.retries = workers, retries
-        #: How often each call has begun, and what the script is to do next.
-        self.begun, self.orders = Counter(), []
+        #: How often each call has begun and returned, and what the script is to do next.
+        self.begun, self.returned, self.orders = Counter(), Counter(), []
         self.futures, self.manager, self._pythons = [], None, {}
         self.script = self.spawn("user", self._script)
         self.script.run(FOREVER)
@@ -72,10 +70,10 @@ class FedWorld(World):
         self.futures.append(self.manager.submit("square", pickle.dumps(square), arguments))
 
     def _work(self, task, signals, deadline):
-        python = self._pythons.setdefault(actors.current(), None) or pickled._Worker(Calls(self.run))
-        self._pythons[actors.current()] = python
+        if actors.current() not in self._pythons:
+            self._pythons[actors.current()] = pickled._Worker(Calls(self.run))
         try:
-            python.run(task.scope.index)
+            self._pythons[actors.current()].run(task.scope.index)
         except pickled.CallEndedError as ended:
             task.report_fault(ended.outcome, ended.reason, str(ended))
             return Exit(1)
@@ -83,10 +81,6 @@ class FedWorld(World):
 
 
 class Campaign(MachineWithFaults):
-    def __init__(self):
-        super().__init__()
-        self.has_lost_a_job = False
-
     @initialize(workers=st.integers(1, 3), retries=st.integers(0, 1), calls=st.integers(1, 9), rounds=st.integers(0, 3))
     def open(self, workers, retries, calls, rounds):
         self.world = FedWorld(self.folder, self.patches, workers, retries)
@@ -130,7 +124,8 @@ class Campaign(MachineWithFaults):
         has_lost_a_job = any(own.job.state is JobState.NODE_FAILURE for own in world.backend.all)
         has_lost_a_job |= any(actor.name == "job" and actor.poll() == -9 for actor in world.actors)
         for number, future in enumerate(world.futures):
-            assert has_lost_a_job or world.begun[number] <= world.retries + 1, "a call has run too often"
+            if not has_lost_a_job:
+                assert world.begun[number] <= world.retries + 1 and world.returned[number] <= 1, "a call ran too often"
             if future.cancelled():
                 assert not world.begun[number], "a cancelled call has run"
             elif future.done() and future.exception():

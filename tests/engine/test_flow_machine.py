@@ -15,8 +15,8 @@ from hpckit.records.queue import JobState
 from hpckit.records.recipe import digest
 from tests.engine.flow_world import FlowWorld
 from tests.engine.flows import FLOWS
-from tests.engine.simulated import SimulatedBackend
 from tests.engine.machine import WHICH, WRITES, Machine, explore, how_many, pick
+from tests.engine.simulated import SimulatedBackend
 from tests.engine.world import FOREVER
 
 MOODS = st.integers(0, 3)

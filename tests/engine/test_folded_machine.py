@@ -8,10 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
 import hpckit
-from hpckit.engine import derive
 from hpckit.engine.task import State
-from hpckit.records import folding, journaled, tasks
-from hpckit.records.giving_up import GivenUp
+from hpckit.records import journaled, tasks
 from hpckit.runtime.supervisor import Exit
 from hpckit.views.status import logs_of
 from hpckit.views.unfolding import each_log, each_value
@@ -119,22 +117,8 @@ def test_no_history_breaks_an_invariant(examples):
     explore(Campaign, "folded", how_many(examples), steps=12)
 
 
-def a_stop_is_for_no_run_of_tasks(monkeypatch):
-    monkeypatch.setattr(folding, "indices_named", lambda keys, indices: set())
-    monkeypatch.setattr(derive, "indices_named", lambda keys, indices: set())
-
-
-def batches_are_cut_each_in_its_own_places(monkeypatch):
+def test_the_machine_finds_batches_that_are_not_cut_alike(monkeypatch):
     apply = journaled.apply
     monkeypatch.setattr(journaled, "apply", lambda entry, cuts=(): apply(entry))
-
-
-def a_give_up_spares_nothing_that_has_ended(monkeypatch):
-    monkeypatch.setattr(GivenUp, "sparing", lambda intent, ended, running: intent)
-
-
-@pytest.mark.parametrize(("fault", "finding"), [(batches_are_cut_each_in_its_own_places, "differ")])
-def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, fault, finding):
-    fault(monkeypatch)
-    with pytest.raises(AssertionError, match=finding):
+    with pytest.raises(AssertionError, match="differ"):
         explore(Campaign, "folded", 200, steps=12)

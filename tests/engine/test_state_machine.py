@@ -165,7 +165,7 @@ def a_dead_host_s_tasks_seem_to_run_on(monkeypatch):
         (a_parent_counts_by_its_recipe, "none", "a result of a stale parent is current"),
         (a_retry_takes_the_folder_of_an_attempt_that_was_given_up, "none", "another attempt has touched a result"),
         pytest.param(a_late_attempt_may_still_succeed, "none", "a task succeeded twice", marks=pytest.mark.slow),
-        (a_dead_host_s_tasks_seem_to_run_on, "all", "stalls|never ends"),
+        (a_dead_host_s_tasks_seem_to_run_on, "all", "never end|stalls"),
     ],
 )
 def test_the_machine_finds_a_fault_that_is_put_back(monkeypatch, fault, group, finding):

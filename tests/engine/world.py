@@ -12,17 +12,17 @@ from pathlib import Path
 import hpckit
 from hpckit.api.submit import start
 from hpckit.backends.allocation import Allocation
+from hpckit.backends.grouped import GroupedBackend
 from hpckit.engine import observe, prepare
 from hpckit.engine.advance import advance
 from hpckit.engine.assess import assess
+from hpckit.records import files, groups, ledger
 from hpckit.records.attempt import Start, Workspace
 from hpckit.records.layout import RunDir
+from hpckit.records.queue import Job, JobState
 from hpckit.records.reading import read_records, read_request
 from hpckit.runtime import host, job, slot
 from hpckit.runtime.agenda import Agenda
-from hpckit.backends.grouped import GroupedBackend
-from hpckit.records import files, groups, ledger
-from hpckit.records.queue import Job, JobState
 from hpckit.runtime.supervisor import Exit
 from hpckit.runtime.task import Task
 from tests.engine import actors
@@ -155,7 +155,9 @@ class World:
         folder = groups.host_dir(self.run, group, number)
         record = files.read_existing(folder.record, groups.Host)
         allocation = Allocation("slurm", own.id, 0, ("n0",))
-        if not own.name.endswith(record.token) or not host._holds_receipt(folder, allocation, read_request(self.run).plan):
+        if not own.name.endswith(record.token) or not host._holds_receipt(
+            folder, allocation, read_request(self.run).plan
+        ):
             return 1
         agenda = Agenda(record.shape, self.clock.now + record.shape.time)
         return host._Runner(self.run, folder, record, allocation, agenda, self.clock.now, NoSignals()).work()

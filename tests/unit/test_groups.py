@@ -153,10 +153,22 @@ def test_a_group_that_would_wait_for_itself_is_refused(plan):
     assert refusal.value.remedy == "Put b into the group g, or take c out of it."
 
 
-@pytest.mark.parametrize("name", ["true", "../up", "[a]", "3"])
+@pytest.mark.parametrize("name", ["true", "yes", "../up", "[a]", "3"])
 def test_a_group_needs_a_name(plan, name):
     with pytest.raises(InputError, match=r"steps\.a\.group"):
         plan(f"steps: {{a: {{run: a, group: {name}}}}}")
+
+
+@pytest.mark.parametrize("word", ["no", "Off", "'false'"])
+def test_any_word_for_false_takes_a_step_out_of_its_group(plan, word):
+    assert plan(CHAIN.replace("group: g", f"group: {word}")).hosts == ()
+
+
+def test_a_folded_sweep_counts_with_all_its_tasks(plan):
+    sweep = "steps: {a: {sweep: {i: {range: %d}}, run: 'a {{ i }}', group: g, resources: {time: 10s, gpus: 1}}}"
+    listed, folded = (plan(sweep % size).hosts[0] for size in (2000, 2001))
+    assert folded.fit.shape.gpus_per_node == listed.fit.shape.gpus_per_node > 1
+    assert folded.seconds == pytest.approx(listed.seconds, rel=0.02)
 
 
 def test_the_job_waits_for_every_outside_parent_and_a_child_for_the_whole_job(plan, slurm):

@@ -285,6 +285,7 @@ def test_a_folded_sweep_s_values_and_logs_are_read_without_listing_its_tasks(loc
     assert [len(task["logs"]) for task in json.loads(printed("logs", "--json"))] == [1] * 1999 + [2] + [1] * 1000
     printed("report", "--html", "page.html")
     assert f">{39 * 39}<" in local.read("page.html") and "and 2,960 more" in local.read("page.html")
+    assert "this is one of 3,000 tasks" in CliRunner().invoke(cli, ["show", "a"]).stderr
     assert run.outputs("a") == [{}] * 3000
 
     local.sh(f"sed -i 's/:{1234**2}}}/:{1234**2},/' .hpckit/flow.x/batches/a/1/*.journal")
