@@ -22,6 +22,11 @@ def world(tmp_path, monkeypatch):
     world.close()
 
 
+def run_alone(actor):
+    while actor.poll() is None:
+        actor.run(FOREVER)
+
+
 def test_wait_asks_the_queue_at_its_interval_and_keeps_its_timeout_while_a_submission_is_in_doubt(world, monkeypatch):
     world.profile = world.backend.profile = replace(world.profile, poll_interval=10, submit_grace=300)
     world.clock.shortest_sleep = 0
@@ -32,8 +37,7 @@ def test_wait_asks_the_queue_at_its_interval_and_keeps_its_timeout_while_a_submi
     monkeypatch.setattr(world.backend, "jobs", Mock(wraps=world.backend.jobs))
     began, waiting = world.clock.now, world.command("wait", timeout=50)
     with pytest.raises(TimeoutError):
-        while waiting.poll() is None:
-            waiting.run(FOREVER)
+        run_alone(waiting)
     assert world.clock.now - began == pytest.approx(50, abs=0.01)
     assert 5 <= world.backend.jobs.call_count <= 12  # a look and an advance in each interval
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
+from hpckit.engine import feeding
 from hpckit.engine.task import State
 from hpckit.executor import runs
 from hpckit.executor.manager import Manager
 from hpckit.model.errors import CallError
-from hpckit.records import feed, files
 from hpckit.records.calls import Calls, CallWriter
 from hpckit.records.layout import RunDir
 from hpckit.records.queue import JobState
@@ -25,10 +25,12 @@ from tests.engine.world import FOREVER, World
 
 
 def square(number):
-    """The call. It can be paused in its middle."""
+    """The call. Some take a turn of their own."""
     world = FedWorld.current
     world.begun[number] += 1
     actors.before_write()
+    if number % 3 == 1:
+        time.sleep(1)
     if world.failures:
         world.failures -= 1
         raise ValueError(number)
@@ -45,7 +47,7 @@ class FedWorld(World):
         monkeypatch.setattr(FedWorld, "current", self)
         monkeypatch.setattr(runs, "default_backend", lambda: "slurm")
         monkeypatch.setattr(time, "thread_time", lambda: 0.0)
-        self.workers, self.retries = workers, retries
+        self.workers, self.retries, self.clock.shortest_sleep = workers, retries, 0.5
         #: How often each call has begun and returned, and what the script is to do next.
         self.begun, self.returned, self.orders = Counter(), Counter(), []
         self.futures, self.manager, self._pythons = [], None, {}
@@ -151,23 +153,20 @@ def test_no_history_breaks_an_invariant(examples):
     explore(Campaign, "fed", how_many(examples), steps=14)
 
 
-def a_tail_is_closed_without_a_word_to_its_workers(monkeypatch):
-    def close_tail(run, folder):
-        files.claim(folder.tail, feed.Feed(feed.read_count(run)))
-        return files.read_existing(folder.tail, feed.Feed).count
-
-    monkeypatch.setattr(feed, "close_tail", close_tail)
-
-
-def a_worker_does_not_look_for_cancels(monkeypatch):
+def a_withdrawn_call_is_not_shown_to_the_workers(monkeypatch):
     monkeypatch.setattr(pickled.CancelReader, "read", lambda reader: set())
+    monkeypatch.setattr(Manager, "_withdraw_cancelled", lambda manager, state: False)
+
+
+def workers_that_have_a_batch_are_not_counted(monkeypatch):
+    monkeypatch.setattr(feeding, "free_workers", lambda state, step: step.max_running)
 
 
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [
-        (a_tail_is_closed_without_a_word_to_its_workers, "too often"),
-        (a_worker_does_not_look_for_cancels, "a cancelled call has run"),
+        (a_withdrawn_call_is_not_shown_to_the_workers, "a cancelled call has run"),
+        (workers_that_have_a_batch_are_not_counted, "more calls run than max_workers"),
     ],
 )
 def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, fault, finding):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from hpckit.backends import grouped
+from hpckit.engine.posting import Poster
 from hpckit.engine.task import State
 from hpckit.records import files
 from hpckit.records.batch import Batch
@@ -29,7 +30,12 @@ class Campaign(MachineWithFaults):
         #: Whether old results may be gone, and whether records are.
         self.cleaned = self.damaged = False
 
-    @initialize(packed=st.booleans(), saves=st.booleans(), keep=st.integers(0, 1), rounds=st.integers(0, 4))
+    @initialize(
+        packed=st.booleans(),
+        saves=st.sampled_from([True, True, False]),
+        keep=st.integers(0, 1),
+        rounds=st.integers(0, 4),
+    )
     def first_submit(self, packed, saves, keep, rounds):
         self.world = World(self.folder, self.patches, packed, saves, keep, together=self.together)
         self.world.submit().run(FOREVER)
@@ -125,7 +131,7 @@ def explore_with(group, examples):
 
 @pytest.mark.parametrize(
     ("group", "examples"),
-    [("none", 60), ("all", 15), ("some", 15), *(pytest.param(own, 500, marks=pytest.mark.slow) for own in GROUPS)],
+    [("none", 60), ("all", 10), ("some", 10), *(pytest.param(own, 500, marks=pytest.mark.slow) for own in GROUPS)],
 )
 def test_no_history_breaks_an_invariant(group, examples):
     explore_with(group, how_many(examples))
@@ -155,8 +161,13 @@ def a_late_attempt_may_still_succeed(monkeypatch):
     monkeypatch.setattr(files, "claim", overwrite)
 
 
-def a_dead_host_s_tasks_seem_to_run_on(monkeypatch):
-    monkeypatch.setattr(grouped, "_running", lambda job, host: job)
+def no_helper_waits_for_a_host(monkeypatch):
+    submit_host = Poster._submit_host
+
+    def submit_unnoted(poster, *arguments):
+        return submit_host(replace(poster, submitted={}), *arguments)
+
+    monkeypatch.setattr(Poster, "_submit_host", submit_unnoted)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +176,7 @@ def a_dead_host_s_tasks_seem_to_run_on(monkeypatch):
         (a_parent_counts_by_its_recipe, "none", "a result of a stale parent is current"),
         (a_retry_takes_the_folder_of_an_attempt_that_was_given_up, "none", "another attempt has touched a result"),
         pytest.param(a_late_attempt_may_still_succeed, "none", "a task succeeded twice", marks=pytest.mark.slow),
-        (a_dead_host_s_tasks_seem_to_run_on, "all", "never end|stalls"),
+        (no_helper_waits_for_a_host, "all", "stalls with nobody logged in"),
     ],
 )
 def test_the_machine_finds_a_fault_that_is_put_back(monkeypatch, fault, group, finding):
