@@ -54,6 +54,7 @@ class FlowWorld(World):
         names = self._names(node)
         used = [*names, *(f"steps.{parent}.x" for parent in node.parents), "outputs.x", "task.value"]
         keys = {"each": node.each, "max_running": node.max_running, "max_failures": node.max_failures}
+        keys["group"] = self.group_of(node.name)
         if self.gpus:
             keys["resources"] = hpckit.Resources(gpus=self.gpus, time="2m")
         if node.sweep:

@@ -23,9 +23,9 @@ MOODS = st.integers(0, 3)
 
 
 class Campaign(Machine):
-    def __init__(self, flow):
+    def __init__(self, flow, is_grouped=False):
         super().__init__()
-        self.nodes = FLOWS[flow]
+        self.nodes, self.is_grouped = FLOWS[flow], is_grouped
         #: Whether a user looks in after the last fault.
         self.looks_in = False
         #: Whether a retry may fall due where no job can submit it, even after the user has looked in.
@@ -50,6 +50,7 @@ class Campaign(Machine):
         """The steps that are `left_out` come with the first edit."""
         nodes = self.nodes[: len(self.nodes) - left_out]
         self.world = FlowWorld(self.folder, self.patches, nodes, jobs_submit, packed, retries, gpus=1)
+        self.world.together = [node.name for node in self.nodes if self.is_grouped]
         if limit == "max_array":
             self.world.backend.max_array = 1
         elif limit == "max_jobs" and jobs_submit:
@@ -186,6 +187,12 @@ class Campaign(Machine):
 @pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_no_history_breaks_an_invariant(flow, examples):
     explore(partial(Campaign, flow), flow, how_many(examples), steps=10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flow", FLOWS)
+def test_no_history_of_a_group_breaks_an_invariant(flow):
+    explore(partial(Campaign, flow, is_grouped=True), flow, how_many(40), steps=10)
 
 
 def the_skip_of_a_late_step_gives_an_empty_list(monkeypatch):
