@@ -14,6 +14,7 @@ from hpckit.model.template import as_text
 from hpckit.model.units import human_time, plural
 from hpckit.placement import hostlist
 from hpckit.records.attempt import Progress
+from hpckit.views.functions import step_title
 from hpckit.views.status import count_states, describe_metrics, describe_progress, status_json
 from hpckit.views.watching import COLOURS, watching
 
@@ -29,7 +30,7 @@ def describe_status(status: dict[str, Any]) -> str:
     steps = status["steps"]
     rows = [
         (
-            f"  {name}",
+            f"  {step_title(name, step)}",
             coloured(step["state"]),
             count_states(step["counts"]),
             _remark(step["tasks"]) if step["tasks"] else step["message"],
@@ -47,8 +48,9 @@ def describe_status(status: dict[str, Any]) -> str:
         failed = [task for task in step["tasks"] if task["state"] == "failed"]
         for task in failed[:MAX_FAILURES]:
             lines += ["", *_failure(name, task)]
-        if len(failed) > MAX_FAILURES:
-            lines.append(f"and {len(failed) - MAX_FAILURES:,} more in {name}; see `hpckit logs --failed`")
+        more = step["counts"].get("failed", 0) - len(failed[:MAX_FAILURES])
+        if more:
+            lines.append(f"and {more:,} more in {name}; see `hpckit logs --failed`")
     outputs = [
         (f"  {name}.{output}", path + (f" and {len(done) - 1:,} more" if len(done) > 1 else ""))
         for name, step in steps.items()

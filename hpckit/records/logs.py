@@ -22,6 +22,8 @@ class Log(NamedTuple):
     stop: int | None = None
 
     def blocks(self, skip: int = 0) -> Iterator[bytes]:
+        if self.stop is not None and self.first + skip >= self.stop:
+            return
         with self.path.open("rb") as file:
             file.seek(self.first + skip)
             while block := file.read(_BLOCK if self.stop is None else min(_BLOCK, max(self.stop - file.tell(), 0))):
@@ -42,13 +44,14 @@ def tail(path: Path, lines: int) -> str:
     return Log(path).tail(lines)
 
 
-def rank_log_of(attempt: Attempt, rank: int) -> Log | None:
-    path = attempt.entry.dir.rank_log(attempt.position, rank)
-    return Log(path) if path.exists() else None
+def log_of(attempt: Attempt, rank: int | None = None) -> Log | None:
+    """An attempt's lines, or those of one of its ranks.
 
-
-def log_of(attempt: Attempt) -> Log | None:
-    """A job that died before the task began left only its own log. A failed packed task has a copy of its lines."""
+    A job that died before the task began left only its own log. A failed packed task has a copy of its lines.
+    """
+    if rank is not None:
+        path = attempt.entry.dir.rank_log(attempt.position, rank)
+        return Log(path) if path.exists() else None
     entry, batch = attempt.entry, attempt.entry.batch
     line, candidates = entry.lines.get(attempt.position), []
     if attempt.started and not (line and attempt.succeeded):

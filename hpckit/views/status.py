@@ -21,10 +21,11 @@ from hpckit.records.entry import Attempt
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.groups import slurm_id
 from hpckit.records.layout import Mark
-from hpckit.records.logs import Log, log_of, rank_log_of
+from hpckit.records.logs import Log, log_of
 from hpckit.records.plan import StepPlan, Variant
 from hpckit.records.queue import IN_GROUP, JobState
 from hpckit.records.training import latest_metrics, read_restarts
+from hpckit.views.functions import Functions
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
 MAX_DETAILED = 200
@@ -55,7 +56,8 @@ _WAITING = {
 
 def status_json(state: RunState) -> dict[str, Any]:
     plan = state.plan
-    steps = {name: _step_json(state, step) for name, step in plan.steps.items()}
+    functions = Functions(state)
+    steps = {name: _step_json(state, step, functions) for name, step in plan.steps.items()}
     return {
         "run": state.run.name,
         "dir": str(state.run.path),
@@ -69,13 +71,15 @@ def status_json(state: RunState) -> dict[str, Any]:
     }
 
 
-def _step_json(state: RunState, step: StepPlan) -> dict[str, Any]:
+def _step_json(state: RunState, step: StepPlan, functions: Functions) -> dict[str, Any]:
     data: dict[str, Any] = {
         "state": state.state_of(step.name).value,
-        "tasks": [_task_json(state, step, task) for task in state.tasks[step.name]],
+        "tasks": [_task_json(state, step, task, functions) for task in state.tasks[step.name]],
         "counts": count_tasks(state.tasks[step.name]),
         "warnings": alerts_of(state, step.name),
     }
+    if step.is_fed:
+        data["functions"] = functions.counts(step.name)
     if not data["tasks"]:
         data["message"] = why_no_tasks(state, step.name)
     return data
@@ -107,7 +111,7 @@ def published_of(state: RunState, step: str, task: TaskState) -> Mapping[str, st
 
 def logs_of(task: TaskState, rank: int | None = None) -> list[Log]:
     """The log of each attempt, or of one of its ranks, oldest first."""
-    found = (log_of(attempt) if rank is None else rank_log_of(attempt, rank) for attempt in task.own)
+    found = (log_of(attempt, rank) for attempt in task.own)
     return [log for log in found if log]
 
 
@@ -131,7 +135,7 @@ def _variants(state: RunState, step: str) -> Sequence[Variant]:
 def last_lines(task: TaskState) -> str:
     """Of the rank that failed first, if one did and has printed anything. The others' lines would hide them."""
     end = task.latest.end if task.latest else None
-    own = rank_log_of(task.latest, end.origin.rank) if task.latest and end and end.origin else None
+    own = log_of(task.latest, end.origin.rank) if task.latest and end and end.origin else None
     return "".join(log.tail(LOG_LINES) for log in ([own] if own else logs_of(task)[-1:]))
 
 
@@ -300,10 +304,10 @@ def _why_waiting(reason: str, start: str) -> str:
     return f"{words or 'is queued'}{f'; Slurm expects it to start at {start}' if start else ''}"
 
 
-def _task_json(state: RunState, step: StepPlan, task: TaskState) -> dict[str, Any]:
+def _task_json(state: RunState, step: StepPlan, task: TaskState, functions: Functions) -> dict[str, Any]:
     data: dict[str, Any] = {
         "index": task.index,
-        "params": task.task.params,
+        "params": functions.params(step.name, task.index) if step.is_fed else task.task.params,
         "state": task.state.value,
         "attempts": task.attempts,
         "outputs": outputs_of(state, step.name, task),

@@ -15,6 +15,7 @@ from hpckit.operations.report.jobs import Holding, JobUse, holding_of, holdings,
 from hpckit.operations.report.training import training_json
 from hpckit.records.plan import StepPlan
 from hpckit.records.usage import Point, Usage
+from hpckit.views.functions import Functions
 
 #: What a suggested request adds to the peak of memory, and to the longest task.
 MEMORY_MARGIN = 1.25
@@ -43,6 +44,8 @@ def report_json(state: RunState) -> dict[str, Any]:
             "jobs": [_job_json(job, ready) for job in own],
             "training": training_json(state, name, ready),
         }
+        if step.is_fed:
+            steps[name]["functions"] = Functions(state).counts(name)
     began = min((job.submitted for job in jobs), default=None)
     return {
         "run": state.run.name,
