@@ -16,9 +16,9 @@ from hpckit.engine.choice import Choice
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State
 from hpckit.model.errors import InputError
-from hpckit.views.status import check_rank
 from hpckit.records.logs import Log
 from hpckit.views.functions import Functions
+from hpckit.views.status import check_rank
 from hpckit.views.unfolding import each_log
 
 

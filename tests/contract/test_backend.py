@@ -145,3 +145,9 @@ def test_cancelling_a_job_that_has_ended_changes_nothing(bench):
     bench.reaches(job, "completed")
     bench.backend.cancel([(job, None)])
     assert bench.states(job) == ["completed"]
+
+
+def test_a_job_that_ended_by_itself_blames_no_node(bench):
+    job = bench.submit("false")
+    bench.reaches(job, "failed")
+    assert bench.backend.failed_node(job, None) is None

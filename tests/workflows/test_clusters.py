@@ -66,3 +66,17 @@ def test_tasks_that_kill_their_worker_again_and_again_do_not_end_the_cluster(loc
         """)
         == 7
     )
+
+
+def test_workers_import_what_the_notebook_added_to_its_path(local):
+    local.write("else {{ where/mine.py", "def answer():\n    return 42")
+    seen = local.python("""
+        import sys, hpckit
+
+        sys.path.append("else {{ where")
+        import mine
+
+        with hpckit.Cluster(processes=1, local=True) as cluster:
+            print(cluster.get_client().submit(mine.answer).result(30))
+        """)
+    assert seen == 42

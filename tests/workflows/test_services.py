@@ -23,7 +23,7 @@ def test_every_rank_reaches_a_service_that_is_ready_before_it(project):
     resources = {"processes": 2} | ({} if project.flags else {"nodes": 2})
     project.finish(flow(FETCH, {"run": SERVER}, launch="ranks", resources=resources))
     log = project.hpckit("logs", "a").stdout
-    assert "[0] served\n" in log and "[1] served\n" in log and log.count('[web] ') >= 2
+    assert "[0] served\n" in log and "[1] served\n" in log and log.count("[web] ") >= 2
 
 
 def test_a_service_that_detaches_itself_is_waited_for_by_its_ready_and_stopped_with_a_term(local):

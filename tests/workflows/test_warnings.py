@@ -43,7 +43,7 @@ def test_a_program_that_makes_its_output_after_the_warning_has_succeeded(local, 
 
 
 def test_a_command_can_say_that_it_has_finished(local, warned):
-    run = f"trap : USR1; touch {{{{ outputs.x }}}}; set +e; {AWAIT}; touch {{{{ task.checkpoint }}}}/last \"$HPCKIT_DONE_FILE\""
+    run = f'trap : USR1; touch {{{{ outputs.x }}}}; set +e; {AWAIT}; touch {{{{ task.checkpoint }}}}/last "$HPCKIT_DONE_FILE"'
     assert warned(run)["attempts"] == 1
 
 
