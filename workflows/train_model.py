@@ -40,6 +40,7 @@ def build_model(device: torch.device, is_sharded: bool) -> nn.Module:
     model = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2]).to(device)
     if not is_sharded:
         # Otherwise DDP reorders its gradients after the first step, and a restart would round their sums differently.
+        # PyTorch warns that it finds no unused parameter.
         return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (*layers, model):

@@ -107,7 +107,7 @@ def metrics(mini, label):
 
 
 def signal_a_rank(mini, node, name):
-    mini.root(node, f"pkill -{name} -u researcher -f '^python train_model.py'")
+    mini.root(node, f"pkill -{name} -u researcher -f '^python .*train_model.py'")
 
 
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_the_example_meets_every_fault_and_ends_with_the_weights_of_an_undisturb
     # While the file `slow` is there, the training outlasts its job on a machine of any speed.
     pace = '        time.sleep(0.5 * os.path.exists("slow"))\n        report(step'
     mini.write("train_model.py", mini.read("train_model.py").replace("        report(step", pace))
-    params = ("-p", f"conda={ENVIRONMENT}", "-p", f"sharded={sharded}", "-p", "iterations=600")
+    params = ("-p", f"conda={ENVIRONMENT}", "-p", f"sharded={sharded}", "-p", "iterations=450")
     calm = only(mini.json("submit", "train.yaml", *params, "--label", "calm", "--wait"), "train")
     assert len(calm["nodes"]) == 4 and "restarts" not in calm
     assert calm["metrics"]["accuracy"] > 0.95 > metrics(mini, "calm")[0]["accuracy"]
