@@ -136,11 +136,11 @@ def test_each_rank_gets_its_own_gpu_cpus_and_threads(mini):
           fixed: {{launch: ranks, devices: fixed, resources: {{gpus: 2, cpus: 1}}, run: '{report}'}}
           slots: {{sweep: {{i: {{range: 16}}}}, resources: {{gpus: 1}}, run: 'echo $(hostname) $CUDA_VISIBLE_DEVICES; sleep 1'}}
         """)
-    rows = [line.split() for line in sorted(mini.hpckit("logs", "odd").stdout.splitlines())]
+    rows = [line.split()[1:] for line in sorted(mini.hpckit("logs", "odd").stdout.splitlines())]
     assert [row[:2] for row in rows] == [["0", "0"], ["1", "1"], ["2", "0"], ["3", "1"], ["4", "0"]]
     assert all(row[2].split(",")[0] == row[3] and row[4:6] == ["1", "eth0"] for row in rows)
     assert len({(row[6], row[3]) for row in rows}) == 5
-    fixed = [line.split()[:4] for line in sorted(mini.hpckit("logs", "fixed").stdout.splitlines())]
+    fixed = [line.split()[1:5] for line in sorted(mini.hpckit("logs", "fixed").stdout.splitlines())]
     assert fixed == [["0", "0", "0,1", "0"], ["1", "1", "0,1", "1"]]
     assert {line.split()[1] for line in mini.hpckit("logs", "slots").stdout.splitlines()} == {"0", "1"}
 

@@ -133,7 +133,7 @@ def test_an_enclosing_job_and_stray_variables_do_not_leak(mini):
     mini.write("flow.yaml", f"steps: {{a: {{run: '{show}', launch: ranks, resources: {{processes: 2, cpus: 2}}}}}}")
     stray = "SBATCH_PARTITION=scavenger SBATCH_WAIT=1 SQUEUE_STATES=F SQUEUE_PARTITION=none SLURM_MEM_PER_CPU=10"
     mini.sh(f"srun -c1 --gpus=1 --mem=500M env {stray} hpckit submit flow.yaml --wait")
-    assert mini.hpckit("logs").stdout == "2 gpu conf 4096 none\n" * 2
+    assert sorted(mini.hpckit("logs").stdout.splitlines()) == [f"[{rank}] 2 gpu conf 4096 none" for rank in "01"]
 
 
 def test_a_queued_job_runs_the_code_as_it_was_submitted(mini):

@@ -239,7 +239,8 @@ def test_a_dead_worker_or_rank_fails_the_step_and_does_not_hang_it(project):
     )
     assert "a Dask worker" in project.hpckit("logs", "dask").stdout
     assert only(status, "dask")["state"] == "failed"
-    assert only(status, "ranks")["message"] == "ValueError: rank one is unwell"
+    ranks = only(status, "ranks")
+    assert ranks["message"] == f"rank 1 on {ranks['nodes'][-1]}: ValueError: rank one is unwell"
 
 
 def test_credentials_reach_the_task_and_no_file(project):
