@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from hpckit.node.processes import is_program_in_python, walk
+from hpckit.node.processes import children_of, is_program_in_python, walk
 from hpckit.node.signals import send
 
 PY_SPY_TIMEOUT = 10
@@ -41,54 +41,54 @@ class Position:
 class Frozen:
     """A program whose processes are stopped, so that the death of another rank cannot move it."""
 
-    processes: list[psutil.Process]
     #: Its Python, or else its innermost process, and what that was doing.
     main: psutil.Process
     state: str
+    #: What that Python has started.
+    helpers: list[psutil.Process]
 
     @classmethod
     def freeze(cls, pid: int) -> Frozen | None:
         try:
             processes = list(walk(psutil.Process(pid), with_helpers=False))
             main = next(filter(is_program_in_python, processes), processes[-1])
-            frozen = cls(processes, main, f"{main.name()} is {main.status()}")
+            frozen = cls(main, f"the program {main.name()}, which is {main.status()}", children_of(main.pid))
         except psutil.Error:
             return None  # it has just ended
         for process in processes:
             send(process.pid, signal.SIGSTOP)
         return frozen
 
-    def ask_py_spy(self) -> bytes:
-        """What py-spy prints, if it is installed beside the program's Python or on the PATH."""
-        try:
-            beside = os.path.dirname(self.main.cmdline()[0])
-            spy = shutil.which("py-spy", path=os.pathsep.join([beside, self.main.environ().get("PATH", "")]))
-            if spy is None or not is_program_in_python(self.main):
-                return b""
-            command = [spy, "dump", "--nonblocking", "--pid", str(self.main.pid)]
-            return subprocess.run(command, capture_output=True, timeout=PY_SPY_TIMEOUT, check=False).stdout
-        except (psutil.Error, subprocess.TimeoutExpired, IndexError):
-            return b""
-
-    def abort(self) -> bool:
-        """Let its Python print its stack and die. Gives False if it has none."""
-        if not is_program_in_python(self.main):
-            return False
-        with contextlib.suppress(OSError):
-            resource.prlimit(self.main.pid, resource.RLIMIT_CORE, (0, 0))
-        send(self.main.pid, signal.SIGABRT)
-        send(self.main.pid, signal.SIGCONT)
-        return True
-
     def position(self, dump: str) -> Position:
         return position_in(dump, self.state)
+
+
+def ask_py_spy(python: psutil.Process) -> bytes:
+    """What py-spy prints, if it is installed beside that Python or on its PATH."""
+    try:
+        beside = os.path.dirname(python.cmdline()[0])
+        spy = shutil.which("py-spy", path=os.pathsep.join([beside, python.environ().get("PATH", "")]))
+        if spy is None:
+            return b""
+        command = [spy, "dump", "--nonblocking", "--pid", str(python.pid)]
+        return subprocess.run(command, capture_output=True, timeout=PY_SPY_TIMEOUT, check=False).stdout
+    except (psutil.Error, subprocess.TimeoutExpired, IndexError):
+        return b""
+
+
+def abort(python: psutil.Process) -> None:
+    """Let it print its stack and die."""
+    with contextlib.suppress(OSError):
+        resource.prlimit(python.pid, resource.RLIMIT_CORE, (0, 0))
+    send(python.pid, signal.SIGABRT)
+    send(python.pid, signal.SIGCONT)
 
 
 def position_in(dump: str, state: str) -> Position:
     """`dump` is what faulthandler printed, which has the main thread last."""
     frames = _FRAME.findall(_THREAD.split(dump)[-1])
     if not frames:
-        return Position(state, f"gave no Python stack: {state}")
+        return Position(state, f"is in {state}")
     file, line, function = next((frame for frame in frames if not _LIBRARY.search(frame[0])), frames[0])
     is_stopped = state.endswith(psutil.STATUS_STOPPED)
     digest = hashlib.sha256(repr([frames, is_stopped]).encode()).hexdigest()[:12]

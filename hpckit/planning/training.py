@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from hpckit.code import Code
 from hpckit.model.params import locate
 from hpckit.model.ranks import RANKED
-from hpckit.model.units import parse_time
+from hpckit.model.units import human_time, parse_time
 from hpckit.model.where import Where
 from hpckit.planning.checks import Sample
 from hpckit.records.plan import StepPlan
 
 #: A command that starts ranks of its own.
 _LAUNCHER = re.compile(
-    r"(?:^|[\s;&|(/])(torchrun|torch\.distributed\.(?:run|launch)|accelerate launch)\s", re.MULTILINE
+    r"(?:^|[\s;&|(/])(srun|torchrun|torch\.distributed\.(?:run|launch)|accelerate launch)\s", re.MULTILINE
 )
 #: Code that takes the GPU whose number is its local rank.
 _BY_LOCAL_RANK = re.compile(
@@ -70,5 +70,16 @@ def notes_on_training(step: StepPlan, code: Code) -> Iterator[str]:
                     " ranks would share GPUs; give `launch: torch`, or `devices: fixed`"
                 )
                 break
-    if any(variant.launch == "torch" for variant in ranked) and step.stall is None:
+    if step.stall and all(variant.needs.time and variant.needs.time <= step.stall for variant in step.variants):
+        yield f"a `stall` of {human_time(step.stall)} is no shorter than the step's time; a bare number is minutes"
+    if any(variant.launch == "torch" for variant in ranked):
+        yield from _notes_on_torch(step, code)
+
+
+def _notes_on_torch(step: StepPlan, code: Code) -> Iterator[str]:
+    if step.stall is None:
         yield "a rank that hangs would hold the GPUs until a collective times out; `stall: 2m` ends that sooner"
+    for name, source in code.files.items():
+        launcher = _LAUNCHER.search(source.decode(errors="replace")) if name.endswith(".sh") else None
+        if launcher:
+            yield f"{name} seems to start {launcher[1]}, which every rank would then do; give the command of one rank"

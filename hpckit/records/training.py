@@ -48,6 +48,11 @@ def latest_metrics(attempt: Attempt) -> Metrics:
     return {name: int(value) if name == STEP and value.is_integer() else value for name, value in latest.items()}
 
 
+def has_unreadable_metrics(attempt: Attempt) -> bool:
+    text = tail(Path(attempt.entry.dir.metrics(attempt.position)), _RECENT_LINES)
+    return bool(text) and not any(_parse(text.splitlines()))
+
+
 def is_finite(line: Metrics, name: str) -> bool:
     return name in line and math.isfinite(line[name])
 

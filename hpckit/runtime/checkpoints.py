@@ -25,12 +25,20 @@ def preempted() -> End:
 
 def make_folder(task: Task) -> None:
     """A program that is never told of its checkpoint folder can only save among its outputs, so those are kept."""
-    step = task.step
     task.run.make(task.scope.checkpoint)
-    texts = repr([step.action, step.args, step.env, step.templates])
-    is_told = "task.checkpoint" in texts or "HPCKIT_CHECKPOINT_DIR" in texts or is_transfer(step)
-    if step.in_task_folder or not (is_told or os.listdir(task.scope.checkpoint)):
+    if task.step.in_task_folder or not (_is_told(task) or os.listdir(task.scope.checkpoint)):
         Path(task.scope.checkpoint, IN_TASK_FOLDER).touch()
+
+
+def can_be_seen(task: Task) -> bool:
+    """If not, its program may be saving in a place of its own."""
+    return task.step.in_task_folder or _is_told(task) or bool(stamp_of(task.scope.checkpoint))
+
+
+def _is_told(task: Task) -> bool:
+    step = task.step
+    texts = repr([step.action, step.args, step.env, step.templates])
+    return "task.checkpoint" in texts or "HPCKIT_CHECKPOINT_DIR" in texts or is_transfer(step)
 
 
 def note_lack(task: Task, end: End) -> End:

@@ -24,7 +24,7 @@ from hpckit.records.layout import Mark
 from hpckit.records.logs import Log, log_of
 from hpckit.records.plan import StepPlan, Variant
 from hpckit.records.queue import IN_GROUP, JobState
-from hpckit.records.training import latest_metrics, read_restarts
+from hpckit.records.training import has_unreadable_metrics, latest_metrics, read_restarts
 from hpckit.views.functions import Functions
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
@@ -171,6 +171,9 @@ def alerts_of(state: RunState, step: str) -> list[str]:
     alerts = [_describe_refusal(state, own) for own in state.refused if own.step == step]
     if state.plan.steps[step].checkpoint and any(map(_starts_anew, state.tasks[step])):
         alerts.append("a slice ended with no checkpoint, so the next one starts from the beginning")
+    first = next((task.latest for task in state.tasks[step] if task.latest and task.latest.started), None)
+    if first and has_unreadable_metrics(first):
+        alerts.append('its metrics cannot be read; each line must be one JSON object of numbers, as {"loss": 0.3}')
     for entry in state.records.ledger(step).entries.values():
         alerts += entry.retirements
         if not entry.started or entry.finished:

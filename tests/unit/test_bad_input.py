@@ -41,6 +41,7 @@ def step(*lines):
         (step("run: x", "resources: {nodes: 2}"), 4, "one node", "launch: ranks"),
         (step("run: x", "launch: ranks", "resources: {gpus: 3, gpus_per_node: 2}"), 5, "3 GPUs", "Give two"),
         (step("run: torchrun t.py", "launch: torch"), 3, "start torchrun again", "python train.py"),
+        (step("run: srun python t.py", "launch: torch"), 3, "start srun again", "python train.py"),
         (step("run: x", "stall: 0"), 4, "got 0", "more than zero"),
         (step("run: x", "restarts: -1"), 4, "got -1", "whole number"),
         (step("run: x", "conda: ./gone"), 4, "is no conda environment", "conda env list"),

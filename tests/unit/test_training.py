@@ -39,12 +39,19 @@ def test_the_culprit_is_the_rank_whose_trouble_began_first_and_never_one_that_lo
         ([stands(0, "x"), stands(1, "x"), stands(2, "y"), stands(3, "y")], None),
         ([stands(rank, "x", is_victim=True) for rank in range(4)], None),
         ([*(stands(rank, "x", is_victim=True) for rank in range(3)), Report(Event.ENDED, 3, "b")], 3),
+        ([stands(0, "x"), *(Report(Event.ENDED, rank, HOSTS[rank]) for rank in (1, 2, 3))], 0),
     ],
-    ids=["the odd one", "those outside the collective", "a tie", "all wait", "one has left"],
+    ids=["the odd one", "those outside the collective", "a tie", "all wait", "one has left", "the last is stuck"],
 )
 def test_a_hang_is_blamed_only_on_a_rank_that_stands_out(stacks, rank):
     end = diagnosis.blame_hang(evidence_of(*stacks), "no progress", 0)
     assert (end and end.origin.rank) == rank
+
+
+def test_a_rank_that_left_early_is_blamed_for_the_connection_that_another_lost():
+    victim = failed(0, is_victim=True, text="Connection closed by peer")
+    end = diagnosis.blame(evidence_of(Report(Event.ENDED, 2, "b"), victim), victim, 0)
+    assert end.message == "rank 2 on b has exited with 0 while rank 0 still needed it: Connection closed by peer"
 
 
 def test_silence_is_a_node_s_fault_only_while_another_answers():

@@ -102,16 +102,40 @@ def test_a_task_that_shows_progress_is_no_stall_until_it_stops(local, sign):
     run = f"for i in $(seq 18); do {sign}; sleep 0.2; done; touch through; sleep 600"
     task = only(local.finish(f"steps: {{a: {{run: '{run}', stall: 1s}}}}", check=1), "a")
     assert local.exists("through")
-    assert task["message"] == "no progress for 1s: it gave no Python stack: sleep is sleeping"
+    assert task["message"] == "no progress for 1s: it is in the program sleep, which is sleeping"
 
 
 @pytest.mark.parametrize(
     ("saves", "starts", "why"),
-    [("true", 3, "3 starts with no new checkpoint"), ("echo >> {{ task.checkpoint }}/state", 5, "4 restarts")],
+    [
+        ("ls {{ task.checkpoint }}", 3, "3 starts with no new checkpoint"),
+        ("echo >> {{ task.checkpoint }}/state", 5, "4 restarts"),
+        ("echo >> a-place-of-its-own", 5, "4 restarts"),
+    ],
 )
 def test_restarts_end_when_they_are_spent_or_get_nowhere(local, saves, starts, why):
     task = only(local.finish(f"steps: {{a: {{run: 'echo >> ran; {saves}; exit 3', restarts: 4}}}}", check=1), "a")
     assert (len(local.lines("ran")), task["message"]) == (starts, f"exit code 3; gave up after {why}")
+
+
+def test_the_stack_of_a_data_loader_that_hangs_is_in_its_rank_s_log(local):
+    local.write(
+        "train.py",
+        """
+        import multiprocessing, time
+
+        def load_batch():
+            print("loading", flush=True)
+            time.sleep(600)
+
+        loader = multiprocessing.get_context("fork").Process(target=load_batch)
+        loader.start()
+        loader.join()
+        """,
+    )
+    task = only(local.finish("steps: {a: {run: python train.py, stall: 2s}}", check=1), "a")
+    assert task["message"] == "no progress for 2s: it is at train.py:9 in <module>"
+    assert "line 5 in load_batch" in local.hpckit("logs").stdout
 
 
 def test_a_function_and_a_dask_step_are_restarted_too(local):
@@ -198,6 +222,14 @@ def test_the_plan_warns_of_a_script_that_would_take_the_wrong_gpu(local, keys, s
     local.write("flow.yaml", f"steps: {{a: {{run: python train.py, resources: {{gpus: 2}}, {keys}}}}}")
     done = local.hpckit("plan", "flow.yaml")
     assert ("train.py seems to choose its GPU" in done.stdout + done.stderr) == is_warned
+
+
+def test_a_second_launcher_a_stall_in_minutes_and_metrics_that_are_no_json_are_pointed_out(local):
+    local.write("train.sh", """true || torchrun train.py\necho "{'loss': 1}" >> "$HPCKIT_METRICS_FILE"\n""")
+    local.write("flow.yaml", "steps: {a: {run: bash train.sh, launch: torch, stall: 30, resources: {time: 10m}}}")
+    notes = local.hpckit("plan", "flow.yaml").stdout
+    assert "train.sh seems to start torchrun" in notes and "a `stall` of 30m is no shorter" in notes
+    assert "one JSON object" in local.finish()["steps"]["a"]["warnings"][0]
 
 
 def test_metrics_show_while_the_task_runs_and_in_the_report(local):

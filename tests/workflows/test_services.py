@@ -37,6 +37,7 @@ def test_a_service_that_detaches_itself_is_waited_for_by_its_ready_and_stopped_w
     [
         ({"run": "echo no licence; exit 4"}, "the service web has ended: exit code 4"),
         ({"run": "sleep 600", "ready": "sleep 600", "timeout": "1s"}, "is not ready after 1s: its `ready` still fails"),
+        ({"run": "sleep 600", "ready": "no-curl -sf x"}, "names a program that"),
         ({"run": "until [ -e ran ]; do sleep 0.1; done", "ready": "true"}, "the service web has ended: it exited"),
     ],
 )
@@ -44,6 +45,7 @@ def test_a_service_that_fails_fails_the_task(local, service, message):
     task = only(local.finish(flow("touch ran; sleep 600", service, restarts=2), check=1), "a")
     assert task["reason"] == "service" and message in task["message"]
     assert local.exists("ran") == (service.get("ready") == "true")
+    assert ("no-curl: command not found" in task["log_tail"]) == ("program" in message)
 
 
 def test_a_service_and_its_task_end_when_their_monitor_is_killed(local):

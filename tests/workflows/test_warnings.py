@@ -136,3 +136,12 @@ def test_a_pool_in_a_function_that_saves_ends_and_warns_nobody(local):
         steps: {{a: {{}}, own: {{python: "{sys.executable}"}}}}
         """)
     assert only(status, "a")["value"] is only(status, "own")["value"] is False
+
+
+def test_a_warning_that_comes_while_a_service_starts_is_a_pause(local, warned):
+    service = {
+        "run": f"[ -e once ] || {{ touch once; {AWAIT}; }}; touch {{{{ task.dir }}}}/up; sleep 600",
+        "ready": "rm {{ task.dir }}/up",
+    }
+    assert warned("touch {{ outputs.x }}", services={"db": service})["attempts"] == 2
+    assert len(local.lines("ran")) == 1

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from hpckit.node import health, processes
+import psutil
+
+from hpckit.node import health, processes, stacks
 from hpckit.node.children import describe_exit
 from hpckit.node.signals import Signals, adopt_orphans, fork, run_program
 from hpckit.node.stacks import Frozen
@@ -167,20 +169,33 @@ class Agent:
         self._report(Event.FROZEN, text=ending.error, age=ending.age, is_victim=ending.has_lost_a_peer)
 
     def _dump(self) -> None:
-        frozen, output = self._frozen, self.program.output
+        frozen = self._frozen
         if frozen is None:
             return
+        position = frozen.position(self._take_stack(frozen.main, "its stack follows"))
+        # A data loader's worker may be the one that hangs.
+        deadline = time.monotonic() + DUMP_PATIENCE
+        for helper in () if position.is_in_collective else frozen.helpers:
+            if time.monotonic() < deadline:
+                self._take_stack(helper, f"the stack of its child {helper.pid} follows")
+        self._report(Event.STACK, text=position.words, digest=position.digest, is_victim=position.is_in_collective)
+        self._kill()
+
+    def _take_stack(self, process: psutil.Process, heading: str) -> str:
+        """Gives what a Python printed as it died; "" for any other program."""
+        output = self.program.output
+        if not processes.is_program_in_python(process):
+            return ""
         self._drain()
-        output.add(b"hpckit: this rank's stack follows\n" + frozen.ask_py_spy())
+        output.add(f"hpckit: {heading}\n".encode() + stacks.ask_py_spy(process))
         output.forget()
-        deadline = time.monotonic() + DUMP_PATIENCE * frozen.abort()
-        while processes.is_running(frozen.main) and time.monotonic() < deadline:
+        stacks.abort(process)
+        deadline = time.monotonic() + DUMP_PATIENCE
+        while processes.is_running(process) and time.monotonic() < deadline:
             for descriptor in self.signals.sleep(0.02, {self._output} & self._inputs.keys()):
                 self._read(descriptor)
         self._drain()
-        position = frozen.position(output.recent)
-        self._report(Event.STACK, text=position.words, digest=position.digest, is_victim=position.is_in_collective)
-        self._kill()
+        return output.recent
 
     def _ended(self, lost_a_process_to_memory: bool) -> Report:
         report, fault = self._new_report(Event.ENDED), self._take_fault()
@@ -190,6 +205,7 @@ class Agent:
         is_fatal = abs(self._code or 0) % 128 in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE)
         report = replace(
             report,
+            code=self._code or 0,
             outcome=Outcome.FAILED,
             reason=Reason.ERROR,
             text=ending.error or describe_exit(self._code or 0, is_shell=True),

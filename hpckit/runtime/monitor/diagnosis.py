@@ -33,6 +33,11 @@ class Evidence:
         return sorted(ends, key=lambda end: self.since[end.index])
 
     @property
+    def finished(self) -> list[Report]:
+        """The ends of the ranks that have exited with 0."""
+        return [end for end in self.reports[Event.ENDED].values() if end.outcome is Outcome.SUCCEEDED]
+
+    @property
     def failures(self) -> list[Report]:
         return [end for end in self.unsuccessful if end.outcome is Outcome.FAILED]
 
@@ -56,7 +61,10 @@ def blame(evidence: Evidence, report: Report, now: float) -> End:
     at_fault = report.node if report.reason is Reason.GPU else None
     origin, reason = _origin(evidence, report), report.reason or Reason.ERROR
     message = f"{origin}: {report.text}" if origin else report.text
-    if report.is_victim:
+    if report.is_victim and evidence.finished:
+        origin = _origin(evidence, evidence.finished[0])
+        message = f"{origin} has exited with 0 while rank {report.index} still needed it: {report.text}"
+    elif report.is_victim:
         message = f"{origin or 'it'} lost contact with another rank, and none shows why: {report.text}"
     return End(Outcome.FAILED, now, reason, message, at_fault, origin=origin)
 
@@ -87,7 +95,7 @@ def blame_hang(evidence: Evidence, symptom: str, now: float) -> End | None:
     if not ranked or (len(ranked) > 1 and _innocence(ranked[0]) == _innocence(ranked[1])):
         return None
     suspects, others = ranked[0], [stack for group in ranked[1:] for stack in group]
-    if not others and (suspects[0].is_victim or not evidence.failures):
+    if not others and (suspects[0].is_victim or not evidence.reports[Event.ENDED]):
         return _blame_early_exit(evidence, symptom, now)
     origin = _origin(evidence, suspects[0])
     message = f"{symptom}: {origin} {suspects[0].text}"
@@ -96,6 +104,8 @@ def blame_hang(evidence: Evidence, symptom: str, now: float) -> End | None:
     if others:
         most = max(ranked[1:], key=len)
         message += f", while {_some_ranks(most)} {'waits' if len(most) == 1 else 'wait'} {_place(most[0])}"
+    if evidence.finished:
+        message += f", and {_some_ranks(evidence.finished)} had exited with 0"
     return End(Outcome.FAILED, now, Reason.STALL, message, origin=origin)
 
 
@@ -109,9 +119,8 @@ def describe_stacks(evidence: Evidence) -> str:
 
 def _blame_early_exit(evidence: Evidence, symptom: str, now: float) -> End | None:
     """The others may all wait for a rank that has left, as when its data ran out first."""
-    left = [end for end in evidence.reports[Event.ENDED].values() if end.outcome is Outcome.SUCCEEDED]
-    waiting = list(evidence.reports[Event.STACK].values())
-    if not left or not waiting[0].is_victim:
+    left, waiting = evidence.finished, list(evidence.reports[Event.STACK].values())
+    if not left:
         return None
     origin = _origin(evidence, left[0])
     message = f"{symptom}: {origin} has exited with 0, and left {_some_ranks(waiting)} waiting {_place(waiting[0])}"

@@ -45,6 +45,7 @@ class Report:
     gpu: str | None = None
     #: How it ended, or where it stands.
     text: str = ""
+    code: int = 0
     outcome: Outcome = Outcome.SUCCEEDED
     reason: Reason = Reason.NONE
     #: Whether it ended with an exception or a fatal signal, and how many seconds ago that was printed.

@@ -75,6 +75,10 @@ def be_agent(task: Task, play: launch.Play) -> int:
     return Agent(Program(rank, main, output, warn, terminate, on_signal, fault_file, interval)).run()
 
 
+def _too_late() -> End:
+    return End(Outcome.PAUSED, time.time(), Reason.TIMEOUT, "its job was ending before the ranks could start")
+
+
 @dataclass
 class Monitor:
     task: Task
@@ -97,6 +101,8 @@ class Monitor:
 
     def run(self, play: launch.Play, saved_before: object) -> End | None:
         """Gives None if no rank has anything to report. `saved_before` is the stamp of the task's checkpoint."""
+        if self.is_warned and self.task.step.checkpoint:
+            return _too_late()
         self._relayed.clear()
         self._start(play)
         try:
@@ -193,7 +199,7 @@ class Monitor:
         if evidence.culprit:
             return diagnosis.blame(evidence, evidence.culprit, time.time())
         self._agents.order(Order.DUMP)
-        patience = ANSWER_PATIENCE + PY_SPY_TIMEOUT + DUMP_PATIENCE
+        patience = ANSWER_PATIENCE + 2 * (PY_SPY_TIMEOUT + DUMP_PATIENCE)
         self._wait_until(lambda: len(evidence.lacking(Event.STACK)) <= len(silent), patience)
         if silent:
             return diagnosis.blame_silence(evidence, silent, time.time())
@@ -219,6 +225,9 @@ class Monitor:
     def _blame_killed_agent(self) -> End:
         """srun ends all ranks if an agent dies, and MPI_Abort has it kill them all at once."""
         evidence, code = self._evidence, next(filter(None, self._agents.codes.values()), 1)
+        # Slurm refuses new steps a moment before it tells the batch script that the job is ending.
+        if not evidence.reports[Event.STARTED] and self.signals.await_stop(CULPRIT_PATIENCE):
+            return _too_late()
         unheard = evidence.lacking(Event.SIGNALLED)
         if len(self._agents.codes) > 1:
             unheard = [rank for rank, own in enumerate(self._agents.codes.values()) if own]

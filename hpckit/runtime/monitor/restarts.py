@@ -53,7 +53,8 @@ def _run_with_restarts(monitor: Monitor, play: launch.Play) -> End | None:
             return end
         if monitor.is_ending:
             return end
-        in_vain = in_vain + 1 if checkpoints.stamp(task) == saved_before else 0
+        has_got_nowhere = checkpoints.can_be_seen(task) and checkpoints.stamp(task) == saved_before
+        in_vain = in_vain + 1 if has_got_nowhere else 0
         if in_vain >= MAX_STARTS_IN_VAIN:
             return replace(end, message=f"{end.message}; gave up after {in_vain} starts with no new checkpoint")
         if len(failures) >= task.step.restarts:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import socket
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from hpckit.model.services import Service
 from hpckit.model.units import human_time
@@ -22,6 +24,8 @@ from hpckit.runtime.task import Task, service_variable
 
 #: Seconds between two tries at a service, at first and at most.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2
+#: bash's exit code for a command that does not exist.
+_NOT_FOUND = 127
 
 
 class Services:
@@ -32,6 +36,8 @@ class Services:
         self._started: dict[str, Agents] = {}
         #: Why the task cannot go on, if a service has ended or was not ready in time.
         self.fault: End | None = None
+        #: What the latest `ready` that came to an end has printed.
+        self._said = b""
 
     @property
     def inputs(self) -> list[int]:
@@ -50,7 +56,7 @@ class Services:
         addresses = {name: (host, port) for name, port in zip(task.step.services, ports, strict=True)}
         os.environ.update({service_variable(name): f"{host}:{port}" for name, (_, port) in addresses.items()})
         for name, service in task.step.services.items():
-            self._started[name] = self._run(service.run, Output(f"[{name}] ", None), may_detach=True)
+            self._started[name] = self._run(partial(self._become, service.run), f"[{name}] ", may_detach=True)
             self._await(name, service, addresses[name])
             if self.fault or self._signals.stopped:
                 return
@@ -66,11 +72,14 @@ class Services:
             self._end(agents, Order.STOP)
         self._started.clear()
 
-    def _run(self, command: str, output: Output, may_detach: bool = False) -> Agents:
-        program = Program(0, partial(self._become, command), output, may_detach=may_detach)
+    def _run(self, main: Callable[[], int], prefix: str = "", may_detach: bool = False) -> Agents:
+        program = Program(0, main, Output(prefix, None), may_detach=may_detach)
         return Agents([lambda: Agent(program).run()])
 
-    def _become(self, command: str) -> NoReturn:
+    def _become(self, command: str, output: IO[bytes] | None = None) -> NoReturn:
+        if output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
         software.set_environment(self._task)
         software.exec_command(self._task, command)
 
@@ -84,27 +93,44 @@ class Services:
 
     def _await(self, name: str, service: Service, address: tuple[str, int]) -> None:
         deadline, pause = time.monotonic() + service.timeout, _FIRST_PAUSE
-        while not (self._passes(service.ready, deadline) if service.ready else _takes_connections(address)):
+        self._said = b""
+        while not (self._passes(name, service.ready, deadline) if service.ready else _takes_connections(address)):
             self._signals.await_stop(pause)
             self.poll()
             if self.fault or self._signals.stopped:
                 return
             if time.monotonic() > deadline:
+                self._show_what_ready_said(name)
                 lack = "its `ready` still fails" if service.ready else f"nothing listens on its port, {address[1]}"
                 self._fail(f"the service {name} is not ready after {human_time(service.timeout)}: {lack}")
                 return
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         print(f"hpckit: the service {name} is ready at {address[0]}:{address[1]}", file=sys.stderr, flush=True)
 
-    def _passes(self, command: str, deadline: float) -> bool:
-        """Its output is dropped, since it is expected to fail many times."""
-        probe, end = self._run(f"exec >/dev/null 2>&1; {command}", Output("", None)), None
-        while not end and probe.running and time.monotonic() < deadline and not (self.fault or self._signals.stopped):
-            self._signals.sleep(deadline - time.monotonic(), [*probe.inputs, *self.inputs])
-            self.poll()
-            end = _end_of(probe)
-        self._end(probe, Order.KILL)
-        return end is not None and end.outcome is Outcome.SUCCEEDED
+    def _passes(self, name: str, command: str, deadline: float) -> bool:
+        """Its output is held back, since it is expected to fail many times."""
+        with tempfile.TemporaryFile() as output:
+            probe, end = self._run(partial(self._become, command, output)), None
+            while not end and probe.running and time.monotonic() < deadline:
+                if self.fault or self._signals.stopped:
+                    break
+                self._signals.sleep(deadline - time.monotonic(), [*probe.inputs, *self.inputs])
+                self.poll()
+                end = _end_of(probe)
+            self._end(probe, Order.KILL)
+            if end is None:
+                return False
+            output.seek(0)
+            self._said = output.read()
+        if end.code == _NOT_FOUND:
+            self._show_what_ready_said(name)
+            self._fail(f"the `ready` of the service {name} names a program that {launch.this_node()} does not have")
+        return end.outcome is Outcome.SUCCEEDED
+
+    def _show_what_ready_said(self, name: str) -> None:
+        output = Output(f"[{name} ready] ", None)
+        output.add(self._said)
+        output.close()
 
     def _fail(self, message: str) -> None:
         self.fault = End(Outcome.FAILED, time.time(), Reason.SERVICE, message)
