@@ -18,7 +18,7 @@ from hpckit.engine.task import State
 from hpckit.model.errors import InputError
 from hpckit.records.logs import Log
 from hpckit.views.functions import Functions
-from hpckit.views.status import check_rank
+from hpckit.views.status import check_rank, explain
 from hpckit.views.unfolding import each_log
 
 
@@ -26,9 +26,9 @@ from hpckit.views.unfolding import each_log
 @run_argument
 @click.argument("step", required=False)
 @click.option("--step", "named_step", help="Only this step.")
-@click.option("--task", type=int, metavar="INDEX", help="Only this task of each step.")
+@click.option("--task", "tasks", type=int, multiple=True, metavar="INDEX", help="Only this task of each step.")
 @click.option("--rank", type=click.IntRange(0), metavar="N", help="Only this rank's lines, with no prefix.")
-@click.option("--failed", is_flag=True, help="Only the tasks that failed.")
+@click.option("--failed", is_flag=True, help="Only the tasks that failed, and then why each did.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @site_option
 @json_option
@@ -36,7 +36,7 @@ def logs(
     run: str | None,
     step: str | None,
     named_step: str | None,
-    task: int | None,
+    tasks: tuple[int, ...],
     rank: int | None,
     failed: bool,
     follow: bool,
@@ -50,13 +50,13 @@ def logs(
     handle, step = _open(run, step or named_step, site)
 
     def look(shared: bool) -> RunState:
-        return handle.focus_on([] if task is None else [task], shared)
+        return handle.focus_on(tasks, shared)
 
     state = look(shared=False)
     if rank is not None:
         check_rank(state, [step] if step else state.tasks, rank)
     if as_json:
-        chosen = _chosen(state, step, task, rank, failed)
+        chosen = _chosen(state, step, tasks, rank, failed)
         print_json_list(
             {"step": name, "index": index, "state": own, "logs": [str(log.path) for log in found]}
             for name, index, own, found in chosen
@@ -66,7 +66,7 @@ def logs(
     current = None
     while True:
         functions = Functions(state)
-        for name, index, _, found in _chosen(state, step, task, rank, failed):
+        for name, index, _, found in _chosen(state, step, tasks, rank, failed):
             for number, log in enumerate(found, 1):
                 place = (name, index, number)
                 for block in log.blocks(skip=printed.get(place, 0)):
@@ -83,7 +83,17 @@ def logs(
     if not printed and rank is not None:
         say(f"rank {rank} has printed nothing")
     elif not printed:
-        say("no such task has printed anything" if task is None else f"task {task} has printed nothing")
+        say(f"task {tasks[0]} has printed nothing" if len(tasks) == 1 else "no such task has printed anything")
+    if failed:
+        _say_causes(state, step, tasks)
+
+
+def _say_causes(state: RunState, step: str | None, indices: tuple[int, ...]) -> None:
+    """A task that was killed prints no cause itself."""
+    for name, tasks in Choice([step] if step else (), indices).tasks(state).items():
+        for task in tasks:
+            if task.state is State.FAILED:
+                say(f"{name}[{task.index}] failed: {explain(state, state.plan.steps[name], task)}")
 
 
 def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str | None]:
@@ -97,8 +107,8 @@ def _open(run: str | None, step: str | None, site: str | None) -> tuple[Run, str
 
 
 def _chosen(
-    state: RunState, step: str | None, index: int | None, rank: int | None, failed: bool
+    state: RunState, step: str | None, indices: tuple[int, ...], rank: int | None, failed: bool
 ) -> Iterator[tuple[str, int, State, list[Log]]]:
-    for name, tasks in Choice([step] if step else (), () if index is None else [index]).tasks(state).items():
+    for name, tasks in Choice([step] if step else (), indices).tasks(state).items():
         wanted = (task for task in tasks if not failed or task.state is State.FAILED)
         yield from ((name, *own) for own in each_log(wanted, rank))

@@ -22,6 +22,7 @@ from hpckit.model.errors import HpckitError
 from hpckit.model.resources import Resources, parse_needs
 from hpckit.model.where import Where
 from hpckit.records import files, revisions
+from hpckit.records.calls import Calls, CancelReader
 from hpckit.records.layout import Mark, RunDir
 from hpckit.records.plan import Head, Restart
 
@@ -59,6 +60,9 @@ def retry(state: RunState, choice: Choice, resources: Resources, backend: Backen
         again = [
             task for task in tasks if task.state is State.CANCELLED or (task.state is State.FAILED and task.counted)
         ]
+        if state.plan.steps[name].is_fed:
+            withdrawn = CancelReader(Calls(state.run)).read()  # a call whose future was cancelled never runs
+            again = [task for task in again if task.state is State.FAILED or task.index not in withdrawn]
         if not again and (name not in state.unexpanded or state.state_of(name) is not State.CANCELLED):
             continue
         count += max(sum(task.size for task in again), 1)

@@ -15,13 +15,13 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from hpckit.api.run import Run, SiteChoice
-from hpckit.executor import progress, runs
+from hpckit.executor import outcomes, progress, runs
 from hpckit.executor.futures import CallFuture
 from hpckit.executor.manager import Manager
 from hpckit.records import feed
 from hpckit.records.calls import Calls, CallWriter
 from hpckit.records.layout import RunDir
-from hpckit.runtime.pickled import Setup, dumps
+from hpckit.runtime.pickled import Setup, describe, dumps
 from hpckit.system.imports import own_import_path
 
 P = ParamSpec("P")
@@ -42,7 +42,7 @@ class Executor(concurrent.futures.Executor):
         idle: for how long a worker waits for another call before it leaves.
         site: a site profile, or its name or file.
         local: use this machine, not Slurm.
-        keys: a step's resources, which are for one call, and its `env`, `modules`, `container` and `python`.
+        keys: a step's resources, which are for one call, and its `env`, `modules`, `conda`, `container` and `python`.
 
     Example:
         with hpckit.Executor(name="fit", max_workers=8, gpus=1, time="1h") as pool:
@@ -86,6 +86,8 @@ class Executor(concurrent.futures.Executor):
         Calls(directory).check_private()
         self._manager = Manager(run, None)
         self._attached = [self._manager.pending.add(call) for call in range(feed.read_count(directory))]
+        for refusal in reversed(Calls(directory).refusals()):
+            self._attached.insert(refusal.call, _failed(outcomes.load(refusal)[1]))
         self._manager.pending.note_earlier_cancels()
         self._manager.start()
 
@@ -94,7 +96,7 @@ class Executor(concurrent.futures.Executor):
         return self._manager.run
 
     def futures(self) -> list[Future[Any]]:
-        """One for each call so far, in the order of submission."""
+        """One for each submission so far, in their order."""
         if self._attached is not None:
             return list(self._attached)
         # This executor keeps no future that is done, so that its value can be freed.
@@ -107,6 +109,7 @@ class Executor(concurrent.futures.Executor):
         try:
             function, arguments = dumps(fn), dumps((args, kwargs))
         except Exception as error:
+            self._manager.note_refusal(pickle.dumps(describe(error)))
             return _failed(error)
         return self._manager.submit(_name_of(fn), function, arguments)
 
@@ -159,7 +162,7 @@ def _name_of(function: object) -> str:
     return name.rpartition("<locals>.")[2][:LONGEST_NAME]
 
 
-def _failed(error: Exception) -> Future[Any]:
+def _failed(error: BaseException | None) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_exception(error)
     return future

@@ -85,6 +85,12 @@ class Manager:
         self._wake.set()
         return future
 
+    def note_refusal(self, error: bytes) -> None:
+        with self._lock:
+            self.check_open()
+            assert self._writer is not None
+            self._writer.add_refusal(error)
+
     def publish(self) -> None:
         with self._lock:
             if self._writer and not self._broken:

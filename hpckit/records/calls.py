@@ -4,6 +4,7 @@
     pickles       functions and arguments, one after another
     index         for each call, the offset and the size of its function and of its arguments
     names         a line of JSON, [CALL, NAME], for each call whose function has another name than the one before
+    refused       the errors of submissions that could not be pickled, each with the index of the next call
     cancelled     the indices of the calls that are not to begin
     NAME.replies  what one worker's Python has begun, and what came of each
 
@@ -95,6 +96,9 @@ class Calls:
     def cancel(self, calls: Iterable[int]) -> None:
         self.append("cancelled", *map(_CANCELLED.pack, calls))
 
+    def refusals(self) -> list[Reply]:
+        return list(ReplyReader(self).read_file("refused")) if self.path("refused").exists() else []
+
     def reply(self, worker: str, call: int, kind: Kind, pickle: bytes = b"") -> None:
         self.append(f"{worker}.replies", _REPLY.pack(call, kind, len(pickle)), pickle)
 
@@ -131,6 +135,9 @@ class CallWriter:
         self._index.write(_PLACES.pack(*self._last_place, *self._add(arguments)))
         self.count += 1
         return self.count - 1
+
+    def add_refusal(self, pickle: bytes) -> None:
+        self._calls.append("refused", _REPLY.pack(self.count, Kind.RAISED, len(pickle)), pickle)
 
     def publish(self) -> None:
         if self.published == self.count:
@@ -178,9 +185,9 @@ class ReplyReader:
         """Those that are new."""
         for name in os.listdir(self._calls.run.calls):
             if name.endswith(".replies"):
-                yield from self._read_file(name)
+                yield from self.read_file(name)
 
-    def _read_file(self, name: str) -> Iterator[Reply]:
+    def read_file(self, name: str) -> Iterator[Reply]:
         with self._calls.path(name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             offset = file.seek(self._lengths.get(name, 0))

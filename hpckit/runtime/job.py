@@ -13,7 +13,7 @@ from functools import partial
 
 from hpckit.backends import open_run_backend
 from hpckit.backends.allocation import Allocation, current_allocation
-from hpckit.backends.base import Backend
+from hpckit.backends.base import INNER_JOB, Backend
 from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.node import telemetry
 from hpckit.node.binding import Share, apply_binding, assume_gpus
@@ -203,8 +203,9 @@ def _run_slots(slot: Slot) -> bool:
         own = replace(slot, index=index, signals=Signals()) if shape.slots > 1 else slot
         if shape.launch == "single":
             apply_binding(Share(index, shape.slots, shape.cpus), together=False)
-        if batch.packed and own.template.plan.backend != "local":
-            as_if_alone(shape, os.environ)
+        is_shared = batch.packed or (shape.launch == "single" and INNER_JOB in os.environ)
+        if is_shared and own.template.plan.backend != "local":
+            as_if_alone(shape, slot.start.nodes[0], own.template.dir.path / f"job-{slot.start.job}.{index}")
         if batch.journaled and own.template.step.warm:
             from hpckit.runtime.warm import supervise
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from hpckit.model.errors import InputError
@@ -88,9 +88,7 @@ class _Worker:
         self._reply = partial(calls.reply, os.urandom(6).hex())
         self._function = lru_cache(maxsize=16)(self._load_function)
         self._is_set_up = False
-        #: The global variables that the initializer has set, and the name of their module.
-        self._globals: dict[str, Any] = {}
-        self._module: str | None = None
+        self._initialized = _Initialized(None, {}, [])
 
     def run(self, call: int) -> None:
         # Whoever cancels writes first and looks for this reply afterwards, so one of the two sees the other.
@@ -103,9 +101,12 @@ class _Worker:
                 self._set_up()
             function, arguments = self._calls.places(call)
             args, kwargs = pickle.loads(self._calls.read("pickles", arguments))
-            self._reply(call, Kind.RETURNED, dumps(self._function(function)(*args, **kwargs)))
+            loaded = self._function(function)
+            for kind, name, value in self._initialized.attributes:
+                setattr(kind, name, value)
+            self._reply(call, Kind.RETURNED, dumps(loaded(*args, **kwargs)))
         except BaseException as error:  # the worker goes on, even after sys.exit
-            raised = _describe(error)
+            raised = describe(error)
             print(redact(raised.traceback), end="", file=sys.stderr)
             self._reply(call, Kind.RAISED if self._is_set_up else Kind.BROKEN, pickle.dumps(raised))
             reason = Reason.OUT_OF_MEMORY if isinstance(error, MemoryError) else Reason.ERROR
@@ -120,21 +121,47 @@ class _Worker:
         sys.path[:0] = setup.path
         if setup.initializer:
             initializer, arguments = pickle.loads(setup.initializer)
-            before = dict(_globals_of(initializer))
-            initializer(*arguments)
-            after = _globals_of(initializer)
-            self._module = after.get("__name__")
-            self._globals = {name: own for name, own in after.items() if name not in before or before[name] is not own}
+            self._initialized = _initialize(initializer, arguments)
         self._is_set_up = True
 
     def _load_function(self, place: Place) -> Callable[..., Any]:
         """A script's or a notebook's function comes with its own copy of the globals, which lacks the initializer's."""
         function: Callable[..., Any] = pickle.loads(self._calls.read("pickles", place))
-        own = _globals_of(function)
-        is_a_copy = own is not getattr(sys.modules.get(self._module or ""), "__dict__", None)
-        if is_a_copy and own.get("__name__") == self._module:
-            own.update(self._globals)
+        own, module = _globals_of(function), self._initialized.module
+        is_a_copy = own is not getattr(sys.modules.get(module or ""), "__dict__", None)
+        if is_a_copy and own.get("__name__") == module:
+            own.update(self._initialized.variables)
         return function
+
+
+@dataclass(frozen=True)
+class _Initialized:
+    """What the initializer has left in its module."""
+
+    module: str | None
+    #: The globals that it has set, or may have changed in place.
+    variables: dict[str, Any]
+    #: What it has set on classes. Each pickle that holds such a class puts its first attributes back.
+    attributes: list[tuple[type, str, Any]]
+
+
+def _initialize(initializer: Callable[..., object], arguments: tuple[Any, ...]) -> _Initialized:
+    before = dict(_globals_of(initializer))
+    classes = [(own, dict(vars(own))) for own in before.values() if isinstance(own, type)]
+    initializer(*arguments)
+    after = _globals_of(initializer)
+    # A notebook may define a function or a class anew, and a later call must then get the new one.
+    unchanged_code = {
+        name for name, own in before.items() if isinstance(own, FunctionType | type) and after.get(name) is own
+    }
+    variables = {name: own for name, own in after.items() if name not in unchanged_code}
+    attributes = [
+        (kind, name, value)
+        for kind, earlier in classes
+        for name, value in vars(kind).items()
+        if name not in earlier or earlier[name] is not value
+    ]
+    return _Initialized(after.get("__name__"), variables, attributes)
 
 
 def _globals_of(function: Any) -> dict[str, Any]:
@@ -143,7 +170,7 @@ def _globals_of(function: Any) -> dict[str, Any]:
     return getattr(function, "__globals__", {})
 
 
-def _describe(error: BaseException) -> Raised:
+def describe(error: BaseException) -> Raised:
     frames = error.__traceback__
     text = "".join(traceback.format_exception(type(error), error, frames.tb_next if frames else None))
     summary = f"{type(error).__name__}: {error}"

@@ -35,6 +35,7 @@ class HpckitLauncherConf:
 
     env: dict[str, Any] = field(default_factory=dict)
     modules: Any = None
+    conda: str | None = None
     container: str | None = None
     python: str | None = None
 

@@ -67,7 +67,7 @@ def test_ranks_dask_and_a_sweep_share_the_nodes_and_gpus_of_one_job(mini):
         sweep: {i: {range: 4}}
         after: dask
         resources: {gpus: 1}
-        run: 'echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >> sweep; until [ $(wc -l < sweep) = 4 ]; do sleep 0.1; done'
+        run: 'srun bash -c ''echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES'' >> sweep; until [ $(wc -l < sweep) = 4 ]; do sleep 0.1; done'
     """
     status = mini.finish(workflow)
     nodes = sorted({line.split()[1] for line in mini.lines("wide")})

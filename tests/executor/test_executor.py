@@ -283,3 +283,14 @@ def test_attach_finds_the_latest_of_a_name():
     assert hpckit.Executor.attach("fit.1").run.name == "fit.1"
     with pytest.raises(hpckit.InputError, match="Did you mean 'fit'"):
         hpckit.Executor.attach("fitt")
+
+
+def test_a_submission_that_cannot_be_pickled_keeps_its_place_and_a_cancelled_one_is_not_retried():
+    with executor(1) as pool:
+        for value in (threading.Lock(), "a", threading.Lock()):
+            pool.submit(held(), value)
+        assert pool.submit(abs, -1).cancel()
+        Path("go").touch()
+    first, second, third, fourth = hpckit.Executor.attach().futures()
+    assert type(first.exception()) is type(third.exception()) is TypeError
+    assert second.result() == "a" and fourth.cancelled() and pool.run.retry() == 0

@@ -165,3 +165,24 @@ def test_idle_workers_leave_a_busy_one_and_come_back_up_to_the_limit(mini):
     """
     assert script(mini, code) == [3, list("abcde")]
     assert mini.json("status")["steps"]["calls"]["counts"] == {"succeeded": 5}
+
+
+def test_what_an_initializer_changes_in_place_reaches_the_calls(local):
+    seen = local.python("""
+        import json, hpckit
+
+        STATE = {}
+
+        class Config:
+            scale = 1
+
+        def start():
+            STATE["scale"] = Config.scale = 10
+
+        def look(config):
+            return [STATE, Config.scale, config.scale]
+
+        with hpckit.Executor(1, local=True, initializer=start) as pool:
+            print(json.dumps(list(pool.map(look, [Config(), Config()]))))
+        """)
+    assert seen == [[{"scale": 10}, 10, 10]] * 2

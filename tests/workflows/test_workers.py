@@ -162,7 +162,7 @@ def test_a_packed_task_sees_a_job_of_its_own(mini):
             sweep: {i: {range: 4}}
             pack: 4
             resources: {gpus: 1, time: 1m}
-            run: srun bash -c 'echo {{ i }} >> ran'; echo $SLURM_NTASKS $SLURM_GPUS_ON_NODE $CUDA_VISIBLE_DEVICES >> seen
+            run: srun bash -c 'echo {{ i }} >> ran; [ $CUDA_VISIBLE_DEVICES = $0 ]' $CUDA_VISIBLE_DEVICES; echo $SLURM_NTASKS $SLURM_GPUS_ON_NODE $CUDA_VISIBLE_DEVICES >> seen
     """)
     assert sorted(mini.lines("ran")) == ["0", "1", "2", "3"] and set(mini.lines("seen")) == {"1 1 0", "1 1 1"}
 
@@ -290,3 +290,9 @@ def test_a_folded_sweep_s_values_and_logs_are_read_without_listing_its_tasks(loc
 
     local.sh(f"sed -i 's/:{1234**2}}}/:{1234**2},/' .hpckit/flow.x/batches/a/1/*.journal")
     assert [row["state"] for row in run.values()[1233:1236]] == ["succeeded", "unknown", "succeeded"]
+
+
+def test_logs_takes_several_tasks_and_says_why_one_that_was_killed_failed(local):
+    local.finish("steps: {a: {sweep: {i: [0, 1, 2]}, run: 'echo {{ i }}; [ {{ i }} != 1 ] || kill -9 $$'}}", check=1)
+    assert local.hpckit("logs", "--task", "0", "--task", "2").stdout == "0\n2\n"
+    assert "a[1] failed: killed by SIGKILL" in local.hpckit("logs", "--failed").stderr
