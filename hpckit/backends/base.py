@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -25,6 +26,7 @@ PLACE_VARIABLES = (
 )
 #: Names the job, and its index, to the processes of one that runs inside a group's job.
 INNER_JOB = "HPCKIT_INNER_JOB"
+_TOKEN = re.compile(r"\.([0-9a-f]{10,})(?![0-9a-z])")
 
 
 class RefusedError(InputError):
@@ -103,8 +105,14 @@ class Backend(Protocol):
     def submit(self, submission: Submission) -> str:
         """Gives the job's id. A job whose dependency can no longer be met is cancelled."""
 
-    def jobs(self, known: Collection[str] = ()) -> list[Job]:
-        """The user's jobs, with those that ended lately. `known` ids say which clusters to ask."""
+    def jobs(self, known: Collection[str] = (), expected: Mapping[str, str] | None = None) -> list[Job]:
+        """The user's jobs, with those that ended lately.
+
+        Args:
+            known: ids, which say which clusters to ask.
+            expected: by id, the tokens of jobs that have work left. Each is given with its token, whatever it has
+                been renamed to, and is left out only if it has certainly gone.
+        """
 
     def past(self, ids: Collection[str], since: float) -> list[Job]:
         """What is still known of jobs that `jobs` no longer gives; possibly nothing."""
@@ -126,4 +134,20 @@ class Backend(Protocol):
 
 
 def token_of(job: Job) -> str:
-    return job.name.rpartition(".")[2]
+    """A site's filter may have added to the job's name."""
+    tokens = _TOKEN.findall(job.name)
+    return str(tokens[-1]) if tokens else job.name.rpartition(".")[2]
+
+
+def with_tokens(jobs: Iterable[Job], tokens: Mapping[str, str]) -> list[Job]:
+    """Give the token of its id back to each job that was renamed.
+
+    A job with another token keeps it: a controller that died before it had saved gives the same ids out again.
+    """
+    named = []
+    for job in jobs:
+        token = tokens.get(job.id)
+        if token and token_of(job) != token and (token in job.name or not _TOKEN.search(job.name)):
+            job = replace(job, name=f"{job.name}.{token}")
+        named.append(job)
+    return named

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -33,9 +33,9 @@ class GroupedBackend:
         waits = [(Dependency.ANY, slurm_id(job)) if is_inner(job) else (kind, job) for kind, job in submission.waits]
         return self.slurm.submit(replace(submission, waits=tuple(dict.fromkeys(waits))))
 
-    def jobs(self, known: Collection[str] = ()) -> list[Job]:
+    def jobs(self, known: Collection[str] = (), expected: Mapping[str, str] | None = None) -> list[Job]:
         """The hosts' files are read after Slurm has answered, so all that an ended host wrote is seen."""
-        jobs = self.slurm.jobs({slurm_id(job) for job in known})
+        jobs = self.slurm.jobs({slurm_id(job) for job in known}, self._as_slurm_knows(expected or {}))
         by_token = {token_of(job): job for job in jobs}
         for folder in groups.all_hosts(self.run):
             record = files.read_intact(folder.record, Host)
@@ -81,6 +81,16 @@ class GroupedBackend:
 
     def close(self) -> None:
         self.slurm.close()
+
+    def _as_slurm_knows(self, expected: Mapping[str, str]) -> dict[str, str]:
+        """With its host in place of each inner job."""
+        tokens = {job: token for job, token in expected.items() if not is_inner(job)}
+        hosts = {slurm_id(job) for job in expected if is_inner(job)}
+        for folder in groups.all_hosts(self.run) if hosts else ():
+            job, record = folder.job(), files.read_intact(folder.record, Host)
+            if job and job in hosts and record:
+                tokens[job] = record.token
+        return tokens
 
     def _cancel_within(self, folder: HostDir, host: str, jobs: Sequence[tuple[str, int | None]]) -> None:
         """A host that is still queued, and has nothing left to run, is cancelled too."""

@@ -12,7 +12,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -84,7 +84,7 @@ class LocalBackend:
             self._set(local, JobState.PENDING)
         return job_id
 
-    def jobs(self, known: Collection[str] = ()) -> list[Job]:
+    def jobs(self, known: Collection[str] = (), expected: Mapping[str, str] | None = None) -> list[Job]:
         self._schedule()
         found = [local.job for array in self.own.values() for local in array]
         for listing in self._others():

@@ -34,6 +34,6 @@ def try_request(request: JobRequest, sized: Fit, site: Site, estimate: Estimator
     except BusyError:
         return None
     except NodesUnavailableError:
-        if sized.short_of_nodes(site):
+        if sized.partition.is_down or sized.short_of_nodes(site):
             return None  # nodes are merely down for now, and the job itself would wait for them
         raise

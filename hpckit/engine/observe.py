@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpckit.backends import open_run_backend, process
-from hpckit.backends.base import Backend, token_of
+from hpckit.backends.base import Backend, token_of, with_tokens
 from hpckit.engine.snapshot import EndedJob, Queue
 from hpckit.engine.verdict import orphans
 from hpckit.model.errors import InputError, UnreachableError
@@ -64,13 +64,19 @@ def _ask(records: Records, backend: Backend, max_age: float) -> Queue:
     if shared and shared.serves(now, max_age):
         return Queue(shared.jobs, covered=set(shared.jobs))
     receipted = [entry for entry in records.entries() if entry.receipt]
-    jobs = _by_token(backend.jobs([entry.job for entry in receipted if entry.job]))
+    expected = _tokens(entry for entry in receipted if not entry.finished)
+    jobs = _by_token(backend.jobs(_tokens(receipted).keys(), expected))
     covered = {entry.batch.token for entry in receipted}
     if max_age:
         answer = SharedAnswer(now, {token: tuple(jobs.get(token, ())) for token in covered})
         with contextlib.suppress(OSError):  # it only spares other watchers a query
             files.publish(records.run.queue, shared.followed_by(answer) if shared else answer, sync=False)
     return Queue(jobs, covered, asked=now)
+
+
+def _tokens(entries: Iterable[Entry]) -> dict[str, str]:
+    """By the id of each one's job."""
+    return {entry.job: entry.batch.token for entry in entries if entry.job}
 
 
 def _by_token(jobs: Iterable[Job]) -> dict[str, list[Job]]:
@@ -92,7 +98,8 @@ def _ended_jobs(queue: Queue, backend: Backend, entries: Sequence[Entry]) -> dic
     if forgotten or unlaunched:
         doubtful = {*forgotten, *unlaunched}
         since = min(entry.batch.created for entry in doubtful)
-        past = _by_token(backend.past([entry.job for entry in doubtful if entry.job], since))
+        tokens = _tokens(doubtful)
+        past = _by_token(with_tokens(backend.past(tokens.keys(), since), tokens))
     memory = backend.memory() if forgotten else 0
     ended = {}
     for entry, own in indices.items():

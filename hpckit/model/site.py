@@ -84,6 +84,10 @@ class Partition:
     closed: str = ""
     #: The name of its topology; "" for the default one.
     topology: str = ""
+    #: It takes jobs, and starts none until it is up again.
+    is_down: bool = False
+    #: It is used only where it is named.
+    is_hidden: bool = False
 
 
 @dataclass(frozen=True)

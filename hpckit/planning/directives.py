@@ -62,9 +62,11 @@ def _gpus(fit: Fit, site: Site) -> list[Directive]:
         return []
     nodes = (site.nodes[name].hardware for name in fit.partition.nodes if name in site.nodes)
     models = {gres.model for hardware in nodes for gres in hardware.gres if gres.name == offer.gres and gres.count}
-    # Naming the model keeps one job on one kind of GPU. Some sites refuse it, so it is left out where it says nothing.
+    # Naming the model keeps one job on one kind of GPU, wherever a site's filter sends it. Some sites refuse that, so
+    # it is left out where the user has not asked for a model and there is only one.
+    is_named = offer.model and (fit.needs.gpu_type or len(models) > 1)
     count = fit.shape.gpus_per_node * fit.shape.slots * offer.units
-    value = f"{offer.model}:{count}" if offer.model and len(models) > 1 else str(count)
+    value = f"{offer.model}:{count}" if is_named else str(count)
     reason = fit.reasons.get("gpus", "")
     if flag == "gres" or offer.gres != "gpu":
         return [Directive("gres", f"{offer.gres}:{value}", reason)]

@@ -118,7 +118,7 @@ def _partitions(needs: Needs, site: Site, where: Where) -> list[Partition]:
             is_own = needs.partition not in (None, site.profile.transfer_partition)
             at = where / "partition" if is_own else Where(site.profile.file or "", (key,))
             raise at.error(f"there is no partition '{name}'", suggest(name, known))
-    return [known[name] for name in wanted or known]
+    return [known[name] for name in wanted] or [own for own in site.partitions if own.default or not own.is_hidden]
 
 
 def _fits(needs: Needs, launch: str, partition: Partition, site: Site, boost: Boost) -> list[Fit]:
@@ -170,6 +170,7 @@ def _merit(option: Fit, site: Site) -> tuple[object, ...]:
     cut = -min(option.shape.time, needs.time or site.profile.default_time)
     size = (offer.part, offer.memory or 0 if needs.gpu_memory else 0) if offer else (0, 0)
     return (
+        partition.is_down,
         *(on_gpu_nodes, listed, partition.restricted, partition.preemptible and not partition.default, cut, size),
         *(option.stranded, not partition.default, option.shape.nodes, -sum(option.hardware.values())),
     )

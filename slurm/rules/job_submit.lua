@@ -26,6 +26,11 @@ rules["account"] = function(job)
     if not (job.features or ""):find("gpu") then return refuse("give --constraint=gpu") end
 end
 
+-- A filter that gives jobs names of its own.
+rules["renaming"] = function(job)
+    job.name = "science-" .. job.user_id
+end
+
 function slurm_job_submit(job)
     local file = io.open("/etc/slurm/rules")
     local rule = file and rules[file:read("*l")]

@@ -1,8 +1,8 @@
-"""The unchanged wave workflow under three centres' rules, and the two Slurm clients."""
+"""The unchanged wave workflow under three centres' rules, sites that hide or rename things, and the two Slurm clients."""
 
 import pytest
 
-from tests.harness import CLUSTER, only, run
+from tests.harness import CLUSTER, only, run, until
 
 WAVE = ("/opt/hpckit/workflows/wave.yaml", "-p", "grid=32", "-p", "timesteps=40", "-p", "gpus=4")
 
@@ -27,6 +27,40 @@ def test_the_profile_alone_takes_the_wave_through_a_centre_s_rules(mini, rules, 
         assert "not available on compute nodes" in mini.sh("srun sbatch --wrap true", check=1).stderr
     if rules == "account":
         assert "QOSMaxSubmit" in mini.sh("sbatch -A science -C gpu --array=1-6 --wrap true", check=1).stderr
+
+
+@pytest.mark.parametrize("group", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("site", ["renaming", "caching"])
+def test_jobs_that_squeue_does_not_show_as_submitted_are_submitted_once_and_cancelled(mini, site, group):
+    if site == "renaming":
+        mini.undo.append(("controller", "/opt/hpckit/slurm/rules/apply none"))
+        run([CLUSTER, "rules", site])
+    else:
+        mini.wrap("squeue", "true")  # its answer is from before the submission
+    step = "sweep: {i: [0, 1, 2]}, pack: false, max_running: 1, run: 'echo >> ran; sleep 600'"
+    mini.write("flow.yaml", f"steps: {{a: {{{step}}}}}")
+    mini.hpckit("submit", "flow.yaml", *["--together"] * group)
+    until(lambda: mini.lines("ran"), "the first task")
+    submitted = set(mini.jobs("ArrayJobID"))
+    assert mini.json("submit", "flow.yaml", *["--together"] * group)["steps"]["a"]["counts"] == {
+        "running": 1,
+        "pending": 2,
+    }
+    assert set(mini.jobs("ArrayJobID")) == submitted and len(submitted) == 1 + group
+    mini.hpckit("cancel")
+    assert mini.unattended(30)["state"] == "cancelled" and len(mini.lines("ran")) == 1
+
+
+def test_a_hidden_partition_that_is_down_is_used_only_by_name_and_queues_with_the_site_s_mpi(mini):
+    create = "scontrol create PartitionName=lab Nodes=gpu01 Hidden=YES State=DOWN"
+    mini.root("controller", create, "scancel -p lab; until scontrol delete PartitionName=lab; do sleep 0.2; done")
+    mini.write("flow.yaml", "steps: {a: {run: 'echo $SLURM_MPI_TYPE', resources: {partition: lab}}}")
+    mini.sh("SLURM_MPI_TYPE=pmi2 hpckit submit flow.yaml")
+    until(lambda: "partition is down" in only(mini.json("status"), "a")["message"], "Slurm's reason", 30)
+    mini.root("controller", "scontrol update PartitionName=lab State=UP")
+    assert mini.json("wait")["state"] == "succeeded" and mini.hpckit("logs").stdout == "pmi2\n"
+    mini.profile(default_time="2d")  # which only the hidden one would allow
+    assert "--partition=gpu" in mini.hpckit("script", "true").stdout
 
 
 @pytest.mark.parametrize(("installed", "cause"), [(None, "not installed"), ("25.11.0", "pyslurm is 25.11.0")])

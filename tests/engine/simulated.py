@@ -64,7 +64,7 @@ class SimulatedBackend:
             raise UnreachableError("the controller did not answer")
         return job_id
 
-    def jobs(self, known=()):
+    def jobs(self, known=(), expected=None):
         self.on_call()
         self.schedule()
         answer = [own.job for own in self.all]

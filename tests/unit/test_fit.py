@@ -106,6 +106,22 @@ def test_a_whole_gpu_is_never_a_mig_slice_and_features_can_name_models():
     assert flags(site, gpus=1, gpu_memory="32G")["constraint"] == "32gb"
 
 
+def test_a_model_that_the_user_asks_for_is_named_even_where_there_is_no_other():
+    assert flags(gpus=2, gpu_type="a10")["gpus-per-node"] == "a10:2"
+    assert flags(gpus=2, partition="long")["gpus-per-node"] == "2"
+
+
+def test_a_partition_that_is_down_is_the_last_choice_and_a_hidden_one_needs_its_name():
+    kinds = [(2, 16, 64, "")]
+    site = make_site(
+        down=(kinds, {"default": True, "is_down": True}),
+        short=(kinds, {"max_time": 3600}),
+        lab=(kinds, {"is_hidden": True}),
+    )
+    asked = ({"time": "1h"}, {"time": "2h"}, {"partition": "lab"})
+    assert [flags(site, **resources)["partition"] for resources in asked] == ["short", "down", "lab"]
+
+
 def test_memory_per_cpu_limits_add_cpus_and_boosts_stop_at_the_partitions_limits():
     site = make_site(p=([(2, 16, 64, "")], {"max_memory_per_cpu": 2 * GIB, "max_time": 7200}))
     assert flags(site, memory="7G")["cpus-per-task"] == "4"

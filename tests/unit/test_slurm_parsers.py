@@ -2,9 +2,13 @@ import re
 
 import pytest
 
+from hpckit.backends.base import BusyError, DependencyError, NodesUnavailableError, RefusedError, token_of, with_tokens
 from hpckit.backends.slurm import parse
+from hpckit.backends.slurm.refusals import refusal
+from hpckit.model.errors import UnreachableError
 from hpckit.model.site import Gres
 from hpckit.model.units import GIB, MIB
+from hpckit.records.queue import Job, JobState
 
 
 @pytest.mark.parametrize(
@@ -78,6 +82,49 @@ def test_queue_and_accounting_rows():
         ("7", 2, "cancelled", ""),
         ("9", 0, "node_failure", "n[1-2]"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "indices"),
+    [("0-14:2", [0, 2, 4, 6, 8, 10, 12, 14]), ("1,4-6,9%2", [1, 4, 5, 6, 9]), ("3-9:3%1", [3, 6, 9]), ("N/A", [0])],
+)
+def test_every_waiting_job_of_an_array_is_listed(text, indices):
+    assert [job.index for job in parse.parse_queue(f"7|{text}|PENDING||N/A|None|a")] == indices
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_whole"),
+    [("OverSubscribe=EXCLUSIVE", True), ("Exclusive=NODE OverSubscribe=NO", True), ("Exclusive=USER", False)],
+)
+def test_a_partition_of_whole_nodes_in_each_release_s_spelling(keys, is_whole):
+    assert parse.parse_partitions(f"PartitionName=a State=UP {keys}", {}, ())[0].whole_nodes == is_whole
+
+
+@pytest.mark.parametrize(
+    ("site", "verdict", "kind"),
+    [
+        ("two-factor authentication has lapsed; timeout", "Access/permission denied", RefusedError),
+        ("that GPU is not available to you", "Unspecified error", RefusedError),
+        ("", "Socket timed out on send/recv operation", UnreachableError),
+        ("", "Connection timed out reading", UnreachableError),
+        ("", "Rate limit exceeded, please retry later", BusyError),
+        ("QOSMaxSubmitJobPerUserLimit", "Job violates accounting/QOS policy (job submit limit, ...)", BusyError),
+        ("", "Job dependency problem", DependencyError),
+        ("", "Requested node configuration is not available", NodesUnavailableError),
+    ],
+)
+def test_a_refusal_is_known_by_slurm_s_verdict_and_not_by_the_site_s_words(site, verdict, kind):
+    assert type(refusal(f"{site}\nBatch job submission failed: {verdict}")) is kind
+
+
+@pytest.mark.parametrize(
+    ("name", "is_ours"),
+    [("flow.a.{}", True), ("x-flow.a.{}_gpu", True), ("flow.a.{}1", True), ("other", True), ("b." + "e" * 18, False)],
+)
+def test_a_job_is_known_by_its_id_unless_that_was_given_out_again(name, is_ours):
+    token = "0123456789abcdef01"
+    (job,) = with_tokens([Job("7", 0, name.format(token), JobState.RUNNING)], {"7": token})
+    assert (token_of(job) == token) == is_ours
 
 
 def test_partitions_that_the_user_cannot_use():

@@ -19,15 +19,13 @@ from hpckit.backends.base import (
     DEVICE_VARIABLES,
     INNER_JOB,
     PLACE_VARIABLES,
-    BusyError,
-    DependencyError,
     Estimate,
     JobRequest,
-    NodesUnavailableError,
-    RefusedError,
     Submission,
+    with_tokens,
 )
 from hpckit.backends.slurm import parse
+from hpckit.backends.slurm.refusals import is_outage, refusal
 from hpckit.backends.slurm.script import render
 from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.model.profile import Profile
@@ -45,12 +43,12 @@ _PREFIXES = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SQUEUE_", "SINFO_", "SACC
 #: Some sites set these for their users. They hold where the script does not say otherwise.
 _DEFAULTS = {"SBATCH_ACCOUNT": "account", "SBATCH_QOS": "qos", "SBATCH_RESERVATION": "reservation"}
 
-_NO_ANSWER = re.compile(
-    r"timed out|timeout|unable to contact|connection refused|connect failure|zero bytes|communication|"
-    r"standby mode|backup controller|unexpected message|authentication|munge|insane message",
-    re.IGNORECASE,
-)
-_LATER = re.compile(r"MaxSubmit|GrpSubmit|temporarily (unable|unavailable|disabled)", re.IGNORECASE)
+#: A site's modules set these for its MPI. Inside a job step they are that step's own, and are not handed on.
+_FOR_MPI = ("SLURM_MPI_TYPE", "SLURM_PMIX_", "PMIX_MCA_")
+#: Without it, a long list of an array's indices is cut short.
+_WHOLE_LISTS = {"SLURM_BITSTR_LEN": "0"}
+#: Accounting is asked about so many jobs at a time.
+_ACCOUNTED_AT_ONCE = 200
 
 
 def clean_environment(request: JobRequest | None = None) -> dict[str, str]:
@@ -60,6 +58,8 @@ def clean_environment(request: JobRequest | None = None) -> dict[str, str]:
     dropped = {*DEVICE_VARIABLES, *PLACE_VARIABLES, "HPCKIT_LOCAL_JOB", INNER_JOB}
     if "SLURM_JOB_ID" in os.environ:
         dropped.add("TMPDIR")
+    if "SLURM_STEP_ID" not in os.environ:
+        kept.update(name for name in os.environ if name.startswith(_FOR_MPI))
     return {
         name: value
         for name, value in os.environ.items()
@@ -69,21 +69,6 @@ def clean_environment(request: JobRequest | None = None) -> dict[str, str]:
 
 def dependency(waits: Iterable[tuple[str, str]]) -> str:
     return ",".join(f"{kind}:{job.partition(';')[0]}" for kind, job in waits)
-
-
-def refusal(said: str) -> HpckitError:
-    """What Slurm's words about a submission mean."""
-    if _NO_ANSWER.search(said):
-        return UnreachableError(f"Slurm did not answer: {said}", "Try again later.")
-    cause = f"Slurm refuses the job: {'; '.join(said.splitlines())}"
-    remedy = "Change the resources or the site profile; `hpckit plan --scripts` shows what is asked for."
-    if "dependency problem" in said.lower():
-        return DependencyError(cause)
-    if _LATER.search(said):
-        return BusyError(cause)
-    if "not available" in said:
-        return NodesUnavailableError(cause, remedy)
-    return RefusedError(cause, remedy)
 
 
 class SlurmBackend:
@@ -140,8 +125,22 @@ class SlurmBackend:
             return job_id
         raise _no_answer(result)
 
-    def jobs(self, known: Collection[str] = ()) -> list[Job]:
-        flags = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
+    def jobs(self, known: Collection[str] = (), expected: Mapping[str, str] | None = None) -> list[Job]:
+        """A site's squeue may answer from a cache, so the controller is asked about each job that it lacks."""
+        jobs = self._listed(known)
+        for job in sorted(set(expected or ()) - {job.id for job in jobs}):
+            jobs += self._look_up(job)
+        return with_tokens(jobs, expected or {})
+
+    def _look_up(self, job: str) -> list[Job]:
+        number, _, cluster = job.partition(";")
+        result = self._run("scontrol", *_on(cluster), "--all", "show", "job", number)
+        if result.returncode and "Invalid job id" not in result.stderr:
+            raise _no_answer(result)
+        return [own for own in parse.parse_shown_jobs(result.stdout, os.getuid(), cluster) if own.id == job]
+
+    def _listed(self, known: Collection[str]) -> list[Job]:
+        flags = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}"]
         return [
             job
             for cluster in sorted({"", *_by_cluster(known)})
@@ -156,8 +155,9 @@ class SlurmBackend:
         jobs: list[Job] = []
         for cluster, numbers in _by_cluster(ids).items():
             with contextlib.suppress(UnreachableError):  # accounting is optional
-                answer = self._ask("sacct", *flags, f"--jobs={','.join(numbers[:200])}", *_on(cluster))
-                jobs += parse.parse_accounting(answer, cluster)
+                for first in range(0, len(numbers), _ACCOUNTED_AT_ONCE):
+                    some = ",".join(numbers[first : first + _ACCOUNTED_AT_ONCE])
+                    jobs += parse.parse_accounting(self._ask("sacct", *flags, f"--jobs={some}", *_on(cluster)), cluster)
         return jobs
 
     def failed_node(self, job: str, index: int | None) -> str | None:
@@ -195,7 +195,7 @@ class SlurmBackend:
         return parse.parse_nodes(self._ask("scontrol", "--all", "--details", "--oneliner", "show", "node"))
 
     def _partition_lines(self) -> str:
-        return self._ask("scontrol", "--oneliner", "show", "partition")
+        return self._ask("scontrol", "--all", "--oneliner", "show", "partition")
 
     def _topologies(
         self, config: Mapping[str, str], partitions: Iterable[Partition], nodes: Mapping[str, Node]
@@ -233,7 +233,7 @@ class SlurmBackend:
         if result.returncode == 0:
             return result
         said = re.sub(r"^(sbatch: )?(error: )?", "", f"{result.stderr}{result.stdout}".strip(), flags=re.MULTILINE)
-        if result.returncode < 0 or _NO_ANSWER.search(said) or parse.parse_job_id(result.stdout):
+        if result.returncode < 0 or is_outage(said) or parse.parse_job_id(result.stdout):
             raise _no_answer(result)
         raise refusal(said or f"sbatch exited with {result.returncode}")
 
@@ -248,15 +248,18 @@ class SlurmBackend:
             raise HpckitError(f"job {number}_{index} has ended", "See `hpckit status`.")
         return words[-1]
 
+    def _run(self, *command: str) -> subprocess.CompletedProcess[str]:
+        return _run(command, clean_environment() | _WHOLE_LISTS, self.profile.query_timeout)
+
     def _ask(self, *command: str) -> str:
-        result = _run(command, clean_environment(), self.profile.query_timeout)
+        result = self._run(*command)
         if result.returncode:
             raise _no_answer(result)
         return result.stdout
 
     def _tell(self, *command: str) -> None:
         """For a change to a job, which may have started or ended meanwhile."""
-        result = _run(command, clean_environment(), self.profile.query_timeout)
+        result = self._run(*command)
         if result.returncode and not re.search(r"Invalid job id|already|no longer pending", result.stderr):
             raise _no_answer(result)
 

@@ -17,7 +17,8 @@ from typing import Any
 
 from hpckit.backends.base import JobRequest, Submission
 from hpckit.backends.slurm import parse
-from hpckit.backends.slurm.client import SlurmBackend, clean_environment, dependency, refusal
+from hpckit.backends.slurm.client import SlurmBackend, clean_environment, dependency
+from hpckit.backends.slurm.refusals import refusal
 from hpckit.backends.slurm.script import directives_of, render
 from hpckit.model.errors import InputError, UnreachableError
 from hpckit.model.site import Node
@@ -122,9 +123,9 @@ class PyslurmBackend(SlurmBackend):
         finally:
             os.environ.update(hidden)
 
-    def jobs(self, known: Collection[str] = ()) -> list[Job]:
+    def _listed(self, known: Collection[str]) -> list[Job]:
         if any(";" in job for job in known):
-            return super().jobs(known)
+            return super()._listed(known)
         return parse.parse_queue("\n".join(map(_queue_line, self._own_jobs())))
 
     def past(self, ids: Collection[str], since: float) -> list[Job]:
@@ -167,7 +168,7 @@ class PyslurmBackend(SlurmBackend):
         if parse.parse_version(self.api.__version__) >= (25, 5):
             return super()._partition_lines()  # it does not tell a partition's own topology
         with self._answering():
-            return "\n".join(_partition_line(own) for own in self.api.Partitions.load().values() if not own.is_hidden)
+            return "\n".join(map(_partition_line, self.api.Partitions.load().values()))
 
     def _own_jobs(self) -> list[Any]:
         with self._answering():
@@ -247,6 +248,7 @@ def _partition_line(own: Any) -> str:
             "MaxTime": own.max_time,
             "MaxCPUsPerNode": own.max_cpus_per_node,
             "Nodes": own.nodes,
+            "Hidden": bool(own.is_hidden),
             "RootOnly": bool(own.is_root_only),
             "ReqResv": bool(own.requires_reservation),
             "OverSubscribe": own.oversubscribe,

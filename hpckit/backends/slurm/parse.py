@@ -104,11 +104,12 @@ def _partition(keys: Mapping[str, str], config: Mapping[str, str], groups: Colle
 
     allowed = keys.get("AllowGroups", "ALL")
     problems = {
-        f"it is {keys.get('State', '').lower()}": keys.get("State") != "UP",
+        f"it is {keys.get('State', '').lower()}": keys.get("State") not in ("UP", "DOWN"),
         "it is for root only": keys.get("RootOnly") == "YES",
         f"it is for the groups {allowed}": allowed != "ALL" and set(allowed.split(",")).isdisjoint(groups),
     }
     limit = keys.get("MaxTime", "")
+    is_exclusive = keys.get("OverSubscribe") == "EXCLUSIVE" or keys.get("Exclusive") in ("NODE", "TOPO")  # from 26.05
     return Partition(
         name=keys["PartitionName"],
         nodes=tuple(hostlist.expand(keys.get("Nodes", "").replace("(null)", ""))),
@@ -120,12 +121,14 @@ def _partition(keys: Mapping[str, str], config: Mapping[str, str], groups: Colle
         max_memory_per_node=memory("MaxMemPerNode"),
         max_memory_per_cpu=memory("MaxMemPerCPU"),
         default_memory_per_cpu=memory("DefMemPerCPU"),
-        whole_nodes=keys.get("OverSubscribe") == "EXCLUSIVE" or config.get("SelectType") == "select/linear",
+        whole_nodes=is_exclusive or config.get("SelectType") == "select/linear",
         preemptible=keys.get("PreemptMode", "OFF") != "OFF",
         restricted=keys.get("ReqResv") == "YES"
         or {keys.get(k, "ALL") for k in ("AllowAccounts", "AllowQos")} != {"ALL"},
         closed=next((problem for problem, holds in problems.items() if holds), ""),
         topology=keys.get("Topology", "").replace("(null)", ""),
+        is_down=keys.get("State") == "DOWN",
+        is_hidden=keys.get("Hidden") == "YES",
     )
 
 
@@ -166,6 +169,22 @@ def parse_queue(text: str, cluster: str = "") -> list[Job]:
     return jobs
 
 
+def parse_shown_jobs(text: str, user: int, cluster: str = "") -> list[Job]:
+    """A user's jobs, from `scontrol show job`."""
+    jobs: list[Job] = []
+    for record in re.split(r"^(?=JobId=)", text, flags=re.MULTILINE)[1:]:
+        heading, _, body = record.partition("\n")
+        numbers, _, name = heading.partition(" JobName=")
+        # The first of each key counts, because a command or a comment further on may hold any text.
+        keys = dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", f"{numbers} {body}")))
+        if not keys["UserId"].endswith(f"({user})"):
+            continue
+        job_id = _qualified(keys.get("ArrayJobId", keys["JobId"]), cluster)
+        state, nodes = _state(keys["JobState"]), keys.get("NodeList", "").replace("(null)", "")
+        jobs += (Job(job_id, i, name, state, keys["Reason"], nodes) for i in _indices(keys.get("ArrayTaskId", "")))
+    return jobs
+
+
 def parse_accounting(text: str, cluster: str = "") -> list[Job]:
     jobs = []
     for line in text.splitlines():
@@ -200,8 +219,11 @@ def _state(word: str) -> JobState:
 
 
 def _indices(text: str) -> list[int]:
-    ranges = text.partition("%")[0]
-    return [int(index) for index in hostlist.expand(f"[{ranges}]")] if re.fullmatch(r"\d[\d,-]*", ranges) else [0]
+    """From `1,4-6` or `0-14:2%4`. A job that is no array has the one index 0."""
+    indices: list[int] = []
+    for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", text.partition("%")[0]):
+        indices += range(int(first), int(last or first) + 1, int(step or 1))
+    return indices or [0]
 
 
 def _qualified(job_id: str, cluster: str) -> str:
