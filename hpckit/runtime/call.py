@@ -23,7 +23,7 @@ from hpckit.shim.context import Context
 
 def open_imports(task: Task) -> None:
     """The run's copy of the code comes first. The workflow's folder comes last, for what only a run can discover."""
-    of_notebook = task.step.args.get("path", []) if task.step.is_standing else []
+    of_notebook = arguments_of(task).get("path", []) if task.step.is_standing else []
     shim.open_imports([*import_folders(task), *of_notebook], task.home)
 
 
