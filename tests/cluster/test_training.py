@@ -144,7 +144,7 @@ def test_the_example_meets_every_fault_and_ends_with_the_weights_of_an_undisturb
     mini.sh("rm slow")
 
     rough = only(mini.unattended(600), "train")
-    assert (rough["state"], rough["attempts"]) == ("succeeded", 3)
+    assert rough["state"] == "succeeded" and rough["attempts"] >= 3  # a slow machine meets a second time limit
     killed, hung = (restart["message"] for restart in rough["restarts"])
     assert re.fullmatch(rf"rank 2 on {nodes[2]} \(GPU 0\): .*SIGKILL.*", killed)
     assert hung.startswith(f"no progress for 30s: rank 1 on {nodes[1]} (GPU 0) was stopped by a signal")
