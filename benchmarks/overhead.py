@@ -21,6 +21,8 @@ from benchmarks.short_tasks import timed
 CLUSTER = Path(__file__).resolve().parent.parent / "slurm/cluster"
 PEERS = "/shared/.peers"
 ROUNDS = 5
+#: submitit polls once a second, so its times fall into two heaps.
+SWEEP_ROUNDS = 11
 SWEPT, WORKERS = 1000, 4
 
 FILES = {
@@ -127,7 +129,7 @@ def measure() -> None:
     cpus = subprocess.check_output(["sinfo", "-h", "-p", "gpu", "-o", "%c"], text=True).strip()
     sweep = f"hpckit submit sweep.yaml --wait -p cpus={cpus} -p n="
     batched = f"{PEERS}/bin/python with_submitit.py"
-    sweeps = [(trial(batched, SWEPT), trial(f"{sweep}{SWEPT}", SWEPT)) for _ in range(ROUNDS)]
+    sweeps = [(trial(batched, SWEPT), trial(f"{sweep}{SWEPT}", SWEPT)) for _ in range(SWEEP_ROUNDS)]
     submitit, thousand = map(statistics.median, zip(*sweeps, strict=True))
     large = trial(f"{sweep}10000", 10000)
     large_status, memory = max(timed("hpckit status"), timed("hpckit status --json"))
