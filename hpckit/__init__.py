@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from hpckit.model.workflow import Step, Workflow, load
     from hpckit.node.context import Context
     from hpckit.store.arrays import write_store
+    from hpckit.store.cf import convert_times, decode_dates, in_metres, in_metres_per_second, unpack
     from hpckit.store.export import export
     from hpckit.store.layout import ArraySpec
     from hpckit.store.manifest import FileRecord
-    from hpckit.store.packing import unpack
     from hpckit.store.regions import RegionWriter
     from hpckit.store.repair import repair
     from hpckit.store.staging import plan_stage, stage
@@ -83,6 +83,7 @@ __all__ = [
 __all__ += ["Domain", "Fields", "GpuError", "Grid", "Output", "Series", "Solver", "Stencil", "Subdomain"]
 __all__ += ["Block", "atomic_write", "parse_size", "rim", "suggest", "unpack", "usable_cpus", "worker_memory"]
 __all__ += ["Account", "CallError", "Debugged", "Executor", "show"]
+__all__ += ["convert_times", "decode_dates", "in_metres", "in_metres_per_second"]
 
 _HOMES = {
     "api.debugging": "Debugged",
@@ -106,10 +107,10 @@ _HOMES = {
     "model.workflow": "Step Workflow load",
     "node.context": "Context",
     "store.arrays": "write_store",
+    "store.cf": "convert_times decode_dates in_metres in_metres_per_second unpack",
     "store.export": "export",
     "store.layout": "ArraySpec",
     "store.manifest": "FileRecord",
-    "store.packing": "unpack",
     "store.regions": "RegionWriter",
     "store.repair": "repair",
     "store.staging": "plan_stage stage",

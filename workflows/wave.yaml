@@ -8,6 +8,7 @@ reuse: true  # take identical results from your other runs; --no-reuse computes 
 params:
   model: {type: path, default: null}
   variable: null  # the model's velocity array, if its file holds several
+  units: null     # those that its file lacks or misspells, as in depth=km,vp=km/s
   grid: 128       # cells along each edge
   timesteps: 400
   gpus: 2
@@ -17,7 +18,7 @@ steps:
   model:
     call: hpckit.apps.wave:prepare_model
     inputs: {model: "{{ model }}"}
-    args: {model: "{{ inputs.model }}", variable: "{{ variable }}", out: "{{ outputs.store }}"}
+    args: {model: "{{ inputs.model }}", variable: "{{ variable }}", units: "{{ units }}", out: "{{ outputs.store }}"}
     outputs: {store: model.zarr}
     resources: {memory: 2GiB, time: 15m}
 
@@ -26,6 +27,7 @@ steps:
     args:
       model: "{{ steps.model.store }}"
       variable: "{{ variable }}"
+      units: "{{ units }}"
       grid: "{{ grid }}"
       timesteps: "{{ timesteps }}"
       device: "{{ device }}"

@@ -300,3 +300,32 @@ def test_a_bad_model_is_refused_in_the_first_step(tmp_path, data, message):
 def test_a_missing_model_is_refused_before_anything_runs(local):
     local.hpckit("init")
     assert "no such file" in local.hpckit("submit", "wave.yaml", "-p", "model=gone.nc", check=2).stderr
+
+
+def mantle(depth_attrs, velocity_attrs, depths=(0.0, 2732.0)):
+    velocity = (("depth", "x"), [[8.0, 8.0], [13.0, 13.0]], velocity_attrs)
+    return xr.Dataset({"vp": velocity}, {"depth": ("depth", list(depths), depth_attrs)})
+
+
+@pytest.mark.parametrize("attrs", [{"units": "km downward"}, {"units": "hPa"}, {}])
+def test_a_depth_in_no_known_unit_is_refused_until_it_is_stated(tmp_path, attrs, capsys):
+    model, out = model_from(tmp_path, mantle(attrs, {"units": "km.s-1"})), str(tmp_path / "f.zarr")
+    assert "warning: the coordinate depth" in capsys.readouterr().out
+    with pytest.raises(hpckit.InputError, match=r"(?s)the coordinate depth.*`units`, as in depth=km"):
+        simulate(model, out)
+    with pytest.raises(hpckit.InputError, match="do not give its size: the coordinate depth"):
+        simulate(model, out, spacing=1e5)
+    small = {"timesteps": 1, "snapshots": 1, "device": "cpu"}
+    assert simulate(model, out, grid=17, units="depth=km", **small)["spacing"] == 2732e3 / 16
+    assert "keeps its depth but not its width" in capsys.readouterr().out
+    assert simulate(model, out, spacing=10, size=[200, 200], **small)["spacing"] == 10
+
+
+def test_a_velocity_is_read_in_its_own_unit(tmp_path):
+    model = model_from(tmp_path, mantle({"units": "Kilometers", "scale_factor": 0.5}, {"units": "km/h"}))
+    assert (open_model(model).extent, open_model(model).slowest) == (1366e3, pytest.approx(8 / 3.6))
+    assert open_model(model, units={"vp": "ft/s"}).slowest == pytest.approx(8 * 0.3048)
+    with pytest.raises(hpckit.InputError, match="Did you mean 'depth'"):
+        open_model(model, units="dept=km")
+    with pytest.raises(hpckit.InputError, match=r"(?s)vp: '%' is not a known unit of speed.*vp=km/s"):
+        open_model(model, units="vp=%")

@@ -78,6 +78,16 @@ def cube(model: Model, cells: int, layer: int | None) -> tuple[hpckit.Grid, tupl
     return _grid((cells,) * 3, model.extent / (cells - 1), (0, 0, 0)), (model.extent,) * 3, layer
 
 
+def distortion(model: Model) -> str | None:
+    """In words, how `cube` departs from the model's true size."""
+    edge = f"a cube of {model.extent / 1000:,.4g} km"
+    if not model.size[0]:
+        return f"the model gives no depth, and is stretched over {edge}; `spacing` and `size` give it its true size"
+    if all(math.isclose(length, model.extent, rel_tol=0.01) for length in model.size):
+        return None
+    return f"the model keeps its depth but not its width: it fills {edge}; with `spacing` it keeps its proportions"
+
+
 def to_scale(
     model: Model, spacing: float, given: Sequence[float] | None, layer: int | None, surface: bool
 ) -> tuple[hpckit.Grid, tuple[float, ...], int]:
@@ -85,6 +95,10 @@ def to_scale(
     layer, axes = LAYER if layer is None else layer, "zx" if model.axes[1] is None else "zyx"
     known = [length for axis, length in zip("zyx", model.size, strict=True) if axis in axes]
     lengths = known if given is None else given
+    for doubt in model.doubts:
+        if doubt and given is None:
+            cause = f"the model's coordinates do not give its size: {doubt.place}: {doubt.cause}"
+            raise hpckit.InputError(cause, f"Give `size` as [{', '.join(axes)}] in metres, or state its `units`.")
     if np.shape(lengths) != (len(axes),) or not all(isinstance(n, int | float) and 0 < n < math.inf for n in lengths):
         cause = "the model's coordinates do not give its size" if given is None else f"size is {given!r}"
         raise hpckit.InputError(cause, f"Give `size` as [{', '.join(axes)}] in metres.")

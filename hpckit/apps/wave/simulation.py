@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 import hpckit
+from hpckit.apps.arrays import Units
 from hpckit.apps.device import choose_device, own_context
 from hpckit.apps.wave.points import Doubles, Source, footprint, is_number, read_receivers, read_sources
-from hpckit.apps.wave.scheme import MIN_GRID, Scheme, cube, peak_frequency, time_step, to_scale
+from hpckit.apps.wave.scheme import MIN_GRID, Scheme, cube, distortion, peak_frequency, time_step, to_scale
 from hpckit.apps.wave.solver import Shot, WaveSolver
 from hpckit.apps.wave.velocity import open_model
 
@@ -47,12 +48,14 @@ def simulate(
     free_surface: bool = False,
     absorbing: int | None = None,
     device: str = "auto",
+    units: Units = None,
 ) -> dict[str, Any]:
     """Fire one shot in the store `model`, and write `pressure(time, z, y, x)` and `velocity` to the store `out`.
 
     With `spacing`, the model keeps its true `size`; without, it is stretched over a cube of `grid` cells a side. With
     `receivers` the store has `seismogram(sample, receiver)` too. Units are metres, seconds and hertz, but for `depth`:
-    unless there are `sources`, one lies under the model's middle, `depth` km down.
+    unless there are `sources`, one lies under the model's middle, `depth` km down. `units` states those that the model
+    lacks or misspells, as in `{"depth": "km"}`.
     """
     ctx = ctx or own_context()
     _check_counts(
@@ -63,7 +66,7 @@ def simulate(
         raise hpckit.InputError(f"free_surface is {free_surface!r}", "Give true or false.")
     if size is not None and spacing is None:
         raise hpckit.InputError("`size` has no effect on a cube of `grid` cells", "Give `spacing` too.")
-    medium = open_model(model, variable)
+    medium = open_model(model, variable, units)
     shape = to_scale(medium, spacing, size, absorbing, free_surface) if spacing else cube(medium, grid, absorbing)
     cells = shape[0]
     scheme = Scheme(
@@ -82,6 +85,8 @@ def simulate(
             raise hpckit.InputError(f"a {name} lies on the free surface, where the pressure is 0", "Put it deeper.")
     choice = choose_device(device, ctx)
     print(choice.why)
+    for note in filter(None, (*medium.notes, None if spacing else distortion(medium))):
+        print(f"note: {note}")
     times = np.arange(steps, dtype=np.float64) * scheme.dt
     wavelets = np.stack([source.wavelet(scheme.frequency, times) for source in fired], axis=1)
     place = partial(footprint, grid=cells, surface=free_surface)

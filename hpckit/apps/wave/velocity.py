@@ -11,23 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpckit
-from hpckit.apps.arrays import dimension_names, points_up
+from hpckit.apps.arrays import Units, dimension_names, points_up, stated_units, units_of
 from hpckit.apps.wave.patch import Floats
 
-#: The edge of the cube, in metres, for a model that gives no depth in units of length.
+#: The edge of the cube, in metres, for a model that has no coordinate for its depth.
 DEFAULT_EXTENT = 3000.0
 _VELOCITY_NAMES = ("velocity", "vp", "v", "vel", "data")
 _DEPTH_NAMES = ("depth", "z", "level", "lev", "height", "altitude", "elevation", "radius")
-_METRES = {
-    "m": 1,
-    "meter": 1,
-    "metre": 1,
-    "km": 1000,
-    "kilometer": 1000,
-    "kilometre": 1000,
-    "ft": 0.3048,
-    "feet": 0.3048,
-}
 #: No rock or fluid is slower than this in m/s, or faster in km/s.
 _KILOMETRES_BELOW = 100
 #: Cells that are read or made at once.
@@ -49,10 +39,16 @@ class Model:
     fastest: float
     #: Metres along z, y and x; 0 where its coordinates do not say.
     size: tuple[float, ...]
+    #: For each of z, y and x: why its coordinate gives no length. None if it does, or if there is no coordinate.
+    doubts: tuple[hpckit.InputError | None, ...] = (None, None, None)
+    #: What was assumed, for the log.
+    notes: tuple[str, ...] = ()
 
     @property
     def extent(self) -> float:
         """The edge of a cube that the model is stretched over."""
+        if self.doubts[0]:
+            raise self.doubts[0]
         return self.size[0] or DEFAULT_EXTENT
 
     def sample(self, fractions: Sequence[NDArray[np.float64]]) -> Floats:
@@ -75,18 +71,34 @@ class Model:
         return values
 
 
-def prepare_model(out: str, model: str | None = None, variable: str | None = None) -> dict[str, float]:
-    """Stage the file `model` as the store `out`, or write a layered model with a salt dome there. Checks it too."""
+def prepare_model(
+    out: str, model: str | None = None, variable: str | None = None, units: Units = None
+) -> dict[str, float | None]:
+    """Write a velocity model as a store, and check it.
+
+    Args:
+        out: The store.
+        model: The file to stage. By default the model is of layers and a salt dome.
+        variable: The velocity's array, if the file holds several.
+        units: Units that the file lacks or misspells, by variable: `{"depth": "km"}` or `"depth=km,vp=km/s"`.
+    """
     if model:
         hpckit.stage(model, out, variables=variable, overwrite=True)
     else:
         _write_salt_dome(Path(out))
-    checked = open_model(out, variable)
-    print(f"velocities from {checked.slowest:,.0f} to {checked.fastest:,.0f} m/s, over {checked.extent / 1000:,.1f} km")
+    checked = open_model(out, variable, units)
+    for note in checked.notes:
+        print(f"note: {note}")
+    speeds = f"velocities from {checked.slowest:,.0f} to {checked.fastest:,.0f} m/s"
+    if doubt := checked.doubts[0]:
+        # A simulation that is given its `size` needs no unit of length. Any other refuses this model.
+        print(f"{speeds}\nwarning: {doubt}")
+        return {"slowest": checked.slowest, "fastest": checked.fastest, "extent": None}
+    print(f"{speeds}, over {checked.extent / 1000:,.1f} km")
     return {"slowest": checked.slowest, "fastest": checked.fastest, "extent": checked.extent}
 
 
-def open_model(store: str, variable: str | None = None) -> Model:
+def open_model(store: str, variable: str | None = None, units: Units = None) -> Model:
     group = hpckit.open_store(store)
     name = _choose_variable(dict(group.arrays()), variable)
     array = group[name]
@@ -111,15 +123,47 @@ def open_model(store: str, variable: str | None = None) -> Model:
     ]
     if points_up(dims[depth], coordinates[depth].attrs if depth in coordinates else {}):
         positions[0] = -positions[0]
-    units = (str(coordinates[axis].attrs.get("units", "")) if axis in coordinates else "" for axis in axes)
-    metres = (_METRES.get(unit.lower().removesuffix("s"), 0) for unit in units)
-    size = tuple(float(np.ptp(axis)) * unit for axis, unit in zip(positions, metres, strict=True))
+    stated = stated_units(units, [name, *(dims[axis] for axis in coordinates)])
+    size: list[float] = []
+    doubts: list[hpckit.InputError | None] = []
+    for axis, places in zip(axes, positions, strict=True):
+        length, doubt = 0.0, None
+        if axis in coordinates:
+            try:
+                length = _length(dims[axis], places, stated.get(dims[axis]) or units_of(coordinates[axis]))
+            except hpckit.InputError as error:
+                doubt = error
+        size.append(length)
+        doubts.append(doubt)
     slowest, fastest = _range(array, name, axes)
-    stated = _METRES.get(
-        str(array.attrs.get("units", "")).lower().replace("/", " ").replace(".", " ").partition(" ")[0]
-    )
-    scale = stated or (1000 if fastest < _KILOMETRES_BELOW else 1)
-    return Model(store, name, axes, tuple(positions), scale, slowest * scale, fastest * scale, size)
+    scale, notes = _scale(name, stated.get(name) or units_of(array), fastest)
+    speeds = (scale, slowest * scale, fastest * scale)
+    return Model(store, name, axes, tuple(positions), *speeds, tuple(size), tuple(doubts), notes)
+
+
+def _length(name: str, places: NDArray[np.float64], units: str) -> float:
+    """The metres that a coordinate spans, or 0 if it only numbers the samples."""
+    remedy = f"State it with `units`, as in {name}=km, or give `spacing` and `size`."
+    if units:
+        try:
+            return float(np.ptp(places)) * hpckit.in_metres(units)
+        except hpckit.InputError as error:
+            raise hpckit.InputError(error.cause, remedy, f"the coordinate {name}") from None
+    if abs(places[0]) in (0, 1) and (np.diff(np.abs(places)) == 1).all():
+        return 0.0
+    raise hpckit.InputError("it has no unit", remedy, f"the coordinate {name}")
+
+
+def _scale(name: str, units: str, fastest: float) -> tuple[float, tuple[str, ...]]:
+    """The m/s in one stored unit, and a note if the file does not say."""
+    if not units:
+        units = "km/s" if fastest < _KILOMETRES_BELOW else "m/s"
+        note = f"{name} has no unit, and at up to {fastest:,.6g} is read as {units}; `units` states another"
+        return hpckit.in_metres_per_second(units), (note,)
+    try:
+        return hpckit.in_metres_per_second(units), ()
+    except hpckit.InputError as error:
+        raise hpckit.InputError(error.cause, f"State it with `units`, as in {name}=km/s.", name) from None
 
 
 def _choose_variable(arrays: dict[str, Any], wanted: str | None) -> str:
@@ -140,9 +184,9 @@ def _choose_variable(arrays: dict[str, Any], wanted: str | None) -> str:
 
 
 def _positions(coordinate: Any, name: str) -> NDArray[np.float64]:
-    values = (
-        np.asarray(coordinate[:], np.float64) if coordinate.dtype.kind in "iuf" else np.arange(float(coordinate.size))
-    )
+    if coordinate.dtype.kind not in "iuf":
+        return np.arange(float(coordinate.size))
+    values = hpckit.unpack(coordinate, coordinate[:], np.float64)
     if not np.isfinite(values).all() or not np.ptp(values):
         raise hpckit.InputError(
             f"the coordinate {name} has a gap or spans nothing", "Mend it, or remove it from the file."

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
+from hpckit.store.cf import array_attributes
 from hpckit.store.layout import Region
 from hpckit.store.locations import filesystem_of, is_web, request, version_of
 from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, digest
-from hpckit.store.packing import array_attributes
 from hpckit.store.sources.base import Dataset, Variable, own_dims
 from hpckit.store.sources.chunks import direct_reader
 from hpckit.store.verify import member, read_member, require_whole

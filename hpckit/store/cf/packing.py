@@ -1,4 +1,4 @@
-"""From stored numbers to the values that they stand for, by netCDF's CF conventions."""
+"""From stored numbers to the values that they stand for: scales, offsets, signs and missing values."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _is_scaled(attrs: Mapping[str, Any]) -> bool:
 
 def _with_true_sign(stored: NDArray[Any], attrs: Mapping[str, Any]) -> NDArray[Any]:
     """netCDF 3 has no unsigned types and OPeNDAP no signed byte, so `_Unsigned` says how to read the bits."""
-    unsigned = plain(attrs.get("_Unsigned"))
+    unsigned = str(plain(attrs.get("_Unsigned"))).lower()
     if unsigned == "true" and stored.dtype.kind == "i":
         return stored.view(stored.dtype.str.replace("i", "u"))
     if unsigned == "false" and stored.dtype.kind == "u":
