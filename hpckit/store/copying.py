@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from hpckit.store.codec import Read, encode_shard
+from hpckit.store.codec import Read, encode_chunks, encode_shard
 from hpckit.store.draft import Draft
 from hpckit.store.durable import Unsynced, write_unsynced
-from hpckit.store.layout import Index, Region, blocks_under, extent, grid_of, item_bytes, region_of, split, within
+from hpckit.store.layout import Index, Region, blocks_under, extent, item_bytes, overlap, region_of, split, within
 from hpckit.store.locations import reading
 from hpckit.store.manifest import FileRecord
 from hpckit.store.parallel import Crew
 from hpckit.store.routes import Pass
+from hpckit.store.tail import next_version
 from hpckit.store.verify import problem_of
 
 #: Syncs are left for later only up to this many, because each keeps a file open.
@@ -33,15 +33,21 @@ class Copy:
     plan: Pass
     read: Read
     origin: str
+    #: A store's shards that the pass adds chunks to, by key.
+    tails: Mapping[str, Path] = field(default_factory=dict)
 
     def tile(self, region: Region) -> NDArray[Any]:
         with reading(self.origin):
             return self.read(region)
 
-    def write(self, folder: Path, index: Index, read: Read | None = None) -> Unsynced:
-        spec = self.plan.spec
-        pieces = encode_shard(spec, index, split(spec.region(index), self.plan.tile), read or self.tile)
-        return write_unsynced(folder, spec.key(index), pieces)
+    def write(self, folder: Path, index: Index, read: Read | None = None, pad_with_zeros: bool = False) -> Unsynced:
+        spec, key = self.plan.spec, self.plan.spec.key(index)
+        tiles = split(overlap(spec.region(index), self.plan.region), self.plan.tile)
+        if key in self.tails:
+            pieces = next_version(spec, self.tails[key], encode_chunks(spec, index, tiles, read or self.tile))
+        else:
+            pieces = encode_shard(spec, index, tiles, read or self.tile, pad_with_zeros)
+        return write_unsynced(folder, key, pieces)
 
 
 @dataclass(frozen=True)
@@ -81,14 +87,15 @@ def _as_is(_: Path, record: FileRecord | None) -> FileRecord | None:
 
 def _blocks(plan: Pass, kept: dict[str, FileRecord]) -> Iterator[tuple[Region, list[Index]]]:
     spec = plan.spec
-    for index in itertools.product(*map(range, grid_of(spec.shape, plan.block))):
-        region = region_of(index, plan.block, spec.shape)
+    for index in blocks_under(plan.region, plan.block):
+        region = overlap(region_of(index, plan.block, spec.shape), plan.region)
         if shards := [shard for shard in blocks_under(region, spec.shards) if spec.key(shard) not in kept]:
             yield region, shards
 
 
 def _size(plan: Pass, shards: Sequence[Index]) -> int:
-    return sum(math.prod(extent(plan.spec.region(shard))) for shard in shards) * item_bytes(plan.spec.dtype)
+    regions = (overlap(plan.spec.region(shard), plan.region) for shard in shards)
+    return sum(math.prod(extent(region)) for region in regions) * item_bytes(plan.spec.dtype)
 
 
 def _write_block(job: _Job, block: tuple[int, Region, list[Index]]) -> tuple[list[FileRecord], list[Unsynced], int]:

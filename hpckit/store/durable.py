@@ -61,6 +61,15 @@ def copy_file(file: Path, target: Path) -> None:
         write_file(target.parent, target.name, iter(lambda: stream.read(4 * MIB), b""))
 
 
+def link_or_copy(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        os.link(file, target)
+    except OSError:  # some filesystems have no hard links
+        copy_file(file, target)
+
+
 def folders_of(root: Path, keys: Iterable[str]) -> set[Path]:
     return {root / folder for key in keys for folder in Path(key).parents}
 

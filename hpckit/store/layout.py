@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -43,6 +44,9 @@ class ArraySpec:
         dtype = np.dtype(object) if dtype.kind in "UT" else dtype.newbyteorder("<")
         if dtype.kind not in "biufcSOMm" or dtype.itemsize > {"f": 8, "c": 16}.get(dtype.kind, dtype.itemsize):
             raise InputError(f"{self.name} has the type {dtype}, which Zarr 3 has no standard for", "Convert it first.")
+        if dtype.kind in "Mm" and (np.datetime_data(dtype)[0] == "generic" or not np.datetime_data(dtype)[1]):
+            remedy = f"Give it one first, as with astype('{dtype.name}[s]')."
+            raise InputError(f"{self.name} has the type {dtype.name} with no unit, which no reader opens", remedy)
         if not _RESERVED.isdisjoint(self.name.split("/")) or "\0" in self.name:
             raise InputError(f"'{self.name}' cannot name an array in a store", "Give it another name.")
         for what, given in (("chunks", self.chunks), ("shards", self.shards)):
@@ -136,6 +140,24 @@ def split(region: Region, block: Sequence[int]) -> Iterator[Region]:
             for part, n in zip(region, block, strict=True)
         )
     )
+
+
+def find_hole(region: Region, parts: Sequence[Region]) -> Region | None:
+    """A box that no part covers. The parts' edges cut the region into cells, each of which is covered or not."""
+    if not all(extent(region)):
+        return None
+    parts = [inside for part in parts if min(extent(inside := overlap(part, region)), default=1) > 0]
+    edges = [
+        sorted({end for box in (region, *parts) for end in (box[a].start, box[a].stop)}) for a in range(len(region))
+    ]
+    covered = np.zeros([len(ends) - 1 for ends in edges], bool)
+    for part in parts:
+        cells = zip(edges, part, strict=True)
+        covered[tuple(slice(bisect_left(e, p.start), bisect_left(e, p.stop)) for e, p in cells)] = True
+    if covered.all():
+        return None
+    cell = np.unravel_index(covered.argmin(), covered.shape)
+    return tuple(slice(ends[i], ends[i + 1]) for ends, i in zip(edges, cell, strict=True))
 
 
 def describe(name: str, region: Region) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hpckit.model.errors import InputError
+from hpckit.store.hierarchy import Nodes, encode_nodes
 from hpckit.store.layout import ArraySpec
 
 BLOSC_LEVEL = 5
@@ -20,9 +21,13 @@ _CRC = {"name": "crc32c"}
 
 
 def documents(arrays: Sequence[ArraySpec], groups: Mapping[str, Mapping[str, Any]]) -> dict[str, bytes]:
-    """Each node's document by its path in the store. The root repeats the others, to save a reader opens."""
+    """Each node's document by its path in the store."""
+    return encode_nodes(nodes_of(arrays, groups))
+
+
+def nodes_of(arrays: Sequence[ArraySpec], groups: Mapping[str, Mapping[str, Any]]) -> Nodes:
     names = {"", *groups, *(a.name.rsplit("/", depth)[0] for a in arrays for depth in range(1, a.name.count("/") + 1))}
-    nodes: dict[str, dict[str, Any]] = {
+    nodes: Nodes = {
         name: {"zarr_format": 3, "node_type": "group", "attributes": _attributes(groups.get(name, {}))}
         for name in sorted(names)
     }
@@ -30,12 +35,28 @@ def documents(arrays: Sequence[ArraySpec], groups: Mapping[str, Mapping[str, Any
         if array.name in nodes:
             raise InputError(f"'{array.name}' names two things in the store", "Give each array a name of its own.")
         nodes[array.name] = _array(array)
-    members = {name: node for name, node in nodes.items() if name}
-    nodes[""]["consolidated_metadata"] = {"kind": "inline", "must_understand": False, "metadata": members}
-    return {
-        f"{name}/zarr.json".lstrip("/"): json.dumps(node, indent=1, allow_nan=False).encode()
-        for name, node in nodes.items()
-    }
+    return nodes
+
+
+def read_spec(name: str, node: Mapping[str, Any]) -> ArraySpec | None:
+    """The array that a document describes. None if hpckit would not have laid it out or compressed it so."""
+    try:
+        shape, dtype = tuple(node["shape"]), _read_data_type(node["data_type"])
+        attrs = _read_attributes(dtype, node["attributes"])
+        chunks = node["codecs"][0]["configuration"]["chunk_shape"] if shape else ()
+        shards = node["chunk_grid"]["configuration"]["chunk_shape"]
+        spec = ArraySpec(name, shape, dtype, tuple(node.get("dimension_names") or ()), attrs, chunks, shards)
+    except (KeyError, TypeError, InputError):
+        return None
+    own = json.loads(json.dumps(_array(spec)))
+    return spec if all(own[key] == node[key] for key in ("codecs", "chunk_key_encoding", "fill_value")) else None
+
+
+def fill_value(dtype: np.dtype[Any]) -> Any:
+    """What the documents give as an array's fill value."""
+    if dtype.kind in "Mm":
+        return np.array("NaT", dtype)[()]
+    return {"O": "", "S": b"", "f": np.nan, "c": complex(np.nan, np.nan)}.get(dtype.kind, 0)
 
 
 def _array(spec: ArraySpec) -> dict[str, Any]:
@@ -55,9 +76,6 @@ def _array(spec: ArraySpec) -> dict[str, Any]:
             "index_location": "end",
         }
         codecs = [{"name": "sharding_indexed", "configuration": sharding}]
-    attributes = _attributes({key: value for key, value in spec.attrs.items() if key != "_FillValue"})
-    if (marker := _fill_attribute(spec)) is not None:
-        attributes["_FillValue"] = marker
     return {
         "zarr_format": 3,
         "node_type": "array",
@@ -67,9 +85,27 @@ def _array(spec: ArraySpec) -> dict[str, Any]:
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         "fill_value": fill,
         "codecs": codecs,
-        "attributes": attributes,
+        "attributes": _array_attributes(spec.dtype, spec.attrs),
         "dimension_names": spec.dims,
     }
+
+
+def _array_attributes(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> dict[str, Any]:
+    attributes = _attributes({key: value for key, value in attrs.items() if key != "_FillValue"})
+    if (marker := _fill_attribute(dtype, plain(attrs.get("_FillValue")))) is not None:
+        attributes["_FillValue"] = marker
+    return attributes
+
+
+def stored_attributes(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """An array's attributes as they would be read back from a store."""
+    return _read_attributes(dtype, _array_attributes(dtype, attrs))
+
+
+def _read_attributes(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
+    if "_FillValue" not in attributes:
+        return dict(attributes)
+    return {**attributes, "_FillValue": read_fill_attribute(attributes["_FillValue"], dtype)}
 
 
 def type_size(spec: ArraySpec) -> int:
@@ -89,16 +125,24 @@ def _data_type(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     return dtype.name, {"b": False, "f": "NaN", "c": ["NaN", "NaN"]}.get(dtype.kind, 0)
 
 
-def _fill_attribute(spec: ArraySpec) -> Any:
+def _read_data_type(data_type: Any) -> np.dtype[Any]:
+    if isinstance(data_type, str):
+        return np.dtype(object if data_type == "string" else data_type)
+    name, settings = data_type["name"], data_type["configuration"]
+    if name == "null_terminated_bytes":
+        return np.dtype(f"S{settings['length_bytes']}")
+    return np.dtype(f"{name.removeprefix('numpy.')}[{settings['scale_factor']}{settings['unit']}]")
+
+
+def _fill_attribute(dtype: np.dtype[Any], value: Any) -> Any:
     """xarray keeps a float's _FillValue as base 64. One that the type cannot hold masks nothing, and is left out."""
-    value = plain(spec.attrs.get("_FillValue"))
-    if isinstance(value, str) and spec.dtype.kind == "S":
+    if isinstance(value, str) and dtype.kind == "S":
         return base64.standard_b64encode(value.encode()).decode()
     if not isinstance(value, int | float):
         return None
-    if spec.dtype.kind == "f":
+    if dtype.kind == "f":
         return base64.standard_b64encode(struct.pack("<d", value)).decode()
-    return int(value) if spec.dtype.kind in "iu" and math.isfinite(value) and value == int(value) else None
+    return int(value) if dtype.kind in "iu" and math.isfinite(value) and value == int(value) else None
 
 
 def read_fill_attribute(value: Any, dtype: np.dtype[Any] | None = None) -> Any:

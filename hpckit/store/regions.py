@@ -29,6 +29,7 @@ from hpckit.store.layout import (
     cut,
     describe,
     extent,
+    find_hole,
     overlap,
     region_at,
     within,
@@ -142,7 +143,7 @@ class RegionWriter:
                 shards[part.array, next(blocks_under(part.region, writer.arrays[part.array].shards))].append(part)
             jobs = [(s, i, shards[n, i]) for n, s in enumerate(writer.arrays) for i in s.shard_indices()]
             for spec, index, own in jobs:
-                if (hole := _hole(spec.region(index), [part.region for part in own])) is not None:
+                if (hole := find_hole(spec.region(index), [part.region for part in own])) is not None:
                     remedy = "Let every process close its appender before publishing."
                     raise StoreError(f"{describe(spec.name, hole)} was never written", remedy, str(self.path))
             return writer.publish(list(each(lambda job: _settle(writer, *job), jobs, default_threads())))
@@ -220,20 +221,6 @@ def _endless(spec: ArraySpec) -> ArraySpec:
     return replace(spec, shape=(_ENDLESS, *spec.shape[1:]))
 
 
-def _hole(region: Region, parts: Sequence[Region]) -> Region | None:
-    """A box that no part covers. The parts' edges cut the region into cells, each of which is covered or not."""
-    edges = [
-        sorted({end for box in (region, *parts) for end in (box[a].start, box[a].stop)}) for a in range(len(region))
-    ]
-    covered = np.zeros([len(ends) - 1 for ends in edges], bool)
-    for part in parts:
-        covered[tuple(slice(e.index(p.start), e.index(p.stop)) for e, p in zip(edges, part, strict=True))] = True
-    if covered.all():
-        return None
-    cell = np.unravel_index(covered.argmin(), covered.shape)
-    return tuple(slice(ends[i], ends[i + 1]) for ends, i in zip(edges, cell, strict=True))
-
-
 def _settle(writer: StoreWriter, spec: ArraySpec, index: Index, parts: Sequence[_Part]) -> FileRecord:
     """The parts stay until the store is published, so that publishing can be cut short and done again."""
     region, key, last = spec.region(index), spec.key(index), parts[-1]
@@ -243,13 +230,7 @@ def _settle(writer: StoreWriter, spec: ArraySpec, index: Index, parts: Sequence[
             raise StoreError(cause, f"Remove {part.file}, and write that region again.", str(writer.path))
     if last.region != region or sum(part.round == last.round for part in parts) > 1:
         return writer.write_shard(spec.name, index, _merge(writer, spec, region, parts))
-    target = writer.draft / key
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.unlink(missing_ok=True)
-    try:
-        os.link(last.file, target)
-    except OSError:  # some filesystems have no hard links
-        durable.copy_file(last.file, target)
+    durable.link_or_copy(last.file, writer.draft / key)
     return FileRecord(key, last.size, last.checksum)
 
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpckit.model.units import MIB
-from hpckit.store.layout import ArraySpec, Shape, gather_blocks, grid_of, item_bytes, rows
+from hpckit.store.layout import ArraySpec, Region, Shape, extent, gather_blocks, grid_of, item_bytes, rows
 from hpckit.store.sources.base import Variable
 
 #: A tile is at least this large where it can be: enough to be worth a read, and small enough for the CPU's cache.
@@ -36,6 +36,21 @@ class Pass:
     memory: int
     #: How many times over it reads its input.
     readings: float = 1.0
+    #: The corner of a chunk, before which the array is written already. Empty if it is all to be written.
+    start: Shape = ()
+
+    @property
+    def region(self) -> Region:
+        """What it writes."""
+        return tuple(map(slice, self.start or (0,) * len(self.spec.shape), self.spec.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(extent(self.region)) * item_bytes(self.spec.dtype)
+
+    def beginning_at(self, corner: Shape) -> Pass:
+        """Without the chunks that lie before `corner`."""
+        return replace(self, start=tuple(first // n * n for first, n in zip(corner, self.spec.chunks, strict=True)))
 
     @property
     def block(self) -> Shape:
@@ -53,6 +68,10 @@ class Route:
     @property
     def memory(self) -> int:
         return max(self.last.memory, self.first.memory if self.first else 0)
+
+    def beginning_at(self, corner: Shape) -> Route:
+        last = self.last.beginning_at(corner)
+        return Route(self.variable, last, self.first and self.first.beginning_at(last.start))
 
     @property
     def is_cramped(self) -> bool:

@@ -1,153 +1,272 @@
-"""The files of a pattern, joined along a dimension."""
+"""The files of a pattern, joined as xarray's `open_mfdataset` joins them.
+
+Files with the same variables are a *family*. Each family is put together by its coordinates, or by its names where it
+has none, and then the families are merged.
+"""
 
 from __future__ import annotations
 
-import bisect
 import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hpckit.model.errors import InputError
-from hpckit.model.secrets import redact
-from hpckit.model.units import MIB
-from hpckit.store.codec import Read
-from hpckit.store.layout import Region, extent, item_bytes
-from hpckit.store.locations import reading
-from hpckit.store.metadata import plain
+from hpckit.store.layout import Index
 from hpckit.store.sources.base import Dataset, Variable
+from hpckit.store.sources.merging import Family, merge
+from hpckit.store.sources.mosaic import Tile, dims_of, is_large, mosaic, pieces_of, repeated, same_values
+from hpckit.store.sources.ordering import Axis, OrderError, UnsortedError, gap_notes, place_files, read_axis
+from hpckit.store.sources.parts import Part, is_coordinate, other_projection, unit_attributes
 from hpckit.store.sources.units import harmonise
 
-#: A variable that lacks the dimension is compared between the files if it is no larger than this.
-_COMPARED = 16 * MIB
+
+class Order(Enum):
+    """What decides the order of the files along the dimension that is asked for."""
+
+    COORDINATES = auto()
+    #: Their names, where their coordinates overlap.
+    COORDINATES_OR_NAMES = auto()
+    #: As hpckit 0.1.0 joined them, which the repair of its stores needs.
+    NAMES = auto()
 
 
-def join(datasets: Sequence[Dataset], locations: Sequence[str], dim: str | None) -> Dataset:
-    """Along `dim` if the files have it, and else along a new first axis of that name."""
-    files = [redact(location) for location in locations]
-    tables = [{variable.name: variable for variable in dataset.variables} for dataset in datasets]
-    for file, table in zip(files, tables, strict=True):
-        for name in sorted(table.keys() ^ tables[0].keys()):
-            cause = f"it has {'the' if name in table else 'no'} variable '{name}', unlike {files[0]}"
-            raise InputError(cause, "Narrow the pattern, or choose what they share with `variables`.", file)
-    first = datasets[0]
-    dims = {name for variable in first.variables for name in _dims(variable)}
-    dim = dim or _default_dim(first, dims)
-    bounded = {
-        plain(v.attrs.get("bounds")): v.name for v in first.variables if isinstance(plain(v.attrs.get("bounds")), str)
-    }
-    variables = []
-    for name, variable in tables[0].items():
-        parts = [table[name] for table in tables]
-        if dim not in dims and (name.rpartition("/")[2],) != variable.dims:
-            parts = [_with_axis(part, dim) for part in parts]
-        if dim not in _dims(parts[0]):
-            _check_same(parts, locations, dim)
-            variables.append(variable)
-            continue
-        clocks = [table[name if "units" in variable.attrs else bounded.get(name, name)].attrs for table in tables]
-        variables.append(_concatenate(harmonise(parts, clocks, files), locations, dim, stacked=dim not in dims))
-    return Dataset(variables, first.groups)
+@dataclass(frozen=True)
+class Joined:
+    dataset: Dataset
+    #: By a file's location, where it begins along each dimension that the files were joined along.
+    corners: Mapping[str, Mapping[str, int]]
+    notes: Sequence[str]
+    #: Whether the files lie in another order than that of their names.
+    rearranged: bool
 
 
-def _dims(variable: Variable) -> tuple[str, ...]:
-    return variable.dims or tuple(f"dim_{axis}" for axis in range(len(variable.shape)))
+@dataclass(frozen=True)
+class _Grid:
+    """A family's files, in the order of their cells."""
+
+    dims: tuple[str, ...]
+    parts: Sequence[Part]
+    cells: Sequence[Index]
+    notes: list[str] = field(default_factory=list)
+    #: The variables that are known to be alike wherever they repeat.
+    checked: frozenset[str] = frozenset()
+    by_names: bool = False
 
 
-def _default_dim(first: Dataset, dims: set[str]) -> str:
-    if [variable.name for variable in first.variables] == ["data"] and not first.unlimited and not first.groups:
-        return "file"
-    names = {*dims, *(variable.name for variable in first.variables if not variable.shape)}
-    growing = [dim for dim in dict.fromkeys(first.unlimited) if dim in dims]
-    if len(found := growing if len(growing) == 1 else [name for name in names if name.lower() == "time"]) != 1:
-        remedy = f"Give `join` one of {', '.join(sorted(dims))}, or a new name to stack the files."
-        raise InputError("it is not clear along which dimension the files are joined", remedy)
-    return found[0]
+def join(parts: Sequence[Part], dim: str | None, order: Order) -> Joined:
+    """`parts` are in the order of their names. A `dim` that they lack becomes a new first axis."""
+    families: dict[frozenset[str], list[Part]] = defaultdict(list)
+    for part in parts:
+        families[frozenset(part.variables)].append(part)
+    is_new = dim is not None and not any(dim in part.lengths or part.has_scalar(dim) for part in parts)
+    grids = []
+    for members in families.values():
+        # A file of constants, such as the height of the ground, lacks the dimension that the others have.
+        own_dim = dim if dim and (is_new or dim in members[0].lengths or members[0].has_scalar(dim)) else None
+        grid = _arrange(members, own_dim, order, alone=len(families) == 1)
+        if grid.by_names and len(families) > 1:
+            raise _other_variables(parts)
+        grids.append(grid)
+    corners: dict[str, dict[str, int]] = {part.location: {} for part in parts}
+    joined = [Family(grid.parts, _assemble(grid, corners), corners) for grid in grids]
+    notes = list(dict.fromkeys(note for grid in grids for note in grid.notes))
+    in_place = [part.location for grid in grids for part in grid.parts]
+    by_name = sorted(in_place, key={part.location: number for number, part in enumerate(parts)}.__getitem__)
+    return Joined(merge(joined), corners, notes, in_place != by_name)
 
 
-def _with_axis(part: Variable, dim: str) -> Variable:
-    grain = None if part.grain is None else (1, *part.grain)
-    return replace(part, shape=(1, *part.shape), dims=(dim, *_dims(part)), grain=grain, read=_Lifted(part.read))
-
-
-def _check_same(parts: Sequence[Variable], locations: Sequence[str], dim: str) -> None:
+def _other_variables(parts: Sequence[Part]) -> InputError:
     first = parts[0]
-    small = math.prod(first.shape) * item_bytes(first.dtype) <= _COMPARED
-
-    def content(part: Variable, location: str) -> Any:
-        with reading(location):
-            return part.read(tuple(slice(0, n) for n in part.shape)) if small and all(part.shape) else part.shape
-
-    expected = content(first, locations[0])
-    for part, location in zip(parts[1:], locations[1:], strict=True):
-        if part.shape != first.shape or not np.array_equal(
-            content(part, location), expected, first.dtype.kind in "fcMm"
-        ):
-            cause = f"its {first.name} has no dimension {dim}, and differs from that of {redact(locations[0])}"
-            remedy = "Narrow the pattern, join along another dimension, or leave it out with `variables`."
-            raise InputError(cause, remedy, redact(location))
+    odd = next(part for part in parts if part.variables.keys() != first.variables.keys())
+    name = min(odd.variables.keys() ^ first.variables.keys())
+    cause = f"it has {'the' if name in odd.variables else 'no'} variable '{name}', unlike {first.file}"
+    return InputError(cause, "Narrow the pattern, or choose what they share with `variables`.", odd.file)
 
 
-def _concatenate(parts: Sequence[Variable], locations: Sequence[str], dim: str, stacked: bool) -> Variable:
-    first, axis = parts[0], _dims(parts[0]).index(dim)
-    for part, location in zip(parts, locations, strict=True):
-        if _dims(part) != _dims(first) or _put(part.shape, axis, 0) != _put(first.shape, axis, 0):
-            own, other = (dict(zip(_dims(one)[stacked:], one.shape[stacked:], strict=True)) for one in (part, first))
-            cause = f"its {first.name} has the shape {own}, and that of {redact(locations[0])} {other}"
-            raise InputError(cause, "Narrow the pattern, or give `join` the dimension that differs.", redact(location))
-    starts = tuple(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
-    grains = [_put(part.grain, axis, min(part.grain[axis], part.shape[axis])) for part in parts if part.grain]
-    return replace(
-        first,
-        shape=_put(first.shape, axis, starts[-1]),
-        grain=tuple(max(*lengths, 1) for lengths in zip(*grains, strict=True)) if grains else None,
-        fortran=first.fortran and not stacked,
-        copies=1 + max(part.copies for part in parts),
-        attrs=_shared([part.attrs for part in parts]),
-        read=_Joined(tuple(part.read for part in parts), tuple(locations), starts, axis, first.dtype),
-    )
+def _arrange(parts: Sequence[Part], asked: str | None, order: Order, alone: bool) -> _Grid:
+    """`alone` says that there is no other family."""
+    dim = asked or _usual_dim(parts[0])
+    if order is Order.NAMES:
+        return _by_names(parts, dim, checked=frozenset(parts[0].variables))
+    if dim in parts[0].lengths:
+        parts = [part for part in parts if part.lengths.get(dim) != 0] or parts[:1]
+    axes = {own: read_axis(parts, own, name) for own, name in parts[0].coordinates.items()}
+    differing = [own for own, axis in axes.items() if axis.differs]
+    if dim and dim not in parts[0].lengths:
+        stacked = [part.stacked(dim) for part in parts]
+        name = stacked[0].coordinates.get(dim)
+        axis = read_axis(stacked, dim, name) if name else None
+        if asked or (axis and axis.differs) or (alone and not differing):
+            parts = stacked
+            if axis:
+                axes[dim] = axis
+    if dim in parts[0].lengths and dim not in axes and (asked or (not differing and (alone or len(parts) > 1))):
+        return _by_names(parts, dim)
+    along = [axes[own] for own in dict.fromkeys((dim, *differing)) if own in axes]
+    checked = frozenset(parts[0].coordinates.values())
+    if along:
+        return _by_coordinates(parts, along, dim, order, checked)
+    if len(parts) > 1 or (alone and not axes):
+        raise _no_dim(parts[0])
+    return _Grid((), parts, [()], checked=checked)
 
 
-def _shared(attributes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The first file's, but for a range of values that holds for that file alone."""
-    return {key: value for key, value in attributes[0].items() if key != "actual_range" or len(attributes) == 1}
+def _usual_dim(part: Part) -> str | None:
+    dataset = part.dataset
+    if list(part.variables) == ["data"] and not dataset.unlimited and not dataset.groups:
+        return "file"
+    growing = {dim for dim in dataset.unlimited if dim in part.lengths}
+    names = {*part.lengths, *(variable.name for variable in dataset.variables if not variable.shape)}
+    found = growing if len(growing) == 1 else {name for name in names if name.lower() == "time"}
+    return found.pop() if len(found) == 1 else None
 
 
-def _put(values: tuple[Any, ...], axis: int, value: Any) -> tuple[Any, ...]:
-    return (*values[:axis], value, *values[axis + 1 :])
+def _no_dim(part: Part) -> InputError:
+    remedy = f"Give `join` one of {', '.join(sorted(part.lengths))}, or a new name to stack the files."
+    return InputError("it is not clear along which dimension the files are joined", remedy)
 
 
-@dataclass(frozen=True)
-class _Lifted:
-    read: Read
+def _by_names(parts: Sequence[Part], dim: str | None, checked: frozenset[str] = frozenset()) -> _Grid:
+    if dim is None:
+        raise _no_dim(parts[0])
+    if dim not in parts[0].lengths:
+        parts = [part.stacked(dim) for part in parts]
+    return _Grid((dim,), parts, [(number,) for number in range(len(parts))], checked=checked, by_names=True)
 
-    def __call__(self, region: Region) -> NDArray[Any]:
-        return np.asarray(self.read(region[1:]))[None]
+
+def _by_coordinates(
+    parts: Sequence[Part], axes: Sequence[Axis], dim: str | None, order: Order, checked: frozenset[str]
+) -> _Grid:
+    try:
+        cells = place_files(axes)
+    except OrderError as error:
+        if error.dim == dim and (isinstance(error, UnsortedError) or order is Order.COORDINATES_OR_NAMES):
+            grid = _by_names(parts, dim)
+            grid.notes.append(f"the files are joined in the order of their names; {error.place}: {error.cause}")
+            return grid
+        if error.dim != dim and axes[0].dim == dim and axes[0].differs:
+            cause = f"its {error.dim} has no dimension {dim}, and differs between the files: {error.cause}"
+            raise InputError(cause, "Narrow the pattern to files on one grid, or to tiles of it.", error.place) from None
+        raise InputError(error.cause, error.remedy, error.place) from None
+    numbers = sorted(range(len(parts)), key=cells.__getitem__)
+    grid = _Grid(tuple(axis.dim for axis in axes), [parts[n] for n in numbers], sorted(cells), checked=checked)
+    for position, axis in enumerate(axes):
+        line = [n for n in numbers if sum(cells[n]) == cells[n][position]]
+        grid.notes.extend(
+            gap_notes(replace(axis, values=[axis.values[n] for n in line], files=[axis.files[n] for n in line]))
+        )
+    return grid
 
 
-@dataclass(frozen=True)
-class _Joined:
-    parts: tuple[Read, ...]
-    locations: tuple[str, ...]
-    starts: tuple[int, ...]
-    axis: int
-    dtype: np.dtype[Any]
+def _assemble(grid: _Grid, corners: dict[str, dict[str, int]]) -> Dataset:
+    """Each file's corner is added to `corners`."""
+    variables = []
+    for name, first in grid.parts[0].variables.items():
+        own = [part.variables[name] for part in grid.parts]
+        lacked = [dim for dim in grid.dims if dim not in dims_of(first)]
+        if name in grid.checked and len(lacked) == len(grid.dims):
+            variables.append(first)
+            continue
+        _check_alike(grid, own)
+        units = [unit_attributes(part.variables, name) for part in grid.parts]
+        own = harmonise(own, units, [part.file for part in grid.parts])
+        varying = [dim for dim in lacked if name not in grid.checked and _varies(grid, own, dim)]
+        if len(lacked) == len(grid.dims) and not varying:
+            variables.append(first)
+            continue
+        own = [
+            repeated(variable, {dim: part.lengths[dim] for dim in varying})
+            for variable, part in zip(own, grid.parts, strict=True)
+        ]
+        variables.append(_concatenate(grid, own, corners))
+    return replace(grid.parts[0].dataset, variables=variables)
 
-    def __call__(self, region: Region) -> NDArray[Any]:
-        out, begin = np.empty(extent(region), self.dtype), region[self.axis].start
-        for number, first, last in self._spans(begin, region[self.axis].stop):
-            own = slice(first - self.starts[number], last - self.starts[number])
-            with reading(self.locations[number]):
-                data = self.parts[number](_put(region, self.axis, own))
-            out[(slice(None),) * self.axis + (slice(first - begin, last - begin),)] = data
-            del data
-        return out
 
-    def _spans(self, begin: int, end: int) -> Iterator[tuple[int, int, int]]:
-        for number in range(bisect.bisect_right(self.starts, begin) - 1, bisect.bisect_left(self.starts, end)):
-            if (first := max(begin, self.starts[number])) < (last := min(end, self.starts[number + 1])):
-                yield number, first, last
+def _check_alike(grid: _Grid, variables: Sequence[Variable]) -> None:
+    """Their shapes may differ only along the dimensions of the grid."""
+
+    def fixed(variable: Variable) -> list[tuple[str, int]]:
+        return [(dim, 0 if dim in grid.dims else n) for dim, n in zip(dims_of(variable), variable.shape, strict=True)]
+
+    first = variables[0]
+    for variable, part in zip(variables, grid.parts, strict=True):
+        if fixed(variable) != fixed(first):
+            raise _other_shape(variable, part, first, grid.parts[0])
+        if key := other_projection(first.attrs, variable.attrs):
+            cause = f"it has another projection than {grid.parts[0].file}: the {key} of its {first.name} differs"
+            raise InputError(cause, "Reproject it, or narrow the pattern.", part.file)
+
+
+def _other_shape(variable: Variable, part: Part, expected: Variable, other: Part) -> InputError:
+    own, theirs = (dict(zip(dims_of(one), one.shape, strict=True)) for one in (variable, expected))
+    for dim in (part.stacked_along, other.stacked_along):
+        own.pop(dim, None)
+        theirs.pop(dim, None)
+    cause = f"its {variable.name} has the shape {own}, and that of {other.file} {theirs}"
+    return InputError(cause, "Narrow the pattern, or give `join` the dimension that differs.", part.file)
+
+
+def _varies(grid: _Grid, variables: Sequence[Variable], dim: str) -> bool:
+    """Whether a variable that lacks `dim` differs between files that follow each other along it."""
+    position, name = grid.dims.index(dim), variables[0].name
+    lines: dict[Index, list[Tile]] = defaultdict(list)
+    for variable, part, cell in zip(variables, grid.parts, grid.cells, strict=True):
+        lines[_without(cell, position)].append(Tile(variable, (0,) * len(variable.shape), part.location))
+    for first, *others in lines.values():
+        expected = _sample(first) if others else None
+        for other in others:
+            if other.variable.shape == first.variable.shape and same_values(_sample(other), expected):
+                continue
+            if is_coordinate(first.variable):
+                cause = f"its {name} has no dimension {dim}, and differs from that of {first.file}"
+                remedy = "Narrow the pattern, join along another dimension, or leave it out with `variables`."
+                raise InputError(cause, remedy, other.file)
+            grid.notes.append(f"{name} differs between {first.file} and {other.file}, so it gets the dimension {dim}")
+            return True
+    return False
+
+
+def _sample(tile: Tile) -> Any:
+    """All of it, or a piece from the middle of a large one."""
+    if not is_large(tile.variable):
+        return tile.whole()
+    pieces = list(pieces_of(tile.region, tile.variable))
+    return tile.read(pieces[len(pieces) // 2])
+
+
+def _concatenate(grid: _Grid, variables: Sequence[Variable], corners: dict[str, dict[str, int]]) -> Variable:
+    dims, shape = dims_of(variables[0]), list(variables[0].shape)
+    unused = [position for position, dim in enumerate(grid.dims) if dim not in dims]
+    numbers = [n for n, cell in enumerate(grid.cells) if not any(cell[position] for position in unused)]
+    starts: dict[int, dict[str, int]] = {number: {} for number in numbers}
+    for position, dim in enumerate(grid.dims):
+        if dim not in dims:
+            continue
+        axis = dims.index(dim)
+        leaders: dict[int, int] = {}
+        for number in numbers:
+            leader = leaders.setdefault(grid.cells[number][position], number)
+            if variables[number].shape[axis] != variables[leader].shape[axis]:
+                raise _other_shape(variables[number], grid.parts[number], variables[leader], grid.parts[leader])
+        lengths = (variables[leaders[rank]].shape[axis] for rank in range(len(leaders)))
+        edges = list(itertools.accumulate(lengths, initial=0))
+        shape[axis] = edges[-1]
+        for number in numbers:
+            starts[number][dim] = edges[grid.cells[number][position]]
+    tiles = []
+    for number in numbers:
+        location = grid.parts[number].location
+        corners[location].update(starts[number])
+        tiles.append(Tile(variables[number], tuple(starts[number].get(dim, 0) for dim in dims), location))
+    joined = mosaic(tiles, tuple(shape))
+    if len(tiles) == 1:
+        return joined
+    # That range held for the first file alone.
+    return replace(joined, attrs={key: value for key, value in joined.attrs.items() if key != "actual_range"})
+
+
+def _without(cell: Index, position: int) -> Index:
+    return (*cell[:position], *cell[position + 1 :])

@@ -1,0 +1,1 @@
+"""Stores that grow: what a store lacks of a source, and adding that in place."""

@@ -1,0 +1,93 @@
+"""One file of a pattern: its variables, dimensions and coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from hpckit.model.secrets import redact
+from hpckit.store.metadata import plain
+from hpckit.store.shapes import Outline
+from hpckit.store.layout import ArraySpec
+from hpckit.store.sources.base import Dataset, Variable
+from hpckit.store.sources.mosaic import dims_of, repeated
+
+#: A variable with one of these attributes describes a map's projection.
+_PROJECTION_KEYS = ("grid_mapping_name", "crs_wkt", "spatial_ref")
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    location: str
+    dataset: Dataset
+    #: A first axis that the file itself lacks.
+    stacked_along: str = ""
+
+    @property
+    def file(self) -> str:
+        return redact(self.location)
+
+    @cached_property
+    def variables(self) -> Mapping[str, Variable]:
+        return {variable.name: variable for variable in self.dataset.variables}
+
+    @cached_property
+    def lengths(self) -> Mapping[str, int]:
+        """Of each dimension. Where groups disagree, the first counts."""
+        lengths: dict[str, int] = {}
+        for variable in self.dataset.variables:
+            for dim, length in zip(dims_of(variable), variable.shape, strict=True):
+                lengths.setdefault(dim, length)
+        return lengths
+
+    @cached_property
+    def coordinates(self) -> Mapping[str, str]:
+        return coordinate_names(self.variables)
+
+    def has_scalar(self, name: str) -> bool:
+        return any(base_name(variable.name) == name and not variable.shape for variable in self.dataset.variables)
+
+    def stacked(self, dim: str) -> Part:
+        """With a new first axis of length 1 on all but its coordinates."""
+        variables = [
+            variable if is_coordinate(variable) else repeated(variable, {dim: 1}) for variable in self.dataset.variables
+        ]
+        return Part(self.location, replace(self.dataset, variables=variables), dim)
+
+
+def base_name(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def is_coordinate(array: Outline | ArraySpec) -> bool:
+    return array.dims == (base_name(array.name),)
+
+
+def coordinate_names(arrays: Mapping[str, Outline | ArraySpec]) -> dict[str, str]:
+    """By dimension, the array that labels it. Of several, that is the one nearest to the root."""
+    names: dict[str, str] = {}
+    for name in sorted(arrays, key=lambda name: name.count("/")):
+        if is_coordinate(arrays[name]):
+            names.setdefault(base_name(name), name)
+    return names
+
+
+def unit_attributes(arrays: Mapping[str, Outline | ArraySpec], name: str) -> Mapping[str, Any]:
+    """The attributes that give an array's units: its own, or, for bounds that have none, its coordinate's."""
+    if "units" not in arrays[name].attrs:
+        folder, _, own = name.rpartition("/")
+        for other in arrays.values():
+            bounds = [plain(other.attrs.get(key)) for key in ("bounds", "climatology")]
+            if own in bounds and other.name.rpartition("/")[0] == folder:
+                return other.attrs
+    return arrays[name].attrs
+
+
+def other_projection(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """The attribute in which two descriptions of a projection differ. Tiles of one map differ in their transform."""
+    if not any(key in one for key in _PROJECTION_KEYS):
+        return None
+    shared = sorted(one.keys() & other.keys() - {"GeoTransform", "_FillValue", "history", "comment"})
+    return next((key for key in shared if plain(one[key]) != plain(other[key])), None)
