@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from hpckit.node.context import Context
     from hpckit.store.arrays import write_store
     from hpckit.store.cf import convert_times, decode_dates, in_metres, in_metres_per_second, unpack
+    from hpckit.store.edits import accept_edits
     from hpckit.store.export import export
     from hpckit.store.layout import ArraySpec
     from hpckit.store.manifest import FileRecord
@@ -66,6 +67,7 @@ __all__ = [
     "StoreWriter",
     "UnreachableError",
     "Workflow",
+    "accept_edits",
     "export",
     "load",
     "open_run",
@@ -110,6 +112,7 @@ _HOMES = {
     "store.cf": "convert_times decode_dates in_metres in_metres_per_second unpack",
     "store.export": "export",
     "store.layout": "ArraySpec",
+    "store.edits": "accept_edits",
     "store.manifest": "FileRecord",
     "store.regions": "RegionWriter",
     "store.repair": "repair",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
@@ -29,6 +29,7 @@ class _Flags(Where):
 @click.argument("more", nargs=-1, metavar="")
 @click.option("--variable", "variables", multiple=True, help="Only this array, with its coordinates.")
 @click.option("--join", metavar="DIM", help="Join a pattern's files along this dimension, or stack them on a new one.")
+@click.option("--append", metavar="DIM", help="Add what the store lacks along this dimension, or make the store.")
 @click.option("--shape", metavar="N,N,...", help="The shape of a raw file. One length may be -1.")
 @click.option("--dtype", metavar="TYPE", help="The type of a raw file, such as float32 or '>i2'.")
 @click.option("--order", metavar="C|F", help="F if a raw file's first axis varies fastest.")
@@ -64,26 +65,38 @@ def stage(
     SOURCE is a path, a URL, or a quoted pattern. A stage that was stopped goes on when it is run again.
 
     Example: hpckit stage 'era5/*.nc' /scratch/era5.zarr --access series
+
+    Example: hpckit stage 'incoming/*.nc' archive.zarr --append time
     """
     if more:
         raise InputError(f"got {len(more) + 1} sources", "Quote the pattern, as in hpckit stage 'run/*.nc' run.zarr.")
     options = with_profile(parse_options(given, _Flags()), find_profile(site))
-    from hpckit.store import staging
+    from hpckit.store.locations import resolve
+    from hpckit.store.staging import Staging
     from hpckit.store.verify import read_manifest
+    from hpckit.store.writer import destination_path
 
-    with staging.planned(source, destination, options, overwrite) as plan:
-        for note in plan.notes:
-            say(f"note: {note}")
-        if dry_run:
-            print_json(plan.as_json()) if as_json else click.echo(_describe(plan.as_json()))
-            return
-        with progress_display() as progress:
-            store = staging.carry_out(plan, progress=progress)
-    if as_json and (manifest := read_manifest(store)):
+    staging = Staging(resolve(source), destination_path(destination), options, overwrite)
+    if dry_run:
+        plan = staging.describe()
+        _say_notes(plan["notes"])
+        print_json(plan) if as_json else click.echo(_describe(plan))
+        return
+    with progress_display() as progress:
+        appended = staging.carry_out(lambda plan: _say_notes(plan.notes), progress=progress)
+    if appended:
+        say(f"{'added ' * bool(appended.added)}{appended}")
+    if as_json and (manifest := read_manifest(staging.path)):
         size = sum(record.size for record in manifest.files.values())
-        print_json({"store": str(store), "files": len(manifest.files), "bytes": size})
+        growth = {"append": vars(appended)} if appended else {}
+        print_json({"store": str(staging.path), "files": len(manifest.files), "bytes": size, **growth})
     else:
-        click.echo(store)
+        click.echo(staging.path)
+
+
+def _say_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        say(f"note: {note}")
 
 
 def _describe(plan: Mapping[str, Any]) -> str:
@@ -105,4 +118,8 @@ def _describe(plan: Mapping[str, Any]) -> str:
         ),
         ("peak memory", f"{human_size(plan['peak_memory'])} with {plural(plan['threads'], 'thread')}"),
     ]
+    if "append" in plan:
+        from hpckit.store.append.writing import Appended
+
+        facts.insert(1, ("append", str(Appended(**plan["append"]))))
     return f"{table([('array', 'type', 'shape', 'chunks', 'shards', 'files', 'passes'), *arrays])}\n\n{table(facts)}"

@@ -241,7 +241,7 @@ def _current_result(task: TaskState, step: StepPlan) -> Attempt | None:
 def acts_elsewhere(result: Attempt, step: StepPlan) -> bool:
     """Whether what it did lies outside the run. Any later attempt may have undone that, and no run can share it."""
     end = result.end
-    return step.is_export or end is None or (not end.outputs and end.value is None)
+    return step.is_export or step.appends or end is None or (not end.outputs and end.value is None)
 
 
 def _counted(task: TaskState) -> list[Attempt]:

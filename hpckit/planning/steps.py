@@ -276,6 +276,8 @@ class _StepPlanner:
         edges = (*draft.edges, *draft.conditions, *(draft.late.sources if draft.late else ()))
         if draft.tolerate and not any(self.plan.steps[edge.parent].tasks.axes for edge in edges):
             notes.append("it gathers nothing, so its `tolerate` does nothing; give that to the step that gathers it")
+        if draft.appends and not draft.args.get("destination"):
+            notes.append("its store grows within this run only; one that outlasts runs needs `destination` in args")
         unnamed = self.unnamed_outputs(draft)
         if unnamed:
             notes.append(f"nothing tells it where to write {unnamed[0]}; `workdir: task` starts it in that folder")

@@ -12,7 +12,7 @@ from hpckit.model.where import Where, parse_count
 from hpckit.planning.scope import Scope, is_value
 from hpckit.records.plan import EXPORT, RunPlan, StepPlan
 from hpckit.store.locations import check_destination, check_protocol, is_remote
-from hpckit.store.options import parse_options
+from hpckit.store.options import Options, parse_options
 
 
 def is_transfer(step: StepPlan) -> bool:
@@ -33,7 +33,7 @@ def check_transfer(scope: Scope, where: Where) -> None:
     )
     arguments = fill(dict(step.args), scope)
     if step.kind == "stage":
-        parse_options(arguments, where / "args", later)
+        stage_arguments(arguments, where / "args", later)
     else:
         _check_export({key: value for key, value in arguments.items() if key not in later}, step.args, where / "args")
     try:
@@ -45,6 +45,21 @@ def check_transfer(scope: Scope, where: Where) -> None:
     except InputError as error:
         at = where / "stage" if step.kind == "stage" else where / "args" / "destination"
         raise at.error(error.cause, error.remedy) from None
+
+
+def stage_arguments(
+    arguments: Mapping[str, Any], where: Where, later: frozenset[str] = frozenset()
+) -> tuple[Options, str | None]:
+    """A stage step's options, and the store outside the run that it appends to, if it names one."""
+    options = parse_options({key: value for key, value in arguments.items() if key != "destination"}, where, later)
+    destination, at = arguments.get("destination"), where / "destination"
+    if destination is None or "destination" in later:
+        return options, None
+    if not arguments.get("append"):
+        raise at.error("only a step that appends has a destination", "Add `append`, or `publish` the step's store.")
+    if not isinstance(destination, str) or not destination or is_url(destination):
+        raise at.expected("the path of a store", destination)
+    return options, destination
 
 
 def _check_export(known: Mapping[str, Any], given: Collection[str], where: Where) -> None:

@@ -178,6 +178,10 @@ class StepPlan:
         return self.kind == "call" and self.action == EXPORT
 
     @property
+    def appends(self) -> bool:
+        return self.kind == "stage" and bool(self.args.get("append"))
+
+    @property
     def slices(self) -> int:
         """How many jobs a task may use. A cluster that was preempted has lost its data, and is not started again."""
         return 1 if self.is_standing else (self.checkpoint or Checkpointing()).slices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import InputError
@@ -13,11 +14,12 @@ from hpckit.model.units import MIB
 from hpckit.model.where import Where
 from hpckit.node.context import Context
 from hpckit.planning.scope import Scope
-from hpckit.planning.transfers import is_path, locations, names_of
+from hpckit.planning.transfers import is_path, locations, names_of, stage_arguments
 from hpckit.records.joins import Reach
 from hpckit.runtime.task import Task
+from hpckit.store.locations import resolve
 from hpckit.store.manifest import WORK
-from hpckit.store.options import parse_options, with_profile
+from hpckit.store.options import with_profile
 from hpckit.store.progress import Meter, Progress
 
 #: The part of a process's memory that a stage may plan with. The rest is for the page cache of what it writes.
@@ -30,19 +32,31 @@ def transfer(task: Task, context: Context, arguments: Mapping[str, Any]) -> None
 
         task.report_value(export(**{"threads": context.cpus, **arguments}, progress=_progress(context)))
         return
-    from hpckit.store import staging
+    from hpckit.store.plan import StagePlan
+    from hpckit.store.staging import Staging
 
     if not isinstance(source := reveal(task.scope.located(task.step.action)), str):
         raise InputError("the step has no single source", "Give one path, pattern or URL; for a sweep, use `each`.")
-    options = with_profile(
-        parse_options({"threads": context.cpus, **arguments}, Where(keys=("args",))), task.plan.profile
-    )
+    options, destination = stage_arguments({"threads": context.cpus, **arguments}, Where(keys=("args",)))
     shape = task.batch.shape
     most = int(shape.memory * _MEMORY / shape.processes_per_node / shape.slots) if shape.memory else None
-    with staging.planned(source, task.scope.output("store"), options, True, most) as plan:
+
+    def tell(plan: StagePlan) -> None:
         for note in plan.notes:
             print(f"hpckit: {note}")
-        staging.carry_out(plan, context.client, _progress(context))
+
+    def write(store: Path) -> Any:
+        staging = Staging(resolve(source), store, with_profile(options, task.plan.profile), not options.append, most)
+        return staging.carry_out(tell, context.client, _progress(context))
+
+    if options.append:
+        from hpckit.runtime.appends import append_step
+
+        append_step(task, destination, write)
+    else:
+        from hpckit.store.writer import destination_path
+
+        write(destination_path(task.scope.output("store")))
 
 
 def _progress(context: Context) -> Progress:

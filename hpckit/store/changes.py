@@ -10,6 +10,7 @@ cannot undo what came later. A writer that loses the claim starts again.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -86,6 +87,7 @@ def commit(store: Path, version: str, folder: Path, manifest: Manifest, records:
     files = {record.key: record for record in records}
     text = replace(manifest, files={**manifest.files, **files}, revision=folder.name).dumps()
     durable.write_file(folder, MANIFEST, [text])
+    _claim_file(store, version).parent.mkdir(exist_ok=True)
     _sync({store, folder.parent, *durable.folders_of(folder, [MANIFEST, *files])})
     claim = {"format": FORMAT, "folder": folder.name, "files": {k: [r.size, r.checksum] for k, r in files.items()}}
     won = create(_claim_file(store, version), json.dumps(claim).encode())
@@ -98,7 +100,8 @@ def commit(store: Path, version: str, folder: Path, manifest: Manifest, records:
 def finish(store: Path) -> None:
     """Carry out the change that is claimed, if any, and remove what was prepared from earlier versions."""
     while claim := read_claim(store, version := current_version(store)):
-        durable.sync_folder(store / WORK)
+        with contextlib.suppress(FileNotFoundError):  # another has finished it
+            durable.sync_folder(_claim_file(store, version).parent)
         documents = [key for key in claim.files if is_document(key) and key != ROOT]
         shards = [key for key in claim.files if not is_document(key)]
         # Readers see new shards only once a document gives the new shape. Most read no document but the root's.
@@ -124,10 +127,7 @@ def discard_stale(store: Path, work: Path) -> None:
     for name in names:
         start, dash, _ = name.partition("-")
         if dash and start != version and (start == NO_VERSION or len(start) == len(version)):
-            if name.endswith(".json"):
-                (work / name).unlink(missing_ok=True)
-            else:
-                shutil.rmtree(work / name, ignore_errors=True)  # its writer, or another remover, may be at work
+            shutil.rmtree(work / name, ignore_errors=True)  # its writer, or another remover, may be at work
 
 
 def _move_all(store: Path, claim: Claim, keys: list[str]) -> bool:
@@ -162,7 +162,7 @@ def _sync(folders: Iterable[Path]) -> None:
 
 
 def _claim_file(store: Path, version: str) -> Path:
-    return store / WORK / f"{version}-claim.json"
+    return store / WORK / f"{version}-claim" / "claim.json"
 
 
 def _give_up(claim: Path) -> str:

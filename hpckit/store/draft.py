@@ -60,11 +60,13 @@ class Draft:
         durable.remove(self.folder)
 
     def check_free(self) -> None:
-        if (
-            os.path.lexists(self.folder)
-            and not self.work.is_dir()
-            and (self.folder.is_file() or os.listdir(self.folder))
-        ):
+        try:
+            names = os.listdir(self.folder)  # one look, since a rival may be making the folder
+        except FileNotFoundError:
+            names = []
+        except NotADirectoryError:
+            names = [self.folder.name] if os.path.lexists(self.folder) else []
+        if names and WORK not in names:
             cause = "this is where the store would be written first, and hpckit did not make it"
             raise InputError(cause, "Move it away, or choose another destination.", str(self.folder))
         header = self._header()
@@ -73,6 +75,14 @@ class Draft:
         host, pid, since = header.get("owner") or (None, 0, 0)
         if host == os.uname().nodename and pid != os.getpid() and _is_running(pid, since):
             raise InputError(f"process {pid} is writing this store", "Wait for it, or end it.", str(self.folder))
+
+    def is_abandoned(self) -> bool:
+        """Whether its writer is known to have ended."""
+        header = self._header()
+        if not header.get("owner"):
+            return "owner" in header
+        host, pid, since = header["owner"]
+        return bool(host == os.uname().nodename and not _is_running(pid, since))
 
     def release(self) -> None:
         """For a writer that fails but lives on, as in a notebook."""

@@ -56,6 +56,14 @@ def write_file(folder: Path, key: str, pieces: Iterable[bytes]) -> FileRecord:
     return written.record
 
 
+def record_of(key: str, pieces: Iterable[bytes]) -> FileRecord:
+    checksum, size = xxhash.xxh3_128(), 0
+    for piece in pieces:
+        checksum.update(piece)
+        size += len(piece)
+    return FileRecord(key, size, checksum.hexdigest())
+
+
 def copy_file(file: Path, target: Path) -> None:
     with file.open("rb") as stream:
         write_file(target.parent, target.name, iter(lambda: stream.read(4 * MIB), b""))

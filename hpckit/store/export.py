@@ -19,6 +19,7 @@ from hpckit.model.params import is_url
 from hpckit.model.secrets import redact
 from hpckit.model.textfile import missing_file
 from hpckit.store import durable
+from hpckit.store.changes import current_version, has_moved_on
 from hpckit.store.locations import check_destination, filesystem_of, nested, request, resolve, words_for
 from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, UNFINISHED, WORK, digest
 from hpckit.store.parallel import default_threads, each
@@ -146,6 +147,7 @@ def _export_file(file: Path, remote: _Remote, path: str, overwrite: bool) -> Non
 
 
 def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, progress: Progress) -> None:
+    version = current_version(folder)
     local = {
         key: file.stat()
         for base, _, names in os.walk(folder, followlinks=True)
@@ -173,6 +175,7 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
 
     def put(key: str) -> int:
         if manifest and key in manifest.files and (problem := problem_of(folder / key, manifest.files[key])):
+            _check_not_appended_to(folder, version)
             raise StoreError(f"{key} is {problem}", "Mend it with `hpckit verify --repair`.", str(folder))
         remote.put(folder / key, f"{target}/{key}")
         return local[key].st_size
@@ -182,6 +185,7 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
     progress(done := total - sum(local[key].st_size for key in due), total)
     for size in (size for keys in rounds(due) for size in each(put, keys, remote.threads)):
         progress(done := done + size, total)
+    _check_not_appended_to(folder, version)
     if target == side and not (remote.is_local and is_store):
         remote.clear(target := root, is_store, {})
         for keys in rounds(local):
@@ -193,6 +197,12 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
         durable.replace_folder(Path(side), Path(root))
     elif remote.marker(side) is not None:
         remote.call("rm", side, recursive=True)
+
+
+def _check_not_appended_to(folder: Path, version: str) -> None:
+    if has_moved_on(folder, version):
+        remedy = "Run this again once it has ended. `hpckit verify --repair` finishes one that was cut short."
+        raise StoreError("an append has been changing the store", remedy, str(folder))
 
 
 def rounds(files: Collection[str]) -> list[list[str]]:

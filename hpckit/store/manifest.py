@@ -71,6 +71,8 @@ class Growth:
     unpacked: Sequence[str] = ()
     #: The shards that hold replaced chunks, which later appends take out.
     wasteful: Sequence[str] = ()
+    #: Whether another program has written to the store, so that its files may no longer give its values.
+    is_edited: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ def parse_manifest(text: bytes, place: str) -> Manifest:
 def _parse_growth(data: Mapping[str, Any]) -> Growth:
     files = [SourceFile(file["location"], file["stamp"], file["corner"], file["steps"]) for file in data["files"]]
     first = data["first"] and FirstPart(*(data["first"][key] for key in ("steps", "time", "source", "recipe")))
-    return Growth(data["dim"], data["options"], data["root"], files, first, data["unpacked"], data["wasteful"])
+    rest = (data[key] for key in ("unpacked", "wasteful", "is_edited"))
+    return Growth(data["dim"], data["options"], data["root"], files, first, *rest)
 
 
 def digest(value: object) -> str:

@@ -37,6 +37,7 @@ class LayoutOptions(TypedDict, total=False):
 class StageOptions(LayoutOptions, total=False):
     variables: Sequence[str] | str | None
     join: str | None
+    append: str | None
     shape: Sequence[int] | None
     dtype: Any
     order: str | None
@@ -63,6 +64,7 @@ class Options:
     threads: int | None = None
     stripe_count: int | None = None
     stripe_size: int | None = None
+    append: str | None = None
 
 
 def parse_options(given: Mapping[str, Any], where: Where, later: frozenset[str] = frozenset()) -> Options:
@@ -74,11 +76,20 @@ def parse_options(given: Mapping[str, Any], where: Where, later: frozenset[str] 
             remedy = "Give both shape and dtype for a raw file, and none of shape, dtype, order and offset otherwise."
             raise (where / raw[0]).error(f"this describes a raw file, whose {needed} is not given", remedy)
     options = Options(**{key: _READERS[key](where / key, value) for key, value in keys.items() if key not in later})
+    if options.append and options.join not in (None, options.append):
+        cause = f"files that are appended along {options.append} are joined along it, not along {options.join}"
+        raise (where / "join").error(cause, "Leave this out.")
     chunks, shards = options.chunks, options.shards
     if len(chunks) == len(shards) and any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
         cause = f"shards {shards} are not whole chunks {chunks}"
         raise (where / "shards").error(cause, "Make each length a multiple of its chunk.")
     return options
+
+
+def source_options(options: Options) -> dict[str, Any]:
+    """Those that say what the source holds, where they are given."""
+    given = {key: getattr(options, key) for key in SOURCE_OPTIONS}
+    return {key: value for key, value in given.items() if value != getattr(Options, key)}
 
 
 def with_profile(options: Options, profile: Profile) -> Options:
@@ -109,6 +120,12 @@ def _lengths(value: Any, unknown: bool = False) -> tuple[int, ...]:
     return lengths
 
 
+def _dimension(value: Any) -> str:
+    if isinstance(value, bool):
+        raise ValueError("the dimension to append along, such as time")
+    return parse_line(value)
+
+
 def _dtype(value: Any) -> str:
     # From Python it may be a NumPy type, or a dtype.
     text = str(getattr(value, "__name__", value)) if type(value) is type and value not in (int, float) else str(value)
@@ -124,6 +141,7 @@ def _by(parser: Callable[[Any], Any]) -> Callable[[Where, Any], Any]:
 _READERS: dict[str, Callable[[Where, Any], Any]] = {
     "variables": Where.texts,
     "join": _by(parse_line),
+    "append": _by(_dimension),
     "shape": _by(lambda value: _lengths(value, unknown=True)),
     "dtype": _by(_dtype),
     "order": lambda where, value: where.choice(value, ("C", "F")),

@@ -13,25 +13,30 @@ from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
 from hpckit.model.secrets import redact
 from hpckit.model.units import MIB, human_size, plural, slurm_size
+from hpckit.store.append.first import ready_to_grow
+from hpckit.store.append.stored import check_can_grow
 from hpckit.store.codec import encode_chunk
 from hpckit.store.draft import Draft
 from hpckit.store.filesystem import Filesystem, Striping, find_filesystem, rooms
+from hpckit.store.hierarchy import ROOT, encode_nodes
 from hpckit.store.layout import ArraySpec, extent, grid_of, item_bytes, region_of
 from hpckit.store.locations import is_remote, nested, reading
-from hpckit.store.manifest import FileRecord, digest
-from hpckit.store.metadata import documents
-from hpckit.store.options import SOURCE_OPTIONS, Options
+from hpckit.store.manifest import FileRecord, Growth, SourceFile, digest
+from hpckit.store.metadata import documents, nodes_of
+from hpckit.store.options import SOURCE_OPTIONS, Options, source_options
 from hpckit.store.parallel import default_threads
 from hpckit.store.routes import Route, find_route
 from hpckit.store.shapes import count_files, lay_out
 from hpckit.store.sources import Source
 from hpckit.store.verify import problem_of
-from hpckit.store.writer import StoreWriter, draft_of
+from hpckit.store.writer import PrivateWriter, StoreWriter, draft_of
 
 #: What Python and the libraries take, and what a client of remote storage adds.
 BASE_MEMORY = 80 * MIB
 _REMOTE_MEMORY = 96 * MIB
 THREAD_MEMORY = 128 * MIB
+#: A recipe without a version is of hpckit 0.1.0, which joined files in the order of their names.
+RECIPE_VERSION = 2
 #: The chunks that are compressed to estimate an array's size.
 _SAMPLES = 12
 
@@ -44,6 +49,8 @@ class StagePlan:
     routes: Sequence[Route]
     filesystem: Filesystem
     threads: int
+    #: For an append, the arrays that grow as they are now.
+    before: Sequence[ArraySpec] = ()
 
     @property
     def peak_memory(self) -> int:
@@ -55,7 +62,7 @@ class StagePlan:
 
     @property
     def notes(self) -> list[str]:
-        notes = []
+        notes = list(self.source.notes)
         if (self.options.stripe_count or self.options.stripe_size) and not self.striping:
             notes.append(f"striping is left alone, because the filesystem is {self.filesystem.kind} and not Lustre")
         if cramped := next((route.variable.name for route in self.routes if route.is_cramped), None):
@@ -73,15 +80,36 @@ class StagePlan:
         return present(self.writer.journal)
 
     @property
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> dict[str, Any] | None:
+        """None for a store that is to grow."""
+        if self.options.append:
+            return None
         return {
-            "options": {
-                key: value for key in SOURCE_OPTIONS if (value := getattr(self.options, key)) != getattr(Options, key)
-            },
+            "version": RECIPE_VERSION,
+            "options": source_options(self.options),
             "layout": {spec.name: [spec.chunks, spec.shards] for spec in self.writer.arrays},
-            "stamp": self.source.stamp,
+            "stamp": self.source.listing.stamp,
             "credentials": redact(self.source.location) != self.source.location,
+            "unpacked": self.source.joined.unpacked if self.source.joined else [],
         }
+
+    @cached_property
+    def growth(self) -> Growth | None:
+        """The record with which a store that is to grow begins."""
+        dim, joined = self.options.append, self.source.joined
+        if not dim or not joined:
+            return None
+        files = [
+            SourceFile(
+                part.file,
+                self.source.listing.stamps[part.location],
+                {own: start for own, start in joined.corners[part.location].items() if start},
+                part.lengths.get(dim, int(dim in joined.corners[part.location])),
+            )
+            for part in joined.parts
+        ]
+        root = documents(self.writer.arrays, self.writer.groups)[ROOT].decode()
+        return Growth(dim, source_options(self.options), root, files, unpacked=joined.unpacked)
 
     @cached_property
     def ratios(self) -> Mapping[str, float]:
@@ -91,13 +119,16 @@ class StagePlan:
 
     def stored(self, sampled: bool = True) -> tuple[int, int]:
         """The bytes of the store, and the most that pieces add to them. Unless `sampled`, as if nothing compressed."""
-        sizes = [(r, r.last.spec.nbytes * (self.ratios[r.last.spec.name] if sampled else 1.01)) for r in self.routes]
+        sizes = [(r, r.last.nbytes * (self.ratios[r.last.spec.name] if sampled else 1.01)) for r in self.routes]
         return round(sum(size for _, size in sizes)), round(max((size for r, size in sizes if r.first), default=0))
 
     @property
     def files(self) -> tuple[int, int]:
         """The files and folders of the store, and the most that its writing adds to them."""
-        pieces = max((route.first.spec.files + 4 for route in self.routes if route.first), default=0)
+        pieces = max((r.first.files + 4 for r in self.routes if r.first), default=0)
+        if self.before:
+            added = count_files(self.writer.arrays) - count_files(self.before)
+            return added, sum(route.last.files for route in self.routes) - added + 6 + 2 * self.threads + pieces
         return count_files(self.writer.arrays), 3 + 2 * self.threads + pieces
 
     def check_room(self) -> None:
@@ -135,7 +166,7 @@ class StagePlan:
             "arrays": arrays,
             **dict(zip(("files", "temporary_files"), self.files, strict=True)),
             **dict(zip(("bytes", "temporary_bytes"), self.stored(), strict=True)),
-            "uncompressed_bytes": sum(spec.nbytes for spec in self.writer.arrays),
+            "uncompressed_bytes": sum(route.last.nbytes for route in self.routes),
             "threads": self.threads,
             "peak_memory": self.peak_memory,
             "notes": self.notes,
@@ -143,18 +174,34 @@ class StagePlan:
 
 
 def make_plan(
-    source: Source, path: Path, options: Options, overwrite: bool, most_memory: int | None = None
+    source: Source,
+    path: Path,
+    options: Options,
+    overwrite: bool,
+    most_memory: int | None = None,
+    folder: Path | None = None,
 ) -> StagePlan:
-    """Raises if the stage could not finish. `most_memory` caps the default, where `options` gives no memory."""
-    for member in (Path(member) for member in source.members if not is_url(member)):
-        if nested(member, path) or nested(member, draft_of(path)):
-            cause = "the destination would replace the source, or lie inside it"
-            raise InputError(cause, "Choose another destination.", str(path))
+    """Raises if the stage could not finish. `most_memory` caps the default, where `options` gives no memory.
+
+    With a `folder`, the store is written there and not in the one draft that all its writers would share.
+    """
+    check_apart(source.listing.members, path)
+    steps = None
+    if options.append:
+        source, steps = ready_to_grow(source, options.append)
     filesystem = find_filesystem(path)
-    specs = lay_out_source(source, options, filesystem.shard_bytes)
+    specs = lay_out_source(source, options, filesystem.shard_bytes, steps)
+    if options.append:
+        check_can_grow([spec for spec in specs if options.append in spec.dims], options.append, redact(source.location))
     writer = StoreWriter(path, specs, source.dataset.groups, redact(source.location), overwrite)
+    if folder:
+        writer = PrivateWriter(path, specs, writer.groups, writer.source, folder=folder)
     writer.check()
-    content = [source.stamp, [getattr(options, key) for key in SOURCE_OPTIONS], documents(specs, writer.groups)]
+    # hpckit 0.1.0 named its drafts so, and they must still go on. What is newer counts only where it is so.
+    texts = encode_nodes(nodes_of(specs, writer.groups), reorder=False)
+    content = [source.listing.stamp, [getattr(options, key) for key in SOURCE_OPTIONS], texts]
+    if source.joined and source.joined.rearranged:
+        content.append("rearranged")
     # A URL that is signed anew is the same source, and `redact` gives the same text for it.
     writer = replace(writer, identity=digest([writer.source, *content]))
     threads, routes = _routes(source, specs, options, most_memory)
@@ -163,14 +210,39 @@ def make_plan(
     return plan
 
 
-def lay_out_source(source: Source, options: Options, shard_bytes: int) -> list[ArraySpec]:
+def plan_addition(
+    source: Source, writer: StoreWriter, before: Sequence[ArraySpec], options: Options, most_memory: int | None
+) -> StagePlan:
+    """`source` and `writer` have the arrays that grow as they will be, and `before` has them as they are."""
+    threads, whole = _routes(source, writer.arrays, options, most_memory)
+    routes = []
+    for route, old in zip(whole, before, strict=True):
+        corner = tuple(n if dim == options.append else 0 for dim, n in zip(old.dims, old.shape, strict=True))
+        if route.last.spec.shape == old.shape:
+            routes.append(Route(route.variable, replace(route.last, start=old.shape)))
+        else:
+            routes.append(route.beginning_at(corner))
+    plan = StagePlan(source, options, writer, routes, find_filesystem(writer.path), threads, before)
+    if any(route.last.nbytes for route in routes):
+        plan.check_room()
+    return plan
+
+
+def check_apart(members: Sequence[str], path: Path) -> None:
+    for member in (Path(member) for member in members if not is_url(member)):
+        if nested(member, path) or nested(member, draft_of(path)):
+            cause = "the destination would replace the source, or lie inside it"
+            raise InputError(cause, "Choose another destination.", str(path))
+
+
+def lay_out_source(source: Source, options: Options, shard_bytes: int, steps: int | None = None) -> list[ArraySpec]:
     for variable in source.dataset.variables:
         try:
             ArraySpec(variable.name, variable.shape, variable.dtype)
         except InputError as error:
             others = "Choose the others with --variable." if len(source.dataset.variables) > 1 else error.remedy
             raise InputError(error.cause, others, redact(source.location)) from None
-    return lay_out(source.dataset.variables, options, shard_bytes)
+    return lay_out(source.dataset.variables, options, shard_bytes, steps)
 
 
 def present(draft: Draft) -> dict[str, FileRecord]:

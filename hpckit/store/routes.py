@@ -48,6 +48,13 @@ class Pass:
     def nbytes(self) -> int:
         return math.prod(extent(self.region)) * item_bytes(self.spec.dtype)
 
+    @property
+    def files(self) -> int:
+        """As many files and folders as an array of the size of its region has."""
+        shards = self.spec.shards
+        shape = tuple(part.stop - part.start // n * n for part, n in zip(self.region, shards, strict=True))
+        return replace(self.spec, shape=shape).files
+
     def beginning_at(self, corner: Shape) -> Pass:
         """Without the chunks that lie before `corner`."""
         return replace(self, start=tuple(first // n * n for first, n in zip(corner, self.spec.chunks, strict=True)))

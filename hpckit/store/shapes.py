@@ -41,9 +41,7 @@ class Outline:
     fortran: bool = False
 
 
-def lay_out(
-    arrays: Sequence[Outline], options: Options, shard_bytes: int, steps: int | None = None
-) -> list[ArraySpec]:
+def lay_out(arrays: Sequence[Outline], options: Options, shard_bytes: int, steps: int | None = None) -> list[ArraySpec]:
     """Explicit chunks and shards apply to the arrays with that many axes. Neither threads nor memory play a part.
 
     With `steps`, the store is to grow along the dimension `options.append`, by about so many at a time.

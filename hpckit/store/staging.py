@@ -1,25 +1,23 @@
-"""Copies a source into a sharded Zarr store, and goes on where an earlier attempt stopped."""
+"""Copies a source into a sharded Zarr store, or adds to one what it lacks."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
 from hpckit.store import durable
-from hpckit.store.copying import Copy, copy_all, intact, missing_bytes
-from hpckit.store.draft import Draft
+from hpckit.store.append.writing import Appended, append, outcome_of_first, planned_append, refuse_if_changing
 from hpckit.store.locations import resolve
-from hpckit.store.manifest import digest
 from hpckit.store.options import Options, StageOptions
-from hpckit.store.parallel import Crew
-from hpckit.store.plan import StagePlan, make_plan, present
+from hpckit.store.passes import write_shards
+from hpckit.store.plan import StagePlan, make_plan
 from hpckit.store.progress import Progress
-from hpckit.store.routes import Route
-from hpckit.store.sources import open_source
-from hpckit.store.sources.chunks import written_by_us
+from hpckit.store.sources import list_source, open_listed
 from hpckit.store.writer import StoreWriter, api_options, destination_path
 
 
@@ -32,13 +30,28 @@ def stage(
     progress: Progress | None = None,
     **options: Unpack[StageOptions],
 ) -> Path:
-    """Write `source`, a path, a pattern or an fsspec URL, as a store that xarray opens. Gives its absolute path.
+    """Write a source as a store that xarray opens, and give the store's absolute path.
 
-    `options` are those of `hpckit stage`, such as `variables`, `access` and `memory`; docs/stores.md lists them. With a
-    Dask `client`, its workers write the shards. `progress` is called with the bytes done and the total.
+        stage("era5/*.nc", "era5.zarr", append="time")  # each night: adds the files that are new
+
+    What the user should know of the source, such as a gap in time, is logged as a warning.
+
+    Args:
+        source: A path, a pattern or an fsspec URL.
+        destination: The store's path.
+        overwrite: Replace a store that exists, once the new one is whole.
+        client: A Dask client, whose workers then write the shards.
+        progress: Is called with the bytes done and the total.
+        options: Those of `hpckit stage`, such as `variables`, `append` and `memory`. docs/stores.md lists them.
     """
-    with planned(source, destination, api_options(options, destination), overwrite) as plan:
-        return carry_out(plan, client, progress)
+
+    def warn(plan: StagePlan) -> None:
+        for note in plan.source.notes:
+            logging.getLogger("hpckit").warning("%s: %s", plan.writer.source, note)
+
+    staging = Staging(resolve(source), destination_path(destination), api_options(options, destination), overwrite)
+    staging.carry_out(warn, client, progress)
+    return staging.path
 
 
 def plan_stage(
@@ -49,75 +62,57 @@ def plan_stage(
     **options: Unpack[StageOptions],
 ) -> dict[str, Any]:
     """What `stage` would do with these arguments, as `hpckit stage --dry-run --json` prints it."""
-    with planned(source, destination, api_options(options, destination), overwrite) as plan:
-        return plan.as_json()
+    staging = Staging(resolve(source), destination_path(destination), api_options(options, destination), overwrite)
+    return staging.describe()
 
 
-@contextlib.contextmanager
-def planned(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
-    options: Options,
-    overwrite: bool,
-    most_memory: int | None = None,
-) -> Iterator[StagePlan]:
-    path = destination_path(destination)
-    with durable.writing(path):
-        StoreWriter(path, [], overwrite=overwrite).check()  # before a source that may be large is opened
-    with open_source(resolve(source), options, spool_of(path)) as opened:
+@dataclass(frozen=True)
+class Staging:
+    """A stage as the command, a step or a call asks for it."""
+
+    location: str
+    path: Path
+    options: Options
+    overwrite: bool = False
+    #: Caps the default memory.
+    most_memory: int | None = None
+
+    def describe(self) -> dict[str, Any]:
+        """The plan, in JSON's types."""
+        if self.options.append and not self.overwrite:
+            refuse_if_changing(self.path)
+            with planned_append(self.location, self.path, self.options, self.most_memory) as appending:
+                return {**appending.stage.as_json(), "append": vars(appending.outcome)}
+        with self._planned() as plan:
+            if plan.growth:
+                return {**plan.as_json(), "append": vars(outcome_of_first(plan))}
+            return plan.as_json()
+
+    def carry_out(
+        self, tell: Callable[[StagePlan], None], client: Any = None, progress: Progress | None = None
+    ) -> Appended | None:
+        """`tell` is given the plan before the work starts. An append says what it has added."""
+        if self.options.append and not self.overwrite:
+            return append(self.location, self.path, self.options, self.most_memory, tell, client, progress)
+        with self._planned() as plan:
+            tell(plan)
+            try:
+                plan.writer.begin(plan.striping)
+                records = write_shards(plan, client, progress, {})
+                plan.writer.publish(records.values(), plan.recipe, growth=plan.growth)
+            except BaseException:
+                plan.writer.journal.release()
+                raise
+            return outcome_of_first(plan) if plan.growth else None
+
+    @contextlib.contextmanager
+    def _planned(self) -> Iterator[StagePlan]:
+        path = self.path
         with durable.writing(path):
-            plan = make_plan(opened, path, options, overwrite, most_memory)
-        yield plan
-
-
-def spool_of(store: Path) -> Path:
-    """Beside the store, where there is room for it and where other nodes can read it."""
-    return store.with_name(f"{store.name}.hpckit-download")
-
-
-def carry_out(plan: StagePlan, client: Any = None, progress: Progress | None = None) -> Path:
-    writer, crew, origin = plan.writer, Crew(plan.threads, client), plan.source.location
-    try:
-        writer.begin(plan.striping)
-        with durable.writing(writer.path):
-            kept = intact(writer.journal, list(plan.written.values()), crew)
-            turned = [route for route in plan.routes if route.first and missing_bytes(route.last, kept)]
-            total = sum(route.last.spec.nbytes for route in (*plan.routes, *turned))
-            left = sum(missing_bytes(r.last, kept) for r in plan.routes) + sum(r.last.spec.nbytes for r in turned)
-
-            def advance(size: int) -> None:
-                nonlocal left
-                left -= size
-                if progress:
-                    progress(total - left, total)
-
-            advance(0)
-            direct = [Copy(route.last, route.variable.read, origin) for route in plan.routes if not route.first]
-            copy_all(writer.journal, direct, kept, crew, advance)
-            # One at a time, so that the pieces of only one array take room.
-            for route in turned:
-                with _pieces(plan, route, crew, advance) as copy:
-                    copy_all(writer.journal, [copy], kept, crew, advance)
-        plan.source.check_unchanged()
-        return writer.publish(kept.values(), plan.recipe)
-    except BaseException:
-        writer.journal.release()
-        raise
-
-
-@contextlib.contextmanager
-def _pieces(plan: StagePlan, route: Route, crew: Crew, advance: Callable[[int], None]) -> Iterator[Copy]:
-    """Make the first of two passes, and give the second. A failure leaves the pieces for the next attempt."""
-    assert route.first
-    spec, name = route.first.spec, route.variable.name
-    identity = digest([plan.writer.identity, name, spec.chunks, spec.shards])
-    draft = Draft(plan.writer.journal.work / f"pieces-{digest(name)[:8]}", identity)
-    draft.open()
-    try:
-        kept = intact(draft, list(present(draft).values()), crew)
-        advance(spec.nbytes - missing_bytes(route.first, kept))
-        copy_all(draft, [Copy(route.first, route.variable.read, plan.source.location)], kept, crew, advance)
-        yield Copy(route.last, written_by_us(spec, f"{draft.folder}/{spec.name}/c/"), str(draft.folder))
-    finally:
-        draft.release()
-    draft.clear()
+            StoreWriter(path, [], overwrite=self.overwrite).check()  # before a source that may be large is opened
+        # Beside the store there is room for copies of the source's files, and other nodes can read them.
+        spool = path.with_name(f"{path.name}.hpckit-download")
+        with open_listed(list_source(self.location), self.options, spool) as source:
+            with durable.writing(path):
+                plan = make_plan(source, path, self.options, self.overwrite, self.most_memory)
+            yield plan

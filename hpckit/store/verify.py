@@ -19,11 +19,11 @@ from hpckit.model.secrets import redact
 from hpckit.model.textfile import missing_file
 from hpckit.store.changes import Claim, current_version, read_claim, version_of
 from hpckit.store.hierarchy import ROOT, decode_nodes, is_document, is_scattered
-from hpckit.store.soundness import is_sound_document, is_sound_shard
 from hpckit.store.locations import filesystem_of, reading, request, resolve
 from hpckit.store.manifest import MANIFEST, UNFINISHED, WORK, FileRecord, Manifest, parse_manifest
 from hpckit.store.parallel import default_threads, each
 from hpckit.store.progress import Progress
+from hpckit.store.soundness import is_sound_document, is_sound_shard
 
 MISORDERED = "misordered"
 KEEP_EDITS = "Keep what it wrote with `hpckit verify --accept`, or undo it: delete its files, and give --repair."

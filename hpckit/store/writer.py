@@ -24,7 +24,7 @@ from hpckit.store.draft import Draft
 from hpckit.store.filesystem import Striping, find_filesystem
 from hpckit.store.layout import ArraySpec, Index, cut, describe, extent
 from hpckit.store.locations import resolve
-from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, WORK, FileRecord, Manifest
+from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, WORK, FileRecord, Growth, Manifest
 from hpckit.store.metadata import documents
 from hpckit.store.options import Options, parse_options, with_profile
 from hpckit.store.parallel import in_order
@@ -100,8 +100,12 @@ class StoreWriter:
             raise InputError(f"data of shape {data.shape} is not the whole of {name}", f"Its shape is {spec.shape}.")
         return [self.write_shard(name, i, np.asanyarray(cut(data, spec.region(i)))) for i in spec.shard_indices()]
 
-    def publish(self, records: Iterable[FileRecord], recipe: Mapping[str, Any] | None = None) -> Path:
-        files = self._complete(records)
+    def publish(
+        self, records: Iterable[FileRecord], recipe: Mapping[str, Any] | None = None, *, growth: Growth | None = None
+    ) -> Path:
+        """`records` are those of every shard. `recipe` and `growth` are what `stage` keeps in the manifest."""
+        shards = ((spec, index) for spec in self.arrays for index in spec.shard_indices())
+        files = await_shards(self.draft, shards, records, str(self.path))
         with durable.writing(self.path):
             self.journal.check_owner()
             texts = documents(self.arrays, self.groups)
@@ -111,35 +115,23 @@ class StoreWriter:
                     lambda key: durable.write_file(self.draft, key, [texts[key]]), keys, _WAITING_THREADS
                 )
                 files |= {record.key: record for record in written}
-            durable.write_file(self.draft, MANIFEST, [Manifest(files, self.source, recipe).dumps()])
+            manifest = Manifest(files, self.source, recipe, growth, os.urandom(8).hex() if growth else None)
+            durable.write_file(self.draft, MANIFEST, [manifest.dumps()])
             in_order(durable.sync_folder, durable.folders_of(self.draft, files), _WAITING_THREADS)
             self._check_destination()
-            durable.replace_folder(self.draft, self.path)
+            # Once the store has its name, an append may put files of its own beside these.
+            own_records = os.listdir(self.journal.work)
+            if self.overwrite:
+                durable.replace_folder(self.draft, self.path)
+            else:
+                self.draft.rename(self.path)  # which fails if a rival's store has come in between
+                durable.sync_folder(self.path.parent)
         with contextlib.suppress(OSError):
-            durable.remove(self.path / WORK)
+            for name in own_records:
+                durable.remove(self.path / WORK / name)
+            if not growth:
+                (self.path / WORK).rmdir()
         return self.path
-
-    def _complete(self, records: Iterable[FileRecord]) -> dict[str, FileRecord]:
-        given: dict[str, FileRecord] = {}
-        for record in records:
-            if given.setdefault(record.key, record) != record:
-                raise StoreError(f"{record.key} had two writers", "Give each shard to one.", str(self.path))
-        files, deadline = {}, None
-        for spec in self.arrays:
-            for index in spec.shard_indices():
-                if (key := spec.key(index)) not in given:
-                    cause = f"{key} was never written ({describe(spec.name, spec.region(index))})"
-                    raise StoreError(cause, "Write every shard before publishing.", str(self.path))
-                while problem := problem_of(self.draft / key, given[key], checksums=False):
-                    if time.monotonic() > (deadline := deadline or time.monotonic() + _FILE_LATENCY):
-                        remedy = "Write the store again, on a filesystem that all its writers share."
-                        raise StoreError(f"{key} was written, but is {problem} now", remedy, str(self.path))
-                    time.sleep(0.2)
-                    for folder in durable.folders_of(self.draft, [key]):
-                        with contextlib.suppress(OSError):
-                            os.listdir(folder)  # this refreshes NFS's cache of the folder
-                files[key] = given[key]
-        return files
 
     def _check_destination(self) -> None:
         if not os.path.lexists(self.path) or (self.path.is_dir() and not any(self.path.iterdir())):
@@ -147,7 +139,44 @@ class StoreWriter:
         if not any((self.path / name).exists() for name in (*ROOT_DOCUMENTS, MANIFEST)):
             raise InputError("this exists, and is not a Zarr store", "Choose another destination.", str(self.path))
         if not self.overwrite:
-            raise InputError("this store exists", "Choose another destination, or use --overwrite.", str(self.path))
+            remedy = "Choose another destination, or use --overwrite. To add to it, use --append."
+            raise InputError("this store exists", remedy, str(self.path))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateWriter(StoreWriter):
+    """One of several rivals for a store, each with a draft of its own."""
+
+    folder: Path
+
+    @property
+    def draft(self) -> Path:
+        return self.folder
+
+
+def await_shards(
+    folder: Path, shards: Iterable[tuple[ArraySpec, Index]], records: Iterable[FileRecord], place: str
+) -> dict[str, FileRecord]:
+    """The records of these shards, once each of them can be seen in `folder`."""
+    given: dict[str, FileRecord] = {}
+    for record in records:
+        if given.setdefault(record.key, record) != record:
+            raise StoreError(f"{record.key} had two writers", "Give each shard to one.", place)
+    files, deadline = {}, None
+    for spec, index in shards:
+        if (key := spec.key(index)) not in given:
+            cause = f"{key} was never written ({describe(spec.name, spec.region(index))})"
+            raise StoreError(cause, "Write every shard before publishing.", place)
+        while problem := problem_of(folder / key, given[key], checksums=False):
+            if time.monotonic() > (deadline := deadline or time.monotonic() + _FILE_LATENCY):
+                remedy = "Write the store again, on a filesystem that all its writers share."
+                raise StoreError(f"{key} was written, but is {problem} now", remedy, place)
+            time.sleep(0.2)
+            for parent in durable.folders_of(folder, [key]):
+                with contextlib.suppress(OSError):
+                    os.listdir(parent)  # this refreshes NFS's cache of the folder
+        files[key] = given[key]
+    return files
 
 
 def draft_of(store: Path) -> Path:

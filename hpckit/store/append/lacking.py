@@ -117,7 +117,9 @@ def _agreeing(stored: Stored, spec: ArraySpec, new: Sequence[Placed]) -> list[Ti
         open_tiles = [other for other in open_tiles if other.region[axis].stop > tile.corner[axis]]
         for other in open_tiles:
             if (spot := difference(tile, other, units)) is not None:
-                cause = f"it overlaps {other.file}, and its {spec.name} differs at {_step(stored, new, spot[axis].start)}"
+                cause = (
+                    f"it overlaps {other.file}, and its {spec.name} differs at {_step(stored, new, spot[axis].start)}"
+                )
                 raise InputError(cause, "Leave one of them out.", tile.file)
         if not any(other.region == tile.region for other in open_tiles):
             tiles.append(tile)

@@ -157,7 +157,9 @@ class Placer:
         for part in parts:
             if part.file == first.source:
                 return {part: 0}
-            is_old = self.source == first.source or is_url(part.location) or os.path.getmtime(part.location) < first.time
+            is_old = (
+                self.source == first.source or is_url(part.location) or os.path.getmtime(part.location) < first.time
+            )
             if is_old and fnmatch.fnmatchcase(part.file, first.source):
                 cause = f"the store was staged from {first.source}, and has no {dim} to tell whether it holds this file"
                 remedy = "Give a pattern that matches all those files too, or give the new files other names."

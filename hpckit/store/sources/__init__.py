@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,11 +18,13 @@ from hpckit.store.locations import expand, is_web, reading
 from hpckit.store.manifest import ROOT_DOCUMENTS, digest
 from hpckit.store.options import Options
 from hpckit.store.parallel import in_order
+from hpckit.store.shapes import MAX_SOURCE_CHUNKS, check_chunk_count
 from hpckit.store.sources.base import Dataset, select
 from hpckit.store.sources.files import File, download, find_file, has_ranges, stamp
-from hpckit.store.sources.joined import join
+from hpckit.store.sources.joined import Joined, Order, join
 from hpckit.store.sources.netcdf3 import read_netcdf3
 from hpckit.store.sources.netcdf4 import read_netcdf4
+from hpckit.store.sources.parts import Part
 from hpckit.store.sources.stores import read_zarr, stamp_store
 from hpckit.store.sources.strided import read_npy, read_raw
 from hpckit.store.sources.tiff import read_tiff
@@ -49,51 +53,104 @@ _OPENERS = 8
 
 
 @dataclass(frozen=True)
-class Source:
+class Listing:
+    """The files or stores that a source is made of, before any is opened."""
+
     location: str
-    dataset: Dataset
-    #: The files or stores that it is made of.
-    members: tuple[str, ...]
-    #: Changes when any of them does.
-    stamp: str
+    #: By member, in the order of their names, a text that changes when it does.
+    stamps: Mapping[str, str]
+    is_pattern: bool
+
+    @property
+    def members(self) -> list[str]:
+        return list(self.stamps)
+
+    @property
+    def stamp(self) -> str:
+        return digest(list(self.stamps.values()))
+
+    def only(self, keep: Callable[[str], bool]) -> Listing:
+        return replace(self, stamps={member: stamp for member, stamp in self.stamps.items() if keep(member)})
 
     def check_unchanged(self) -> None:
-        if _stamp(self.members) != self.stamp:
-            cause = "the source changed while it was read"
-            raise InputError(cause, "Stage it again once its writer has finished.", redact(self.location))
+        for member, now in _stamps(self.members).items():
+            if now != self.stamps[member]:
+                cause = "the source changed while it was read"
+                raise InputError(cause, "Stage it again once its writer has finished.", redact(member))
+
+
+@dataclass(frozen=True)
+class Source:
+    listing: Listing
+    dataset: Dataset
+    #: What its readers and its join have to tell the user.
+    notes: tuple[str, ...] = ()
+    #: None unless its files were joined.
+    joined: Joined | None = None
+
+    @property
+    def location(self) -> str:
+        return self.listing.location
+
+
+def list_source(location: str) -> Listing:
+    with reading(location):
+        matches = expand(location)
+    return Listing(location, _stamps(matches or [location]), bool(matches))
+
+
+def list_files(members: Sequence[str]) -> Listing:
+    """As if a pattern had matched these."""
+    return Listing(members[0], _stamps(members), True)
 
 
 @contextlib.contextmanager
-def open_source(location: str, options: Options, spool: Path) -> Iterator[Source]:
-    """A file whose server gives no ranges is first copied into the folder `spool`."""
+def open_listed(listing: Listing, options: Options, spool: Path, order: Order | None = None) -> Iterator[Source]:
+    """The members as one dataset. `order` overrules the one that follows from `options`."""
+    if options.join and not listing.is_pattern and not options.append and order is None:
+        remedy = "Quote the pattern, as in 'run/*.nc'."
+        raise InputError("`join` is for a pattern, and this is none", remedy, redact(listing.location))
+    with open_parts(listing, options, spool) as parts:
+        dataset, joined = parts[0].dataset, None
+        notes = [note for part in parts for note in part.dataset.notes]
+        with reading(listing.location):
+            if not any(part.variables for part in parts):
+                raise InputError("; ".join(["it holds no array", *notes]), "Check that it is the right file.")
+            if listing.is_pattern or options.append:
+                usual = Order.COORDINATES_OR_NAMES if options.join and not options.append else Order.COORDINATES
+                joined = join(parts, options.append or options.join, order or usual)
+                dataset, notes = joined.dataset, [*notes, *joined.notes]
+        yield Source(listing, dataset, tuple(dict.fromkeys(notes)), joined)
 
-    def open_member(member: str) -> Dataset:
+
+@contextlib.contextmanager
+def open_parts(listing: Listing, options: Options, spool: Path) -> Iterator[list[Part]]:
+    """Each member by itself. A file whose server gives no ranges is first copied into the folder `spool`."""
+
+    def open_member(member: str) -> Part:
         with reading(member):
             dataset = _open(member, options, spool)
-            return replace(dataset, variables=select(dataset.variables, options.variables))
+            dataset = replace(dataset, variables=select(dataset.variables, options.variables))
+            for variable in dataset.variables:
+                if variable.grain:
+                    check_chunk_count(variable.name, variable.shape, variable.grain, MAX_SOURCE_CHUNKS)
+            return Part(member, dataset)
 
     try:
-        with reading(location):
-            members = (matches := expand(location)) or [location]
-            if options.join and not matches:
-                raise InputError("`join` is for a pattern, and this is none", "Quote the pattern, as in 'run/*.nc'.")
-            before = _stamp(members)
-            datasets = in_order(open_member, members, _OPENERS)
-            dataset = join(datasets, members, options.join) if matches else datasets[0]
-            if not dataset.variables:
-                raise InputError("it holds no array", "Check that it is the right file.")
-        yield Source(location, dataset, tuple(members), before)
+        yield in_order(open_member, listing.members, _OPENERS)
     finally:
-        if spool.exists():
-            durable.remove(spool)
+        shutil.rmtree(spool, ignore_errors=True)
 
 
-def _stamp(members: Sequence[str]) -> str:
+def _stamps(members: Sequence[str]) -> dict[str, str]:
     def of(member: str) -> str:
         with reading(member):
             return stamp(file) if (file := _find(member)) else stamp_store(member)
 
-    return digest(in_order(of, members, _OPENERS))
+    # A thread for each file would cost more than a local file's stamp does.
+    shares = [members[first::_OPENERS] for first in range(min(_OPENERS, len(members)))]
+    found = dict(itertools.chain(*in_order(lambda share: [(one, of(one)) for one in share], shares, _OPENERS)))
+    return {member: found[member] for member in members}
 
 
 def _find(location: str) -> File | None:

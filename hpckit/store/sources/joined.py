@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import Any
 
 from hpckit.model.errors import InputError
+from hpckit.store.cf import PACKING
 from hpckit.store.layout import Index
 from hpckit.store.sources.base import Dataset, Variable
 from hpckit.store.sources.merging import Family, merge
@@ -36,11 +37,18 @@ class Order(Enum):
 @dataclass(frozen=True)
 class Joined:
     dataset: Dataset
+    parts: Sequence[Part]
     #: By a file's location, where it begins along each dimension that the files were joined along.
     corners: Mapping[str, Mapping[str, int]]
     notes: Sequence[str]
     #: Whether the files lie in another order than that of their names.
     rearranged: bool
+
+    @property
+    def unpacked(self) -> list[str]:
+        """The variables that have lost their packing, because the files pack them in different ways."""
+        packed = {name for part in self.parts for name, own in part.variables.items() if own.attrs.keys() & PACKING}
+        return [v.name for v in self.dataset.variables if v.name in packed and not v.attrs.keys() & PACKING]
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,8 @@ def join(parts: Sequence[Part], dim: str | None, order: Order) -> Joined:
     """`parts` are in the order of their names. A `dim` that they lack becomes a new first axis."""
     families: dict[frozenset[str], list[Part]] = defaultdict(list)
     for part in parts:
-        families[frozenset(part.variables)].append(part)
+        if part.variables:
+            families[frozenset(part.variables)].append(part)
     is_new = dim is not None and not any(dim in part.lengths or part.has_scalar(dim) for part in parts)
     grids = []
     for members in families.values():
@@ -75,12 +84,12 @@ def join(parts: Sequence[Part], dim: str | None, order: Order) -> Joined:
     notes = list(dict.fromkeys(note for grid in grids for note in grid.notes))
     in_place = [part.location for grid in grids for part in grid.parts]
     by_name = sorted(in_place, key={part.location: number for number, part in enumerate(parts)}.__getitem__)
-    return Joined(merge(joined), corners, notes, in_place != by_name)
+    return Joined(merge(joined), parts, corners, notes, in_place != by_name)
 
 
 def _other_variables(parts: Sequence[Part]) -> InputError:
-    first = parts[0]
-    odd = next(part for part in parts if part.variables.keys() != first.variables.keys())
+    first, *others = (part for part in parts if part.variables)
+    odd = next(part for part in others if part.variables.keys() != first.variables.keys())
     name = min(odd.variables.keys() ^ first.variables.keys())
     cause = f"it has {'the' if name in odd.variables else 'no'} variable '{name}', unlike {first.file}"
     return InputError(cause, "Narrow the pattern, or choose what they share with `variables`.", odd.file)
@@ -91,7 +100,7 @@ def _arrange(parts: Sequence[Part], asked: str | None, order: Order, alone: bool
     dim = asked or _usual_dim(parts[0])
     if order is Order.NAMES:
         return _by_names(parts, dim, checked=frozenset(parts[0].variables))
-    if dim in parts[0].lengths:
+    if dim and dim in parts[0].lengths:
         parts = [part for part in parts if part.lengths.get(dim) != 0] or parts[:1]
     axes = {own: read_axis(parts, own, name) for own, name in parts[0].coordinates.items()}
     differing = [own for own, axis in axes.items() if axis.differs]
@@ -149,7 +158,9 @@ def _by_coordinates(
             return grid
         if error.dim != dim and axes[0].dim == dim and axes[0].differs:
             cause = f"its {error.dim} has no dimension {dim}, and differs between the files: {error.cause}"
-            raise InputError(cause, "Narrow the pattern to files on one grid, or to tiles of it.", error.place) from None
+            raise InputError(
+                cause, "Narrow the pattern to files on one grid, or to tiles of it.", error.place
+            ) from None
         raise InputError(error.cause, error.remedy, error.place) from None
     numbers = sorted(range(len(parts)), key=cells.__getitem__)
     grid = _Grid(tuple(axis.dim for axis in axes), [parts[n] for n in numbers], sorted(cells), checked=checked)
@@ -216,7 +227,9 @@ def _varies(grid: _Grid, variables: Sequence[Variable], dim: str) -> bool:
     for variable, part, cell in zip(variables, grid.parts, grid.cells, strict=True):
         lines[_without(cell, position)].append(Tile(variable, (0,) * len(variable.shape), part.location))
     for first, *others in lines.values():
-        expected = _sample(first) if others else None
+        if not others:
+            continue
+        expected = _sample(first)
         for other in others:
             if other.variable.shape == first.variable.shape and same_values(_sample(other), expected):
                 continue

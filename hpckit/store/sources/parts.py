@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from hpckit.model.secrets import redact
+from hpckit.store.layout import ArraySpec
 from hpckit.store.metadata import plain
 from hpckit.store.shapes import Outline
-from hpckit.store.layout import ArraySpec
 from hpckit.store.sources.base import Dataset, Variable
 from hpckit.store.sources.mosaic import dims_of, repeated
 

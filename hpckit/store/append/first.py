@@ -1,0 +1,37 @@
+"""Prepares the first files of a store that is to grow."""
+
+from __future__ import annotations
+
+import difflib
+import statistics
+from dataclasses import replace
+
+from hpckit.model.errors import InputError
+from hpckit.model.secrets import redact
+from hpckit.store.cf import is_time
+from hpckit.store.sources import Source
+from hpckit.store.sources.mosaic import dims_of, repeated
+from hpckit.store.sources.parts import Part
+
+
+def ready_to_grow(source: Source, dim: str) -> tuple[Source, int]:
+    """Gives the source as the store will hold it, and how many steps along `dim` a file usually has."""
+    assert source.joined
+    parts, whole, notes = source.joined.parts, Part(source.location, source.dataset), source.notes
+    if not any(dim in part.lengths or part.has_scalar(dim) for part in parts):
+        named = [own for variable in parts[0].dataset.variables for own in variable.dims]
+        close = [own for own in named if difflib.get_close_matches(dim.lower(), [own.lower()], cutoff=0.7)]
+        if close or dim not in whole.lengths:
+            remedy = f"Did you mean '{close[0]}'?" if close else "Give one that it has."
+            raise InputError(f"it has no dimension '{dim}'", remedy, redact(source.location))
+        if named:
+            notes = (*notes, f"the files have no dimension {dim}, so each is one step along a new first axis")
+    variables = []
+    for variable in source.dataset.variables:
+        # A single time, such as the start of a file or of a forecast, will be another in the next file.
+        if not variable.shape and is_time(variable.attrs) and variable.dtype.kind in "iuf":
+            variable = repeated(variable, {dim: whole.lengths[dim]})
+        variables.append(replace(variable, dims=dims_of(variable)))
+    steps = [part.lengths.get(dim, 1) for part in parts if dim in source.joined.corners[part.location]]
+    dataset = replace(source.dataset, variables=variables)
+    return replace(source, dataset=dataset, notes=notes), max(statistics.mode(steps or [1]), 1)
