@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hpckit.model.errors import InputError
-from hpckit.model.site import Site
 from hpckit.records.queue import Job
+
+if TYPE_CHECKING:
+    from hpckit.model.site import Site
 
 #: Set by a back end in a job, and by the user's shell; a new job must get its own.
 DEVICE_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
     *("ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"),
+)
+#: What a task's process is told of its own place. A job that it submits must get its own.
+PLACE_VARIABLES = (
+    *("HPCKIT_GPU", "HPCKIT_DEVICE", "HPCKIT_RANK", "HPCKIT_LOCAL_RANK", "HPCKIT_PROCESS"),
+    *("HPCKIT_INTERFACE", "HPCKIT_ADDRESS", "HPCKIT_WORKER"),
 )
 #: Names the job, and its index, to the processes of one that runs inside a group's job.
 INNER_JOB = "HPCKIT_INNER_JOB"
@@ -101,6 +108,9 @@ class Backend(Protocol):
 
     def past(self, ids: Collection[str], since: float) -> list[Job]:
         """What is still known of jobs that `jobs` no longer gives; possibly nothing."""
+
+    def failed_node(self, job: str, index: int | None) -> str | None:
+        """The node whose failure has ended a job, if that is still known."""
 
     def memory(self) -> float:
         """Seconds for which `jobs` is sure to give a job that has ended."""

@@ -12,11 +12,11 @@ from hpckit.model.params import is_url
 from hpckit.model.secrets import reveal
 from hpckit.model.units import MIB
 from hpckit.model.where import Where
-from hpckit.node.context import Context
 from hpckit.planning.scope import Scope
 from hpckit.planning.transfers import is_path, locations, names_of, stage_arguments
 from hpckit.records.joins import Reach
 from hpckit.runtime.task import Task
+from hpckit.shim.context import Context
 from hpckit.store.locations import resolve
 from hpckit.store.manifest import WORK
 from hpckit.store.options import with_profile
