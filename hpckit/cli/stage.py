@@ -33,6 +33,8 @@ class _Flags(Where):
 @click.option("--dtype", metavar="TYPE", help="The type of a raw file, such as float32 or '>i2'.")
 @click.option("--order", metavar="C|F", help="F if a raw file's first axis varies fastest.")
 @click.option("--offset", metavar="BYTES", help="The length of a raw file's header.")
+@click.option("--reader", metavar="NAME", help="The format, if its content does not tell; or xarray:ENGINE.")
+@click.option("--reader-option", "reader_options", multiple=True, metavar="KEY=VALUE", help="For the format's reader.")
 @click.option(
     "--access", metavar="|".join(ACCESS), help="How it will be read: a time at once, along time, or in boxes."
 )
@@ -59,7 +61,7 @@ def stage(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Copy .npy, raw binary, netCDF, HDF5, TIFF or Zarr into a sharded Zarr store with a manifest.
+    """Copy netCDF, HDF5, Zarr, .npy, TIFF, GRIB, SEG-Y, VTK, MRC, FITS, NIfTI or raw data into a sharded Zarr store.
 
     SOURCE is a path, a URL, or a quoted pattern. A stage that was stopped goes on when it is run again.
 

@@ -98,6 +98,10 @@ def resolve_params(declared: Mapping[str, Param], given: Mapping[str, Any], home
     return values
 
 
+def is_sftp(text: str) -> bool:
+    return text.startswith(("sftp://", "ssh://"))
+
+
 def is_url(text: str) -> bool:
     return re.match(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", text, re.IGNORECASE) is not None
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
+from hpckit.model.params import is_sftp
 from hpckit.model.secrets import redact
 from hpckit.model.units import MIB
 
@@ -105,7 +106,12 @@ def _list_remote(url: str, all_patterns: bool, **options: Any) -> dict[str, dict
     """Without `all_patterns`, only `*` makes a pattern, and not on the web: schedules have stored such listings."""
     import fsspec
 
-    filesystem, path = fsspec.core.url_to_fs(url, **options)
+    if is_sftp(url):
+        from hpckit.system.sftp import open_sftp
+
+        filesystem, path = open_sftp(url)
+    else:
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
     found: dict[str, dict[str, Any]]
     if url.startswith("http"):
         if all_patterns and "*" in url.partition("?")[0]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hpckit.model.errors import HpckitError, InputError, missing_extra, suggest
-from hpckit.model.params import is_url, locate
+from hpckit.model.params import is_sftp, is_url, locate
 from hpckit.model.secrets import redact
 from hpckit.model.textfile import missing_file
 
@@ -46,6 +46,8 @@ def check_protocol(url: str, installed: bool = True) -> None:
         return
     import fsspec
 
+    if is_sftp(url) and not re.match(r"\w+://([^/]*@)?(\[[^/]+\]|[^/:@]+)(:\d+)?/", url):
+        raise InputError("this is not an SFTP URL", "Write it as in sftp://user@host:22/absolute/path.")
     known = {*fsspec.available_protocols(), *fsspec.registry}
     for link in re.split(r"::(?=[A-Za-z][\w+.-]*:[:/])", url):
         if (protocol := link.partition("://")[0]) not in known:
@@ -56,6 +58,8 @@ def check_protocol(url: str, installed: bool = True) -> None:
         except ImportError as error:
             if protocol in ("s3", "s3a"):
                 raise missing_extra("s3fs", "s3") from None
+            if protocol in ("sftp", "ssh"):
+                raise missing_extra("paramiko", "sftp") from None
             raise InputError(f"a URL of the kind '{protocol}' needs another package", f"{error}.") from None
 
 
@@ -70,6 +74,10 @@ def filesystem_of(url: str) -> tuple[Any, str]:
     import fsspec
 
     check_protocol(url)
+    if is_sftp(url):
+        from hpckit.system.sftp import open_sftp
+
+        return open_sftp(url)
     if not is_web(url):
         # A listing that was cached would hide a change of the source.
         found: tuple[Any, str] = fsspec.core.url_to_fs(url, use_listings_cache=False)
@@ -81,6 +89,16 @@ def filesystem_of(url: str) -> tuple[Any, str]:
     # Quoting a signed URL anew would spoil its signature.
     encoded = "?" in url and url.isascii() and " " not in url
     return fsspec.filesystem("http", client_kwargs=client, encoded=encoded), url
+
+
+def zarr_store(url: str) -> Any:
+    """For reading."""
+    import zarr
+    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+
+    filesystem, path = filesystem_of(url)
+    # zarr has an event loop of its own, on which this filesystem's connections cannot be used.
+    return zarr.storage.FsspecStore(AsyncFileSystemWrapper(filesystem, asynchronous=True), read_only=True, path=path)
 
 
 def is_web(url: str) -> bool:
@@ -113,6 +131,8 @@ def _may_pass(error: BaseException, status: object) -> bool:
     lasting = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
     if isinstance(error, OSError):
         return not isinstance(error, lasting) and (type(error) is not OSError or error.errno not in (22, 28, 122))
+    if isinstance(error, EOFError) or type(error).__name__ == "SSHException":  # SFTP's and FTP's for a lost connection
+        return True
     # s3fs reports a missing object as a FileNotFoundError that its client's error caused.
     is_final = hasattr(error, "response") or re.search("Valid|Invalid", type(error).__name__)
     return type(error).__module__.startswith(("aiohttp", "aiobotocore", "botocore")) and not is_final
@@ -140,6 +160,8 @@ def reading(location: str) -> Iterator[None]:
     except PermissionError as error:
         remedy = "Check your credentials." if is_url(location) else "Check its permissions."
         raise InputError(f"access is refused: {error.strerror or words_for(error)}", remedy, shown) from None
+    except ImportError as error:  # a format's library loads a codec only when it meets it
+        raise InputError(f"reading it needs another package: {words_for(error)}", "Install that.", shown) from None
     except MemoryError:
         raise
     except Exception as error:  # each format's library has errors of its own for a damaged file
@@ -159,9 +181,12 @@ def expand(location: str) -> list[str] | None:
         found = [os.path.join(base, name) for name in names]
     elif "*" in location.partition("?")[0] if is_web(location) else glob.has_magic(location.partition("://")[2]):
         filesystem, path = filesystem_of(location)
-        _, chained, outer = location.partition("::")
+        inner, chained, outer = location.partition("::")
         matches = request(filesystem, lambda: filesystem.glob(path))
-        found = [f"{filesystem.unstrip_protocol(match)}{chained}{outer}" for match in matches]
+        if path.startswith("/") and inner.endswith(path):  # the host and the user are no part of such a path
+            found = [f"{inner.removesuffix(path)}{match}{chained}{outer}" for match in matches]
+        else:
+            found = [f"{filesystem.unstrip_protocol(match)}{chained}{outer}" for match in matches]
     else:
         return None
     if not found:

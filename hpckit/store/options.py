@@ -5,6 +5,7 @@ Planning uses this on a login node, so it loads no NumPy.
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from hpckit.model.where import Where, parse_count, parse_line, parse_stripe_coun
 ACCESS = ("slice", "series", "block")
 #: The options that say what the source holds. A repair needs them again.
 SOURCE_OPTIONS = ("variables", "join", "shape", "dtype", "order", "offset")
+#: Likewise. They count in a draft's identity only where they are given, since release 0.1.0 lacked them.
+READER_OPTIONS = ("reader", "reader_options")
 
 _DTYPE = re.compile(
     r"[<>=|]?([iu][1248]|f[248]|c8|c16|b1)|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|bool",
@@ -41,6 +44,8 @@ class StageOptions(LayoutOptions, total=False):
     dtype: Any
     order: str | None
     offset: int | None
+    reader: str | None
+    reader_options: Mapping[str, Any] | None
     memory: str | int | None
     threads: int | None
 
@@ -63,6 +68,8 @@ class Options:
     threads: int | None = None
     stripe_count: int | None = None
     stripe_size: int | None = None
+    reader: str | None = None
+    reader_options: Mapping[str, Any] | None = None
 
 
 def parse_options(given: Mapping[str, Any], where: Where, later: frozenset[str] = frozenset()) -> Options:
@@ -73,6 +80,9 @@ def parse_options(given: Mapping[str, Any], where: Where, later: frozenset[str] 
         if needed not in keys:
             remedy = "Give both shape and dtype for a raw file, and none of shape, dtype, order and offset otherwise."
             raise (where / raw[0]).error(f"this describes a raw file, whose {needed} is not given", remedy)
+    for key in READER_OPTIONS:
+        if raw and key in keys:
+            raise (where / key).error("a raw file has no reader", "Give either this, or shape and dtype.")
     options = Options(**{key: _READERS[key](where / key, value) for key, value in keys.items() if key not in later})
     chunks, shards = options.chunks, options.shards
     if len(chunks) == len(shards) and any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
@@ -117,6 +127,25 @@ def _dtype(value: Any) -> str:
     return text
 
 
+def _settings(value: Any) -> dict[str, Any]:
+    """From a mapping, or from texts such as iline=9, whose values are JSON or else text."""
+    if isinstance(value, Mapping):
+        try:
+            return dict(json.loads(json.dumps(dict(value))))
+        except TypeError:
+            raise ValueError("values that JSON can hold, since a repair needs them again") from None
+    settings = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        key, _, text = str(item).partition("=")
+        if not key or not text:
+            raise ValueError("a name and a value, as in iline=9")
+        try:
+            settings[key] = json.loads(text)
+        except ValueError:
+            settings[key] = text
+    return settings
+
+
 def _by(parser: Callable[[Any], Any]) -> Callable[[Where, Any], Any]:
     return lambda where, value: where.parse(parser, value)
 
@@ -128,6 +157,8 @@ _READERS: dict[str, Callable[[Where, Any], Any]] = {
     "dtype": _by(_dtype),
     "order": lambda where, value: where.choice(value, ("C", "F")),
     "offset": _by(_whole),
+    "reader": _by(parse_line),
+    "reader_options": _by(_settings),
     "access": lambda where, value: where.choice(value, ACCESS),
     "chunks": _by(_lengths),
     "shards": _by(_lengths),

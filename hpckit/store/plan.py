@@ -20,7 +20,7 @@ from hpckit.store.layout import ArraySpec, extent, grid_of, item_bytes, region_o
 from hpckit.store.locations import is_remote, nested, reading
 from hpckit.store.manifest import FileRecord, digest
 from hpckit.store.metadata import documents
-from hpckit.store.options import SOURCE_OPTIONS, Options
+from hpckit.store.options import READER_OPTIONS, SOURCE_OPTIONS, Options
 from hpckit.store.parallel import default_threads
 from hpckit.store.routes import Route, find_route
 from hpckit.store.shapes import count_files, lay_out
@@ -55,7 +55,7 @@ class StagePlan:
 
     @property
     def notes(self) -> list[str]:
-        notes = []
+        notes = list(self.source.notes)
         if (self.options.stripe_count or self.options.stripe_size) and not self.striping:
             notes.append(f"striping is left alone, because the filesystem is {self.filesystem.kind} and not Lustre")
         if cramped := next((route.variable.name for route in self.routes if route.is_cramped), None):
@@ -76,7 +76,7 @@ class StagePlan:
     def recipe(self) -> dict[str, Any]:
         return {
             "options": {
-                key: value for key in SOURCE_OPTIONS if (value := getattr(self.options, key)) != getattr(Options, key)
+                key: value for key in SOURCE_OPTIONS + READER_OPTIONS if (value := getattr(self.options, key)) != getattr(Options, key)
             },
             "layout": {spec.name: [spec.chunks, spec.shards] for spec in self.writer.arrays},
             "stamp": self.source.stamp,
@@ -155,6 +155,7 @@ def make_plan(
     writer = StoreWriter(path, specs, source.dataset.groups, redact(source.location), overwrite)
     writer.check()
     content = [source.stamp, [getattr(options, key) for key in SOURCE_OPTIONS], documents(specs, writer.groups)]
+    content += [value for key in READER_OPTIONS if (value := getattr(options, key))]
     # A URL that is signed anew is the same source, and `redact` gives the same text for it.
     writer = replace(writer, identity=digest([writer.source, *content]))
     threads, routes = _routes(source, specs, options, most_memory)
@@ -200,8 +201,10 @@ def _routes(source: Source, specs: Sequence[ArraySpec], options: Options, most: 
         room += room // 8
     needed, limit = base + max(route.memory for route in routes), options.memory or most or _available_memory()
     if needed > limit:
-        name = max(routes, key=lambda route: route.memory).variable.name
-        cause = f"staging {name} needs {human_size(needed)} of memory, and there is {human_size(limit)}"
+        variable = max(routes, key=lambda route: route.memory).variable
+        cause = f"staging {variable.name} needs {human_size(needed)} of memory, and there is {human_size(limit)}"
+        if variable.unstreamable:
+            raise InputError(f"{cause}, because {variable.unstreamable}", f"Or give it {slurm_size(base + room)}.")
         raise InputError(cause, f"Give it {slurm_size(base + room)} or more, or choose smaller chunks.")
     return 1, routes
 

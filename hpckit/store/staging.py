@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -38,6 +39,8 @@ def stage(
     Dask `client`, its workers write the shards. `progress` is called with the bytes done and the total.
     """
     with planned(source, destination, api_options(options, destination), overwrite) as plan:
+        for note in plan.source.notes:
+            logging.getLogger("hpckit").warning("%s: %s", plan.writer.source, note)
         return carry_out(plan, client, progress)
 
 

@@ -14,10 +14,10 @@ from typing import Any
 import xxhash
 
 from hpckit.model.errors import StoreError
-from hpckit.model.params import is_url
+from hpckit.model.params import is_sftp, is_url
 from hpckit.model.secrets import redact
 from hpckit.model.textfile import missing_file
-from hpckit.store.locations import filesystem_of, reading, request, resolve
+from hpckit.store.locations import filesystem_of, reading, request, resolve, zarr_store
 from hpckit.store.manifest import MANIFEST, UNFINISHED, WORK, FileRecord, Manifest, parse_manifest
 from hpckit.store.parallel import default_threads, each
 from hpckit.store.progress import Progress
@@ -75,6 +75,8 @@ def open_store(store: str | os.PathLike[str], *, check: bool = True) -> Any:
     location = _existing(store)
     if check:
         require_whole(location)
+    if is_sftp(location):
+        return zarr.open(zarr_store(location), mode="r")
     return zarr.open(location if is_url(location) else Path(location), mode="r")
 
 

@@ -1,4 +1,4 @@
-"""A web server, a real S3 server, and a link to either that breaks. All listen on loopback alone."""
+"""A web server, real S3 and SFTP servers, and a link to any of them that breaks. All listen on loopback alone."""
 
 import contextlib
 import http.server
@@ -18,6 +18,7 @@ import pytest
 from tests.harness import until
 
 KEYS = {"AWS_ACCESS_KEY_ID": "researcher", "AWS_SECRET_ACCESS_KEY": "only-for-tests"}
+LOGIN = ("researcher", "only/for tests")
 
 
 @contextlib.contextmanager
@@ -103,22 +104,51 @@ class _Relay(socketserver.BaseRequestHandler):
                 end.shutdown(socket.SHUT_RDWR)
 
 
-def _minio():
+def _program(name, package):
     """From the PATH, or else from conda-forge into the virtual environment."""
-    home = Path(sys.prefix) / "minio"
-    if not (program := shutil.which("minio") or shutil.which("minio", path=home / "bin")):
+    home = Path(sys.prefix) / package.removesuffix("-server")
+    if not (program := shutil.which(name) or shutil.which(name, path=home / "bin")):
         if not shutil.which("micromamba"):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs minio, or micromamba to install it")
-        subprocess.run(["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", "minio-server"], check=True)
-    return program or home / "bin/minio"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}, or micromamba to install it")
+        subprocess.run(["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", package], check=True)
+    return program or home / "bin" / name
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def sftp_server(folder):
+    """Gives the port of an rclone that serves `folder`/data to LOGIN. The keys `host` and `id` are made in `folder`."""
+    paramiko, port = pytest.importorskip("paramiko"), _free_port()
+    (folder / "data").mkdir()
+    for key in ("host", "id"):
+        pair = paramiko.ECDSAKey.generate()
+        pair.write_private_key_file(folder / key)
+        (folder / f"{key}.pub").write_text(f"{pair.get_name()} {pair.get_base64()}\n")
+    command = [_program("rclone", "rclone"), "serve", "sftp", folder / "data", "--addr", f"127.0.0.1:{port}"]
+    command += ["--user", LOGIN[0], "--pass", LOGIN[1], "--key", folder / "host", "--authorized-keys", folder / "id.pub"]
+    command += ["--dir-cache-time", "0"]
+
+    def ready():
+        assert server.poll() is None, (folder / "log").read_text()
+        return "listening" in (folder / "log").read_text()
+
+    with (folder / "log").open("w") as log, subprocess.Popen(command, env={"HOME": folder}, stderr=log) as server:
+        try:
+            until(ready, "rclone to start")
+            yield port
+        finally:
+            server.kill()
 
 
 @contextlib.contextmanager
 def s3_server(folder):
     """Gives the port of a MinIO that has the bucket `bucket`."""
     (folder / "data/bucket").mkdir(parents=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _free_port()
     env = {"HOME": str(folder), "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "PATH": os.environ["PATH"]}
     env |= dict(zip(("MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"), KEYS.values(), strict=True))
 
@@ -127,7 +157,7 @@ def s3_server(folder):
         with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster"):
             return True
 
-    command = [_minio(), "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
+    command = [_program("minio", "minio-server"), "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
     with (folder / "log").open("w") as log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as server:
         try:
             until(ready, "MinIO to start")

@@ -17,12 +17,14 @@ from hypothesis import strategies as st
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
 
 import hpckit
+from hpckit.store.sources import tiff
 from hpckit.store.sources.files import find_file
 from hpckit.store.sources.strided import strided_variable
 from tests.store.tools import flip_a_bit, loaded, noise, saved, values
 from tests.unit.test_store import ENCODING, dataset
 
 CUBE = noise(7, 9, 11)
+ZSTD = {2: {"id": "zstd"}, 3: zarr.codecs.ZstdCodec()}
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_any_region_of_a_plain_array_is_read(tmp_path_factory, data, shape, fort
     ],
     ids=["contiguous", "chunked", "gzip", "big-endian", "lzf"],
 )
-@pytest.mark.parametrize("userblock", [0, 512])
+@pytest.mark.parametrize("userblock", [0, 32768])
 def test_hdf5_in_each_of_its_layouts(storage, userblock):
     with h5py.File("a.h5", "w", userblock_size=userblock) as file:
         file.create_dataset("run/field", data=CUBE, **storage).attrs["gain"] = np.float32(2)
@@ -117,6 +119,34 @@ def test_hdf5_that_netcdf_cannot_describe():
     os.remove("other.h5")
     with pytest.raises(hpckit.InputError, match=r"'virtual' takes data from other\.h5, which is not there"):
         hpckit.stage("a.h5", "b.zarr")
+    np.testing.assert_array_equal(values(hpckit.stage("a.h5", "b.zarr", variables="half"), "half"), CUBE[0])
+
+
+@pytest.mark.parametrize(
+    ("link", "words"),
+    [
+        (lambda group: h5py.ExternalLink("gone.h5", "x"), "something that is not there"),
+        (lambda group: h5py.SoftLink("/sub/link"), "something that is not there"),
+        (lambda group: group, "a group that holds it"),
+        (lambda group: h5py.SoftLink("/sub"), "a group that holds it"),
+    ],
+    ids=["dangling", "to-itself", "circle", "soft-circle"],
+)
+def test_a_link_that_leads_nowhere_is_dropped_with_a_note(link, words, caplog):
+    dataset().to_netcdf("a.nc", engine="h5netcdf", encoding=ENCODING)
+    clean = loaded(hpckit.stage("a.nc", "clean.zarr"))
+    with h5py.File("a.nc", "a") as file:
+        group = file.create_group("sub")
+        group["link"] = link(group)
+    xr.testing.assert_identical(loaded(hpckit.stage("a.nc", "a.zarr")), clean)
+    assert f"'sub/link' is dropped: it is a link to {words}" in caplog.text
+
+
+def test_a_netcdf_name_that_ends_in_a_nul():
+    xr.Dataset({"vp_": ("x_", [1.0], {"units_": "m"})}).to_netcdf("a.nc", engine="scipy")
+    Path("a.nc").write_bytes(Path("a.nc").read_bytes().replace(b"_", b"\0"))
+    stored = loaded(hpckit.stage("a.nc", "a.zarr"))["vp"]
+    assert (stored.dims, stored.units) == (("x",), "m")
 
 
 def test_netcdf_groups_and_a_variable_shorter_than_its_dimension():
@@ -164,6 +194,47 @@ def test_a_tiff_stack_whole_and_cut_short(options, dims):
         Path("a.tif").write_bytes(whole[:size])
         with pytest.raises(hpckit.InputError, match=r"cut short|cannot read"):
             hpckit.stage("a.tif", "b.zarr")
+
+
+def test_one_file_of_an_ome_set_gives_all_of_it_and_a_pattern_each_plane_once():
+    stack = noise(5, 8, 9, dtype="u2")
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="z{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(5)
+    )
+    for z, plane in enumerate(stack):
+        description = (
+            f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{z}">'
+            '<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" Type="uint16" SizeX="9" SizeY="8" SizeZ="5" '
+            f'SizeC="1" SizeT="1"><Channel ID="Channel:0" SamplesPerPixel="1"/>{planes}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(f"z{z}.ome.tif", plane, description=description, metadata=None)
+    for source in ("z0.ome.tif", "z3.ome.tif", "z*.ome.tif"):
+        np.testing.assert_array_equal(values(hpckit.stage(source, "a.zarr", overwrite=True)), stack)
+    with pytest.raises(hpckit.InputError, match="changed while it was read"):
+        hpckit.stage("z0.ome.tif", "b.zarr", progress=lambda *_: os.utime("z4.ome.tif", (1, 1)))
+    os.remove("z4.ome.tif")
+    with pytest.raises(hpckit.InputError, match=r"one file of an OME-TIFF set, and z4\.ome\.tif is not"):
+        hpckit.stage("z0.ome.tif", "c.zarr")
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 40, 50), {"tile": (16, 32), "photometric": "minisblack"}),
+        ((40, 50, 3), {"rowsperstrip": 7}),
+        ((3, 40, 50), {"tile": (16, 16), "photometric": "rgb", "planarconfig": "separate"}),
+    ],
+)
+def test_a_large_tiff_page_is_read_a_tile_at_a_time(shape, options, monkeypatch):
+    monkeypatch.setattr(tiff, "_LARGE_PAGE", 0)
+    monkeypatch.delattr(tifffile.TiffPage, "asarray")
+    image = noise(*shape, dtype="u1")
+    tifffile.imwrite("a.tif", image, compression="zlib", resolution=(4, 5), resolutionunit="CENTIMETER", datetime=True, **options)
+    stored = loaded(hpckit.stage("a.tif", "a.zarr", chunks=(2, 9, 9), shards=(2, 18, 18)))["data"]
+    np.testing.assert_array_equal(stored, image)
+    assert stored.pixels_per_cm == [4, 5]
+    assert hpckit.plan_stage("a.tif", "b.zarr")["notes"] == ["these TIFF tags are dropped: DateTime"]
 
 
 def test_a_colour_tiff_that_was_written_page_by_page():
@@ -232,6 +303,26 @@ def _unknown_filter():
         file.create_dataset("v", (4,), "f4", chunks=(2,), compression=400, allow_unknown_filter=True)
 
 
+def _unknown_codec(version):
+    zarr.create_group("bad", zarr_format=version).create_array("v", data=CUBE, compressors=[ZSTD[version]])
+    document = Path("bad/v", {2: ".zarray", 3: "zarr.json"}[version])
+    document.write_text(document.read_text().replace("zstd", "rare"))
+
+
+def _lerc():
+    tifffile.imwrite("bad", CUBE[0], compression="zlib")
+    with tifffile.TiffFile("bad", mode="r+b") as file:
+        file.pages[0].tags["Compression"].overwrite(34887)
+
+
+def _doubling_links():
+    with h5py.File("bad", "w") as file:
+        group = file
+        for _ in range(40):
+            group["b"] = group.create_group("a")
+            group = group["a"]
+
+
 def _table():
     with h5py.File("bad", "w") as file:
         file["table"], file["fine"] = np.zeros(2, "i4,f4"), [1]
@@ -243,7 +334,15 @@ def _table():
         (lambda: _netcdf("scipy", lambda file: os.truncate(file, 20000)), {}, "cut short: it has 20,000 bytes"),
         (lambda: _netcdf("h5netcdf", lambda file: os.truncate(file, 20000)), {}, "truncated file"),
         (lambda: _netcdf("h5netcdf", flip_a_bit, zlib=True), {}, r"chunk \(\d, \d\) of v is damaged"),
-        (lambda: Path("bad").write_bytes(gzip.compress(b"x")), {}, "compressed as a whole"),
+        (lambda: Path("bad").write_bytes(gzip.compress(gzip.compress(b"x"))), {}, "compressed as a whole"),
+        (lambda: Path("bad").write_bytes(b"II*\0" + bytes(124) + b"DICM" + bytes(99)), {}, "it is DICOM"),
+        (lambda: Path("bad").write_bytes(b"II*\0\xff\xff" + bytes(122) + b"DICM"), {}, "it is DICOM"),
+        (lambda: Path("bad").write_text('<?xml?><VTKFile type="PolyData">'), {}, "it is VTK PolyData"),
+        (lambda: Path("bad").write_text('<?xml version="1.0"?><Xdmf>'), {}, "an XML document"),
+        (lambda: _unknown_codec(2), {}, "(?s)the codec 'rare'.*Install the package"),
+        (lambda: _unknown_codec(3), {}, "(?s)the codec 'rare'.*Install the package"),
+        (_lerc, {}, "(?s)LERC.*pip install imagecodecs"),
+        (_doubling_links, {}, "repeat its groups more than"),
         (lambda: Path("bad").write_text("\n<!DOCTYPE html>"), {}, "web page"),
         (lambda: CUBE.tofile("bad"), {}, "--shape and --dtype"),
         (

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hpckit.model.errors import InputError, suggest
 from hpckit.store.codec import Read
@@ -26,6 +27,8 @@ class Variable(Outline):
     seek: int = 1
     #: How many times its size a region takes while it is read.
     copies: int = 1
+    #: If its grain is large because the format cannot be streamed: why, and what the user can do about it.
+    unstreamable: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,20 @@ class Dataset:
     groups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The dimensions that the format lets grow.
     unlimited: tuple[str, ...] = ()
+    #: For the user: what the file holds and the store will not, or what is uncertain.
+    notes: tuple[str, ...] = ()
+    #: Why some of the variables cannot be read. That is an error only if they are among those asked for.
+    unreadable: Mapping[str, InputError] = field(default_factory=dict)
+    #: The other files that its values come from.
+    companions: tuple[str, ...] = ()
+
+
+def held_variable(
+    name: str, values: ArrayLike, dims: Sequence[str], attrs: Mapping[str, Any] | None = None
+) -> Variable:
+    """A small array that is already in memory, such as a coordinate."""
+    array = np.asarray(values)
+    return Variable(name, array.shape, array.dtype, tuple(dims), attrs or {}, read=partial(cut, array))
 
 
 def gather(region: Region, grain: Shape, dtype: np.dtype[Any], block: Callable[[Index], Any]) -> NDArray[Any]:

@@ -36,6 +36,18 @@ class File:
     version: str = ""
     #: None for a file on this machine.
     filesystem: Any = field(default=None, compare=False)
+    #: Whether it is one of a pattern's files. If so it stands for itself, and not for a set that it belongs to.
+    in_pattern: bool = False
+
+    @property
+    def name(self) -> str:
+        path = self.path.partition("?")[0] if is_web(self.path) else self.path
+        return path.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, with its dot."""
+        return os.path.splitext(self.name)[1].lower()
 
     @property
     def seek(self) -> int:
@@ -130,18 +142,6 @@ def has_ranges(file: File) -> bool:
                 return False
 
     return file.size > 1 and request(file.filesystem, probe) if is_web(file.path) else file.size >= 0
-
-
-def download(file: File, copy: Path) -> File:
-    def attempt() -> None:
-        with file.filesystem.open(file.path, "rb", block_size=0) as stream, copy.open("wb") as out:
-            shutil.copyfileobj(stream, out, 4 * MIB)
-        if file.size not in (-1, copy.stat().st_size):
-            raise ConnectionError(f"the server sent {copy.stat().st_size:,} of {file.size:,} bytes")
-
-    with durable.writing(copy.parent):
-        request(file.filesystem, attempt)
-    return File(str(copy), copy.stat().st_size, str(copy.stat().st_mtime_ns))
 
 
 class _Pages(io.RawIOBase):

@@ -75,7 +75,8 @@ class _Header:
         return self.count()
 
     def name(self) -> str:
-        return self.take(self.count()).decode()
+        """Some writers count the NUL that ends a string in C."""
+        return self.take(self.count()).partition(b"\0")[0].decode()
 
     def dtype(self) -> np.dtype[Any]:
         if (name := _TYPES[self.number(4)]) is None:

@@ -10,8 +10,9 @@ import gc
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -24,25 +25,86 @@ from hpckit.store.sources.base import Dataset, Variable, gather, own_dims
 from hpckit.store.sources.files import File, Fill
 from hpckit.store.sources.strided import strided_variable
 
+_MAGIC = b"\x89HDF\r\n\x1a\n"
 _DEFLATE, _SHUFFLE = 1, 2
 _FEW_CHUNKS = 32
-_OWN_ATTRIBUTES = ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST")
+_OWN_ATTRIBUTES = ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates")
+#: A group that several links lead to is staged under each of its paths, whose number can double at each level.
+_MOST_REPEATS = 2000
 #: The library calls back into Python to read a remote file, and two threads in it at once can deadlock.
 _LIBRARY = threading.RLock()
+
+
+def is_hdf5(file: File, head: bytes) -> bool:
+    """It may follow a block of the user's own, as in MATLAB's files, whose length is a power of two from 512."""
+    later = (2**power for power in range(9, (file.size - len(_MAGIC)).bit_length()))
+    return head.startswith(_MAGIC) or any(file.read(offset, len(_MAGIC)) == _MAGIC for offset in later)
 
 
 def read_netcdf4(file: File) -> Dataset:
     h5netcdf = require("h5netcdf", "netcdf")
     require("deflate", "netcdf")
     with _opened(file) as plain:
-        try:
-            with file.stream() as stream, h5netcdf.File(stream, "r", phony_dims="access") as root:
-                return _as_netcdf(file, root, plain)
-        except (ValueError, KeyError, OSError, AttributeError, RecursionError):
-            if "_NCProperties" in plain.attrs:
-                raise
-            # HDF5 that netCDF's model cannot describe, as with links in a circle or arrays with no shape.
-            return _as_hdf5(file, plain)
+        tree = _walk(plain)
+        if tree.dropped:  # h5netcdf would fail, or follow a circle of links for ever
+            dataset = _as_hdf5(file, plain, tree)
+        else:
+            try:
+                with file.stream() as stream, h5netcdf.File(stream, "r", phony_dims="access") as root:
+                    dataset = _as_netcdf(file, root, plain)
+            except (ValueError, KeyError, OSError, AttributeError):
+                if "_NCProperties" in plain.attrs:
+                    raise
+                dataset = _as_hdf5(file, plain, tree)  # which netCDF's model cannot describe
+        return replace(dataset, notes=tuple(tree.dropped), unreadable=tree.unreadable)
+
+
+@dataclass
+class _Tree:
+    """A file's groups and arrays by their paths, and what cannot be staged."""
+
+    groups: dict[str, Any] = field(default_factory=dict)
+    arrays: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    unreadable: dict[str, InputError] = field(default_factory=dict)
+
+
+def _walk(root: Any) -> _Tree:
+    h5py = require("h5py", "netcdf")
+    tree, distinct, pending = _Tree(), set(), deque([("", root, [root.id])])
+    while pending:
+        path, group, above = pending.popleft()
+        tree.groups[path] = group
+        distinct.add(group.id)
+        if len(tree.groups) - len(distinct) > _MOST_REPEATS:
+            cause = f"its links would repeat its groups more than {_MOST_REPEATS:,} times"
+            raise InputError(cause, "Copy the arrays that you need into a file of their own, as with h5copy.")
+        for name in group:
+            key, member = f"{path}/{name}".lstrip("/"), _member(group, name)
+            if member is None:
+                tree.dropped.append(f"'{key}' is dropped: it is a link to something that is not there")
+            elif isinstance(member, h5py.Group) and member.id in above:
+                tree.dropped.append(f"'{key}' is dropped: it is a link to a group that holds it")
+            elif isinstance(member, h5py.Group):
+                pending.append((key, member, [*above, member.id]))
+            elif isinstance(member, h5py.Dataset) and member.shape is None:
+                tree.dropped.append(f"'{key}' is dropped with its attributes: it has no shape")
+            elif isinstance(member, h5py.Dataset):
+                tree.arrays.append(key)
+                if member.is_virtual and (absent := _absent_source(member)):
+                    cause = f"'{key}' takes data from {absent}, which is not there"
+                    tree.unreadable[key] = InputError(cause, "Put it beside this file, or choose other variables.")
+    return tree
+
+
+def _member(group: Any, name: str) -> Any:
+    """None for a link that leads nowhere."""
+    try:
+        return group[name]
+    except (KeyError, RuntimeError):  # the second for links that lead to each other
+        if isinstance(group.get(name, getlink=True), require("h5py", "netcdf").HardLink):
+            raise  # the file is damaged
+        return None
 
 
 @contextlib.contextmanager
@@ -82,24 +144,24 @@ def _as_netcdf(file: File, root: Any, plain: Any) -> Dataset:
     return Dataset(variables, groups, tuple(unlimited))
 
 
-def _as_hdf5(file: File, root: Any) -> Dataset:
-    h5py = require("h5py", "netcdf")
-    variables, groups, pending = [], {}, [("", root, [root.id])]
-    while pending:
-        path, group, above = pending.pop(0)
-        groups[path] = dict(group.attrs)
-        for name, member in group.items():
-            key = f"{path}/{name}".lstrip("/")
-            if member is None:
-                raise InputError(
-                    f"'{key}' is a link to something that is not there", "Put the file that it names back."
-                )
-            if isinstance(member, h5py.Group) and member.id not in above:
-                pending.append((key, member, [*above, member.id]))
-            elif isinstance(member, h5py.Dataset) and member.shape is not None:
-                attrs = {key: member.attrs[key] for key in member.attrs if key not in _OWN_ATTRIBUTES}
-                variables.append(_variable(key, file, root, key, member.shape, own_dims(key, member.ndim), attrs))
+def _as_hdf5(file: File, root: Any, tree: _Tree) -> Dataset:
+    variables = []
+    for key in tree.arrays:
+        array = root[key]
+        dims, attrs = own_dims(key, array.ndim), _attributes(array)
+        if "_NCProperties" in root.attrs:  # netCDF, to which something has added a link
+            if bytes(array.attrs.get("NAME", b"")).startswith(b"This is a netCDF dimension but not"):
+                continue
+            scales = [axis[0] if len(axis) else array for axis in array.dims]
+            if array not in scales or (array.ndim == 1 and array.is_scale):
+                dims = tuple(scale.name.rpartition("/")[2] for scale in scales)
+        variables.append(_variable(key, file, root, key, array.shape, dims, attrs))
+    groups = {path: {key: group.attrs[key] for key in group.attrs if key != "_NCProperties"} for path, group in tree.groups.items()}
     return Dataset(variables, groups)
+
+
+def _attributes(array: Any) -> dict[str, Any]:
+    return {key: array.attrs[key] for key in array.attrs if key not in _OWN_ATTRIBUTES}
 
 
 def _variable(
@@ -109,8 +171,6 @@ def _variable(
     dtype = np.dtype(array.dtype.str) if array.dtype.kind != "V" else array.dtype
     if dtype.kind == "O" and not h5py.check_string_dtype(array.dtype):
         dtype = np.dtype([("ragged", object)])  # which no store takes
-    if array.is_virtual:
-        _check_sources(name, array)
     # The bytes in the file must be just those of the type: HDF5 also has 12-bit integers, and text padded with spaces.
     direct = dtype.kind in "iufc" and array.id.get_type() == h5py.h5t.py_create(dtype) and array.shape == shape
     direct = direct and array.file == root and not root.userblock_size
@@ -141,11 +201,12 @@ def _check_filters(array: Any) -> None:
             raise InputError(cause, "Install the usual filters: pip install hdf5plugin")
 
 
-def _check_sources(name: str, array: Any) -> None:
+def _absent_source(array: Any) -> str | None:
     """The library reads a virtual array's missing file as fill values."""
-    for source in {source.file_name for source in array.virtual_sources()} - {"."}:
+    for source in sorted({source.file_name for source in array.virtual_sources()} - {"."}):
         if "%" not in source and not os.path.exists(os.path.join(os.path.dirname(array.file.filename), source)):
-            raise InputError(f"'{name}' takes data from {source}, which is not there", "Put it beside this file.")
+            return str(source)
+    return None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
 from hpckit.store.cf import array_attributes
 from hpckit.store.layout import Region
-from hpckit.store.locations import filesystem_of, is_web, request, version_of
+from hpckit.store.locations import filesystem_of, is_web, request, version_of, zarr_store
 from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, digest
 from hpckit.store.sources.base import Dataset, Variable, own_dims
 from hpckit.store.sources.chunks import direct_reader
@@ -33,18 +34,24 @@ def read_zarr(location: str) -> Dataset:
         )
     if not is_url(location):
         return _read(location, location, None)
-    import zarr
-    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
-
-    filesystem, path = filesystem_of(location)
+    filesystem, _ = filesystem_of(location)
     if is_web(location) and "?" in location:
         raise InputError("a store's URL cannot have a query", "Use the storage's own protocol, such as s3://.")
-    # zarr has an event loop of its own, on which this filesystem's connections cannot be used.
-    store = zarr.storage.FsspecStore(AsyncFileSystemWrapper(filesystem, asynchronous=True), read_only=True, path=path)
-    return request(filesystem, lambda: _read(location, store, filesystem))
+    return request(filesystem, lambda: _read(location, zarr_store(location), filesystem))
 
 
 def _read(location: str, store: Any, filesystem: Any) -> Dataset:
+    try:
+        return _describe(location, store, filesystem)
+    except (ValueError, KeyError) as error:
+        # zarr and numcodecs each have an error of their own, whose class differs between their releases.
+        if codec := re.search(r"(?:Unknown codec|codec not available): \W*([\w.-]+)", str(error)):
+            remedy = "Install the package that provides it, such as imagecodecs or numcodecs[zfpy]."
+            raise InputError(f"it is compressed with the codec '{codec[1]}', which is not installed", remedy) from None
+        raise
+
+
+def _describe(location: str, store: Any, filesystem: Any) -> Dataset:
     import zarr
 
     with warnings.catch_warnings():
