@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from hpckit.model.resources import Resources
     from hpckit.model.units import parse_size
     from hpckit.model.workflow import Step, Workflow, load
-    from hpckit.node.context import Context
+    from hpckit.shim.context import Context
     from hpckit.store.arrays import write_store
     from hpckit.store.cf import convert_times, decode_dates, in_metres, in_metres_per_second, unpack
     from hpckit.store.export import export
@@ -105,7 +105,7 @@ _HOMES = {
     "model.resources": "Resources",
     "model.units": "parse_size",
     "model.workflow": "Step Workflow load",
-    "node.context": "Context",
+    "shim.context": "Context",
     "store.arrays": "write_store",
     "store.cf": "convert_times decode_dates in_metres in_metres_per_second unpack",
     "store.export": "export",

@@ -17,26 +17,27 @@ from hpckit.backends.base import Backend
 from hpckit.engine.assess import assess
 from hpckit.engine.choice import Choice
 from hpckit.engine.observe import backend_of, check_owner, observe
+from hpckit.engine.snapshot import Queue
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState
 from hpckit.model.errors import HpckitError, InputError, require, suggest
 from hpckit.model.numbers import unspelled
 from hpckit.model.profile import Profile, find_profile
 from hpckit.model.resources import Resources
-from hpckit.model.site import Site
 from hpckit.model.values import value_row
-from hpckit.records import finding, results, revisions
+from hpckit.records import finding, revisions
 from hpckit.records.layout import RunDir
 from hpckit.records.reading import read_records, read_request
 from hpckit.records.tasks import FOLD_ABOVE, MAX_TASKS
 from hpckit.runtime.reentry import refuse_own_run
 from hpckit.system.durable import is_disk_full
-from hpckit.views.status import failure, logs_of, outputs_of, status_json
+from hpckit.views.status import check_rank, failure, logs_of, outputs_of, status_json
 from hpckit.views.watching import Watcher, watching
 
 if TYPE_CHECKING:
     from hpckit.api.debugging import Debugged
     from hpckit.engine.cleaning import Readers
+    from hpckit.model.site import Site
     from hpckit.views.account import Account
 
 SiteChoice = Profile | str | os.PathLike[str] | None
@@ -107,8 +108,10 @@ class Run:
         if not self._dir.exists:
             raise HpckitError("this run was moved or removed", "Open it where it lies now.", str(self.dir))
         records = read_records(self._dir, earlier.as_recorded if earlier else None, fold_above, focus=focus)
-        max_age = records.plan.profile.poll_interval if shared and records.plan.backend != "local" else 0
-        queue = observe(records, self._backend, max_age, always=bool(records.all_damage()))
+        queue = Queue()
+        if records.all_damage() or not all(entry.finished for entry in records.entries()):
+            max_age = records.plan.profile.poll_interval if shared and records.plan.backend != "local" else 0
+            queue = observe(records, self._backend, max_age, always=True)
         return assess(records, queue, time.time(), patient=True)
 
     def glance(self, as_json: bool = False, shared: bool = False) -> RunState:
@@ -117,7 +120,7 @@ class Run:
 
     def focus_on(self, indices: Collection[int], shared: bool = False) -> RunState:
         """As `observe`, for a caller that wants these tasks, and those that failed."""
-        return self.observe(shared, fold_above=MAX_TASKS, focus=indices)
+        return self.observe(shared, fold_above=FOLD_ABOVE, focus=indices)
 
     def status(self) -> dict[str, Any]:
         """What `hpckit status --json` prints."""
@@ -216,8 +219,8 @@ class Run:
 
     def outputs(self, step: str) -> list[Mapping[str, Path]]:
         """The outputs of each task of a step."""
-        state = self.observe(shared=True)
-        of_tasks = (outputs_of(state, step, task) for task in state.tasks_of(step))
+        state = self.glance(shared=True)
+        of_tasks = (outputs_of(state, step, task) for task in state.tasks_of(step) for _ in range(task.size))
         return [{name: Path(path) for name, path in outputs.items()} for outputs in of_tasks]
 
     def open(self, step: str, output: str | None = None, index: int = 0) -> Any:
@@ -243,17 +246,15 @@ class Run:
 
         A value that is a mapping gives a column for each of its keys; `value.KEY` if another value has that name.
         """
-        state = self.observe(shared=True)
+        from hpckit.views.results import steps_with_values
+        from hpckit.views.unfolding import each_value
+
+        state = self.glance(shared=True)
         rows = []
-        for name in (
-            [step]
-            if step
-            else [name for name, own in state.plan.steps.items() if own.kind == "call" or own.writes_value]
-        ):
-            for task in state.tasks_of(name):
-                row = {"step": name, "index": task.index, "state": task.state.value, **task.task.params}
-                value = results.read_value(self._dir, task.success) if task.success else None
-                rows.append(value_row(row, value))
+        for name in [step] if step else steps_with_values(state):
+            for index, standing, value in each_value(state, state.tasks_of(name)):
+                params = state.plan.steps[name].tasks.params(index)
+                rows.append(value_row({"step": name, "index": index, "state": standing.value, **params}, value))
         return rows
 
     def results(self, step: str | None = None, *, sort: Collection[str] = ()) -> list[dict[str, Any]]:
@@ -268,10 +269,9 @@ class Run:
         """
         from hpckit.views.results import results_table
 
-        table = results_table(self.observe(), step)
-        if table.rows:
-            table = table.sorted_by(list(_names(sort)))
-        return [unspelled(row) for row in table.rows]
+        with results_table(self.glance(), step) as table:
+            table.sort(list(_names(sort)))
+            return [unspelled(row) for row in table.mappings()]
 
     def show(self, step: str, index: int | None = None) -> Account:
         """What one task did or will do: by default the first that failed, or else task 0. It writes nothing."""
@@ -313,11 +313,12 @@ class Run:
 
         return attach(self.focus_on([index or 0]), step, index, self._secrets)
 
-    def logs(self, step: str, index: int = 0) -> str:
-        """What a task printed, over all its attempts."""
-        return b"".join(block for log in logs_of(self._task(step, index)) for block in log.blocks()).decode(
-            errors="replace"
-        )
+    def logs(self, step: str, index: int = 0, rank: int | None = None) -> str:
+        """What a task printed, over all its attempts. With `rank`, what that rank alone did."""
+        if rank is not None:
+            check_rank(self.glance(shared=True), [step], rank)
+        logs = logs_of(self._task(step, index), rank)
+        return b"".join(block for log in logs for block in log.blocks()).decode(errors="replace")
 
     def remove(self, dry_run: bool = False, *, _readers: Readers | None = None) -> int:
         """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""

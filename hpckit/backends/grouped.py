@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from hpckit.backends.base import Backend, Estimate, JobRequest, Submission, token_of
-from hpckit.model.site import Site
 from hpckit.records import files, groups
 from hpckit.records.batch import Dependency
 from hpckit.records.groups import CLOSING, Host, HostDir, InnerStates, inner_id, is_inner, slurm_id
 from hpckit.records.layout import RunDir
 from hpckit.records.queue import IN_GROUP, NEVER_SATISFIED, Job, JobState
+
+if TYPE_CHECKING:
+    from hpckit.model.site import Site
 
 
 @dataclass
@@ -55,6 +58,9 @@ class GroupedBackend:
             if host:
                 jobs += inner_jobs(folder, host)
         return jobs
+
+    def failed_node(self, job: str, index: int | None) -> str | None:
+        return self.slurm.failed_node(slurm_id(job), None if is_inner(job) else index)
 
     def memory(self) -> float:
         return self.slurm.memory()

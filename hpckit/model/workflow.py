@@ -12,18 +12,20 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hpckit.model.checkpointing import Checkpointing
 from hpckit.model.defaults import KINDS, USE_KEYS, apply_defaults, check_output_names, place_of_step
 from hpckit.model.loading import current_file, reading
 from hpckit.model.origin import Defaulted, Used
 from hpckit.model.params import Param, declare, is_url
 from hpckit.model.resources import RESOURCE_KEYS, Resources
+from hpckit.model.services import plain_services
 from hpckit.model.units import parse_time
 from hpckit.model.values import plain_json, plain_sweep
 from hpckit.model.where import Where, parse_count, parse_flag
 from hpckit.model.yamlfile import read_yaml
 
 RESERVED = ("steps", "inputs", "outputs", "task", "run")
-LAUNCHES = ("single", "ranks", "dask")
+LAUNCHES = ("single", "ranks", "torch", "dask")
 DEVICE_ORDERS = ("rotated", "fixed")
 WORKDIRS = ("workflow", "task")
 STAGED_OUTPUT = {"store": "store.zarr"}
@@ -85,6 +87,10 @@ class Step:
     group: str | bool | None = None
     workdir: str = "workflow"
     warm: bool | str = False
+    stall: int | str | None = None
+    restarts: int | str = 0
+    conda: str | None = None
+    services: Mapping[str, Any] = field(default_factory=dict)
     temporary: Sequence[str] | str = ()
     publish: Mapping[str, str] = field(default_factory=dict)
     use: str | os.PathLike[str] | Workflow | None = None
@@ -107,21 +113,6 @@ class Step:
 #: The field for each key of a file. They differ where the key is a keyword of Python.
 STEP_FIELDS = {item.name.removesuffix("_"): item.name for item in fields(Step)}
 _BLANK = Step()
-
-
-@dataclass(frozen=True)
-class Checkpointing:
-    """A step's `checkpoint`: the warning that a task gets, how long before its limit, and the most jobs it may use."""
-
-    signal: str = "USR1"
-    lead: int = 120
-    slices: int = 20
-    #: Whether the checkpoint stays after a success.
-    keep: bool = False
-
-    @property
-    def number(self) -> int:
-        return signal.Signals[f"SIG{self.signal}"]
 
 
 def _default_directory() -> Path:
@@ -358,7 +349,7 @@ def _plain(step: Step, where: Where) -> Step:
         step = replace(step, call=_import_path(step.call, where / "call"))
     texts: dict[str, Any] = {
         key: (where / key).text(value)
-        for key in ("run", "call", "stage", "each", "launch", "container", "python", "version", "workdir")
+        for key in ("run", "call", "stage", "each", "launch", "container", "python", "conda", "version", "workdir")
         if (value := getattr(step, key)) is not None
     }
     lists: dict[str, Any] = {
@@ -378,6 +369,7 @@ def _plain(step: Step, where: Where) -> Step:
         outputs=_outputs(step, where / "outputs"),
         publish={name: (where / "publish" / name).text(path) for name, path in published.items()},
         env=_env(step.env, where / "env"),
+        services=plain_services(step.services, where / "services"),
         resources=Resources(**(where / "resources").mapping(resources, RESOURCE_KEYS)),
     )
 

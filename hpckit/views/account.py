@@ -25,6 +25,7 @@ from hpckit.records.logs import log_of
 from hpckit.runtime import recall
 from hpckit.runtime.live_code import code_files
 from hpckit.runtime.recall import NotKnownError, Recalled
+from hpckit.views.functions import Functions
 from hpckit.views.origin import Origin
 from hpckit.views.status import explain
 
@@ -82,6 +83,7 @@ class SoftwareAccount:
     container: str | None
     env: dict[str, str]
     versions: dict[str, str]
+    conda: str | None = None
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ def _account(state: RunState, recalled: Recalled, task: TaskState | None, attemp
         run=state.run.name,
         step=step.name,
         index=scope.index,
-        params=dict(scope.params),
+        params=Functions(state).params(step.name, scope.index) if step.is_fed else dict(scope.params),
         state=standing,
         message=message,
         directory=scope.directory if step.in_task_folder else str(scope.home),
@@ -313,7 +315,7 @@ def _software(scope: Scope, attempt: Attempt | None, lookup: Lookup) -> Software
     if plan.backend != "local":
         modules[:0] = plan.profile.modules
     python, versions = plan.python, dict(plan.versions)
-    if step.python or step.container:
+    if step.has_own_interpreter:
         python = fill_text(step.python or "python3", lookup)
         versions = {name: version for name, version in versions.items() if name == "hpckit"}
     if attempt and attempt.end and attempt.end.python:
@@ -325,6 +327,7 @@ def _software(scope: Scope, attempt: Attempt | None, lookup: Lookup) -> Software
         container=fill_text(step.container or "", lookup) or None,
         env={name: as_text(fill(template, lookup)) for name, template in env.items()},
         versions=versions,
+        conda=fill_text(step.conda or "", lookup) or None,
     )
 
 

@@ -12,8 +12,10 @@ from hpckit.engine.state import RunState
 from hpckit.model.resources import Needs
 from hpckit.model.units import MIB, human_time, plural, slurm_size
 from hpckit.operations.report.jobs import Holding, JobUse, holding_of, holdings, jobs_of
+from hpckit.operations.report.training import training_json
 from hpckit.records.plan import StepPlan
 from hpckit.records.usage import Point, Usage
+from hpckit.views.functions import Functions
 
 #: What a suggested request adds to the peak of memory, and to the longest task.
 MEMORY_MARGIN = 1.25
@@ -40,7 +42,10 @@ def report_json(state: RunState) -> dict[str, Any]:
             "suggested": _suggest(step, own) if own and all(task.state == "succeeded" for task in tasks) else None,
             "warnings": _warnings(own, state.plan.profile.idle_gpu),
             "jobs": [_job_json(job, ready) for job in own],
+            "training": training_json(state, name, ready),
         }
+        if step.is_fed:
+            steps[name]["functions"] = Functions(state).counts(name)
     began = min((job.submitted for job in jobs), default=None)
     return {
         "run": state.run.name,

@@ -14,9 +14,11 @@ from hpckit.model.errors import HpckitError
 from hpckit.model.site import Site, Topology
 from hpckit.model.units import MIB, human_time, plural
 from hpckit.operations.report import charts, words
+from hpckit.operations.report.curves import training_section
 from hpckit.operations.report.graph import step_graph
 from hpckit.operations.report.results import image, published_section, results_section
 from hpckit.views import markup
+from hpckit.views.functions import step_title
 from hpckit.views.graph import nodes_of
 from hpckit.views.markup import COLOURS, Html, tag
 from hpckit.views.pages import Movie, network_page
@@ -51,6 +53,7 @@ def report_page(state: RunState, report: words.Figures) -> str:
     began = report["began"] and datetime.datetime.fromtimestamp(report["began"]).astimezone()
     facts: list[Any] = [report["site"], began and began.strftime("%Y-%m-%d %H:%M %Z")]
     facts += (f"{name}={value}" for name, value in state.plan.params.items() if value is not None)
+    training = [training_section(name, step["training"]) for name, step in report["steps"].items() if step["training"]]
     body = [
         tag("h1", report["run"], " ", markup.badge(report["state"])),
         markup.note(" · ".join(filter(None, facts))),
@@ -59,6 +62,7 @@ def report_page(state: RunState, report: words.Figures) -> str:
         step_graph(nodes_of(state.plan), report["steps"]),
         *results_section(state),
         *published_section(state),
+        *([tag("h2", "Metrics and lost time"), *training] if training else []),
         *([tag("h2", "Timeline"), charts.timeline(report)] if began else []),
         tag("h2", "Use against request"),
         *(_step(state, site, name, step) for name, step in report["steps"].items() if step["jobs"]),
@@ -78,6 +82,7 @@ def _step(state: RunState, site: Site | None, name: str, step: words.Figures) ->
     use = [markup.table(("", "", "used", "requested"), rows), markup.note(words.storage(step))]
     if step["suggested"]:
         use.append(markup.block(words.resources_block(step)))
+    heading = (step_title(name, step), " ", markup.badge(step["state"]), " ")
     places = []
     for job in step["jobs"][-MAX_SHOWN:]:
         known = site and any(partition.name == job["partition"] for partition in site.partitions)
@@ -85,7 +90,7 @@ def _step(state: RunState, site: Site | None, name: str, step: words.Figures) ->
         places += [markup.note(f"job {job['id']}"), network_page(topology, {}, job["nodes"])]
     return tag(
         "section",
-        tag("h3", name, " ", markup.badge(step["state"]), " ", tag("small", summary, style="font-weight:400")),
+        tag("h3", *heading, tag("small", summary, style="font-weight:400")),
         *(tag("div", f"⚠ {warning}", style=f"color:{COLOURS['paused']}") for warning in step["warnings"]),
         tag("div", tag("div", *use), tag("div", *places, style="font-size:13px"), class_="sides"),
         *_pictures(state, name),
