@@ -23,7 +23,7 @@ from hpckit.store.layout import ArraySpec, extent, grid_of, item_bytes, region_o
 from hpckit.store.locations import is_remote, nested, reading
 from hpckit.store.manifest import FileRecord, Growth, SourceFile, digest
 from hpckit.store.metadata import documents, nodes_of
-from hpckit.store.options import SOURCE_OPTIONS, Options, source_options
+from hpckit.store.options import READER_OPTIONS, SOURCE_OPTIONS, Options, source_options
 from hpckit.store.parallel import default_threads
 from hpckit.store.routes import Route, find_route
 from hpckit.store.shapes import count_files, lay_out
@@ -200,6 +200,7 @@ def make_plan(
     # hpckit 0.1.0 named its drafts so, and they must still go on. What is newer counts only where it is so.
     texts = encode_nodes(nodes_of(specs, writer.groups), reorder=False)
     content = [source.listing.stamp, [getattr(options, key) for key in SOURCE_OPTIONS], texts]
+    content += [value for key in READER_OPTIONS if (value := getattr(options, key))]
     if source.joined and source.joined.rearranged:
         content.append("rearranged")
     # A URL that is signed anew is the same source, and `redact` gives the same text for it.
@@ -272,8 +273,10 @@ def _routes(source: Source, specs: Sequence[ArraySpec], options: Options, most: 
         room += room // 8
     needed, limit = base + max(route.memory for route in routes), options.memory or most or _available_memory()
     if needed > limit:
-        name = max(routes, key=lambda route: route.memory).variable.name
-        cause = f"staging {name} needs {human_size(needed)} of memory, and there is {human_size(limit)}"
+        variable = max(routes, key=lambda route: route.memory).variable
+        cause = f"staging {variable.name} needs {human_size(needed)} of memory, and there is {human_size(limit)}"
+        if variable.unstreamable:
+            raise InputError(f"{cause}, because {variable.unstreamable}", f"Or give it {slurm_size(base + room)}.")
         raise InputError(cause, f"Give it {slurm_size(base + room)} or more, or choose smaller chunks.")
     return 1, routes
 

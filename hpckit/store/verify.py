@@ -14,12 +14,12 @@ from typing import Any
 import xxhash
 
 from hpckit.model.errors import StoreError
-from hpckit.model.params import is_url
+from hpckit.model.params import is_sftp, is_url
 from hpckit.model.secrets import redact
 from hpckit.model.textfile import missing_file
 from hpckit.store.changes import Claim, current_version, read_claim, version_of
 from hpckit.store.hierarchy import ROOT, decode_nodes, is_document, is_scattered
-from hpckit.store.locations import filesystem_of, reading, request, resolve
+from hpckit.store.locations import filesystem_of, reading, request, resolve, zarr_store
 from hpckit.store.manifest import MANIFEST, UNFINISHED, WORK, FileRecord, Manifest, parse_manifest
 from hpckit.store.parallel import default_threads, each
 from hpckit.store.progress import Progress
@@ -114,7 +114,9 @@ def open_store(store: str | os.PathLike[str], *, check: bool = True) -> Any:
     location = _existing(store)
     if check:
         require_whole(location)
-    found = location if is_url(location) else Path(location)
+    found: Any = location if is_url(location) else Path(location)
+    if is_sftp(location):
+        found = zarr_store(location)
     if is_misordered(location):
         return zarr.open_group(found, mode="r", use_consolidated=False)
     return zarr.open(found, mode="r")
