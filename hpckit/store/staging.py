@@ -17,7 +17,7 @@ from hpckit.store.options import Options, StageOptions
 from hpckit.store.passes import write_shards
 from hpckit.store.plan import StagePlan, make_plan
 from hpckit.store.progress import Progress
-from hpckit.store.sources import list_source, open_listed
+from hpckit.store.sources import open_source
 from hpckit.store.writer import StoreWriter, api_options, destination_path
 
 
@@ -112,7 +112,7 @@ class Staging:
             StoreWriter(path, [], overwrite=self.overwrite).check()  # before a source that may be large is opened
         # Beside the store there is room for copies of the source's files, and other nodes can read them.
         spool = path.with_name(f"{path.name}.hpckit-download")
-        with open_listed(list_source(self.location), self.options, spool) as source:
+        with open_source(self.location, self.options, spool) as source:
             with durable.writing(path):
                 plan = make_plan(source, path, self.options, self.overwrite, self.most_memory)
             yield plan

@@ -27,7 +27,7 @@ def test_each_night_adds_its_file_and_opens_no_other(local, monkeypatch):
     assert hours_in() == [0, 1]
     assert "added 5 steps from 2 files, for 7" in local.hpckit("stage", "in/*.nc", "a.zarr", "--append", "time").stderr
     full, opened, real = shard_files("a.zarr", "t")["t/c/0/0/0"], [], sources._open
-    monkeypatch.setattr(sources, "_open", lambda file, *rest: opened.append(Path(file).name) or real(file, *rest))
+    monkeypatch.setattr(sources, "_open", lambda file, *a, **k: opened.append(Path(file).name) or real(file, *a, **k))
     night(7)
     assert hours_in(append()) == list(range(9)) and hpckit.verify("a.zarr") == []
     assert opened == ["0007.nc"] and shard_files("a.zarr", "t")["t/c/0/0/0"] == full

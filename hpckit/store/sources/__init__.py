@@ -84,6 +84,10 @@ def list_files(members: Sequence[str]) -> Listing:
     return Listing(members[0], _stamps(members), True)
 
 
+def open_source(location: str, options: Options, spool: Path) -> contextlib.AbstractContextManager[Source]:
+    return open_listed(list_source(location), options, spool)
+
+
 @contextlib.contextmanager
 def open_listed(listing: Listing, options: Options, spool: Path, order: Order | None = None) -> Iterator[Source]:
     """The members as one dataset. `order` overrules the one that follows from `options`."""
