@@ -379,7 +379,8 @@ def append(folder: Path, rounds: int) -> dict[str, float]:
     """As cron would run them. hpckit finds the new file among all the others, and xarray is told which it is."""
     homes = {night: archive_before(folder, night) for night in (10, 301, 1000)}
     ours = [sys.executable, "-m", "hpckit", "stage", "*.nc", "out.zarr", "--append", "time", "--threads", str(THREADS)]
-    commands = {"hpckit": ours, "xarray": [PEERS / "bin/python", __file__, "--append", "0301.nc", "out.zarr"]}
+    theirs = [str(PEERS / "bin/python"), __file__, "--append", "0301.nc", "out.zarr"]
+    commands = {"hpckit": ours, "xarray": theirs}
     runs = [("hpckit", 10), ("hpckit", 301), ("xarray", 301), ("hpckit", 1000)]
     times: dict[tuple[str, int], list[float]] = {one: [] for one in runs}
     memory = {}

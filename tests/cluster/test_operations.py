@@ -123,6 +123,10 @@ def test_the_nightly_example_makes_a_movie_of_a_new_file(mini):
     mini.sh("mkdir incoming; python -c 'import numpy; numpy.save(\"incoming/a\", numpy.full((9, 9), 2000.0))'")
     mini.sh(tick_at(120))
     assert mini.unattended()["steps"]["render"]["state"] == "succeeded"
+    mini.sh("rm incoming/a.npy; python -c 'import numpy; numpy.save(\"incoming/b\", numpy.full((9, 9), 2500.0))'")
+    mini.sh(tick_at(180))
+    steps = mini.unattended()["steps"]
+    assert steps["render"]["state"] == "succeeded" and steps["model"]["tasks"][0]["value"] == 2
 
 
 def test_a_report_sums_memory_over_nodes_and_flags_the_idle_gpu_while_it_runs(mini):

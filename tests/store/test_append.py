@@ -120,7 +120,9 @@ def test_times_of_any_origin_unit_and_type_come_out_right():
     for number, (units, dtype) in enumerate([*clocks, ("days since 2024-01-01", "f8")]):
         own = stamps[2 * number : 2 * number + 2]
         data = xr.Dataset({"v": ("time", [1, 2]), "base_time": own[0]}, {"time": own})
-        data.to_netcdf(f"{number}.nc", encoding={key: {"units": units, "dtype": dtype} for key in ("time", "base_time")})
+        data.to_netcdf(
+            f"{number}.nc", encoding={key: {"units": units, "dtype": dtype} for key in ("time", "base_time")}
+        )
         append("?.nc")
     stored, moment = loaded("a.zarr"), np.timedelta64(2, "us")
     assert (abs(stored["time"].values - stamps) < moment).all()

@@ -13,7 +13,14 @@ import pytest
 import xarray as xr
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import hpckit
 from hpckit.store import changes
@@ -97,7 +104,9 @@ def test_a_claim_whose_files_are_lost_shows_readers_nothing_and_says_what_to_do(
     store = append(night(0, steps=4), **LAYOUT)
     with monkeypatch.context() as patch:
         real = changes.finish
-        patch.setattr(changes, "finish", lambda path: list(path.glob(".hpckit/*/claim.json")) and sys.exit() or real(path))
+        patch.setattr(
+            changes, "finish", lambda path: (list(path.glob(".hpckit/*/claim.json")) and sys.exit()) or real(path)
+        )
         with pytest.raises(SystemExit):
             append(night(4))
     with pytest.raises(hpckit.InputError, match="being committed, or was cut short"):
@@ -222,7 +231,11 @@ class Archive(RuleBasedStateMachine):
 def explore(examples, number=1):
     limits = settings(
         phases=[Phase.generate],
-        max_examples=examples, stateful_step_count=10, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        max_examples=examples,
+        stateful_step_count=10,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(seed(number)(Archive), settings=limits)
 

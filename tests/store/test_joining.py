@@ -1,7 +1,14 @@
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tifffile
 import xarray as xr
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import hpckit
 from tests.store.tools import loaded, noise, saved, values
@@ -111,3 +118,97 @@ def test_a_pattern_that_matches_nothing_or_has_no_clear_dimension():
     xr.Dataset({"v": (("a", "b"), noise(2, 2))}).to_netcdf("1.nc", engine="scipy")
     with pytest.raises(hpckit.InputError, match="Give `join` one of a, b"):
         hpckit.stage("*.nc", "a.zarr")
+
+
+def opened_by_xarray(pattern, data_vars="minimal"):
+    with xr.open_mfdataset(pattern, data_vars=data_vars, coords="minimal", compat="equals", join="exact") as data:
+        return data.load()
+
+
+@st.composite
+def archives(draw):
+    """A dataset that is cut along some of its dimensions, perhaps with files for each variable, in any order."""
+    cuts = {dim: draw(st.lists(st.integers(1, 2), min_size=1, max_size=most)) for dim, most in (("time", 3), ("y", 2), ("x", 2))}
+    steps, rows, columns = (sum(lengths) for lengths in cuts.values())
+    whole = xr.Dataset(
+        {
+            "t": (("time", "y", "x"), noise(steps, rows, columns), {"units": "K"}),
+            "wind": (("x", "time", "y"), noise(columns, steps, rows, dtype="i2", seed=1)),
+            "height": (("y", "x"), noise(rows, columns, seed=2)),
+        },
+        {
+            "time": np.datetime64("2020-02-27", "ns") + np.arange(steps) * np.timedelta64(12, "h"),
+            "y": np.arange(rows) * draw(st.sampled_from([0.5, -0.5])),
+            "x": np.arange(columns, dtype="i4") * 10,
+        },
+    )
+    spans = [list(itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *own])))) for own in cuts.values()]
+    families = draw(st.sampled_from([[["t", "wind", "height"]], [["t", "height"], ["wind"]]]))
+    parts = [
+        whole[names].isel(dict(zip(cuts, cell, strict=True))) for names in families for cell in itertools.product(*spans)
+    ]
+    return draw(st.permutations(parts))
+
+
+def write_all(parts):
+    """Each counts time from its own start. Gives their pattern."""
+    folder = tempfile.mkdtemp(dir=".")
+    for number, part in enumerate(parts):
+        part.to_netcdf(f"{folder}/{number}.nc", engine="scipy")
+    return f"{folder}/*.nc"
+
+
+def check_against_xarray(parts):
+    pattern = write_all(parts)
+    if len(parts) > 1:
+        store = hpckit.stage(pattern, "a.zarr", overwrite=True, shards=(2, 3, 3))
+        xr.testing.assert_identical(loaded(store), opened_by_xarray(pattern))
+
+
+@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+@given(archives())
+def test_files_are_joined_as_xarray_joins_them(parts):
+    check_against_xarray(parts)
+
+
+@pytest.mark.slow
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(archives())
+def test_many_more_archives(parts):
+    check_against_xarray(parts)
+
+
+@pytest.mark.parametrize("case", ["arm", "months", "pervar", "tiles"])
+def test_archives_as_they_are_published(shared, case):
+    pattern = f"{shared}/cases/joins/{case}/*.nc"
+    xr.testing.assert_identical(loaded(hpckit.stage(pattern, "a.zarr")), opened_by_xarray(pattern, "all"))
+
+
+def test_a_single_time_in_each_file_gets_the_dimension_as_in_xarray():
+    for name, date in (("b", "2024-01-01"), ("a", "2024-01-02")):
+        start = np.datetime64(date, "s").astype(int)
+        xr.Dataset(
+            {"base_time": ((), np.int32(start), {"units": "seconds since 1970-1-1 0:00:00 0:00"}), "v": ("time", [1.0, 2])},
+            {"time": ("time", [0.0, 43200], {"units": f"seconds since {date} 00:00:00 0:00"})},
+        ).to_netcdf(f"{name}.nc", engine="scipy")
+    xr.testing.assert_identical(loaded(hpckit.stage("*.nc", "a.zarr")), opened_by_xarray("*.nc", "all"))
+
+
+def test_an_overlap_is_refused_and_a_gap_is_named(caplog):
+    write(day(1, steps=4), "b.nc"), write(day(2, steps=6), "a.nc"), write(day(3, steps=4), "c.nc")
+    with pytest.raises(hpckit.InputError, match=r"c\.nc: its time, 2020-01-04 to .* overlaps that of .*a\.nc, 2020-01-03"):
+        hpckit.stage("*.nc", "a.zarr")
+    assert loaded(hpckit.stage("*.nc", "by-name.zarr", join="time")).sizes["time"] == 14
+    os.remove("a.nc")
+    assert loaded(hpckit.stage("*.nc", "a.zarr")).sizes["time"] == 8
+    assert f"gap from 2020-01-02 18:00:00 in {Path.cwd()}/b.nc to 2020-01-04 in {Path.cwd()}/c.nc" in caplog.text
+
+
+def test_a_missing_tile_or_file_of_a_variable_is_refused():
+    def tile(number, row):
+        return day(number)[["t"]].isel(y=[row])
+
+    with pytest.raises(hpckit.InputError, match=r"there is a gap: no file has time 2020-01-03 to .* and y 1\.0"):
+        hpckit.stage(write_all([tile(1, 0), tile(1, 1), tile(2, 0)]), "a.zarr")
+    with pytest.raises(hpckit.InputError, match=r"there is a gap: no file has u at time 2020-01-03"):
+        hpckit.stage(write_all([tile(1, 0), tile(2, 0), tile(1, 0).rename(t="u")]), "a.zarr")

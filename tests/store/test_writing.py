@@ -8,14 +8,16 @@ import sys
 from pathlib import Path
 
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hpckit
-from tests.store.tools import loaded, noise, values
+from tests.store.tools import loaded, noise, saved, values
 from tests.unit.test_store import ENCODING, dataset
 
 FIELD = noise(11, 16, 6)
@@ -188,3 +190,52 @@ def test_a_region_writer_refuses_what_does_not_fit():
     writer.write("n", [1, 2, 3, 255])
     writer.write("one", 2.5)
     assert loaded(writer.publish())["one"] == 2.5
+
+
+@pytest.mark.parametrize("dtype", ["M8", "m8"])
+def test_a_time_with_no_unit_is_refused_before_anything_is_written(dtype):
+    times = np.zeros(3, dtype)
+    for write in (lambda: hpckit.write_store(times, "a.zarr"), lambda: hpckit.stage(saved(times), "a.zarr")):
+        with pytest.raises(hpckit.InputError, match="with no unit"):
+            write()
+    assert os.listdir() == ["a.npy"]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c8", "M8[s]", "i2"])
+def test_a_chunk_at_the_edge_is_padded_with_the_fill_value(dtype):
+    """So an array that another program enlarges shows no values that nobody wrote."""
+    ones = np.ones((3, 3)).astype(dtype)
+    layout = {"chunks": (2, 2), "shards": (4, 4)}
+    writer = hpckit.RegionWriter("c.zarr", [hpckit.ArraySpec("data", (3, 3), ones.dtype, **layout)])
+    writer.begin()
+    writer.write("data", ones[:1], (0, 0)), writer.write("data", ones[1:], (1, 0))
+    stores = hpckit.write_store(ones, "a.zarr", **layout), hpckit.stage(saved(ones), "b.zarr", **layout), writer.publish()
+    for store in stores:
+        array = zarr.open_array(store / "data", mode="r+")
+        array.resize((4, 4))
+        expected = np.full((4, 4), array.fill_value, dtype)
+        expected[:3, :3] = ones
+        np.testing.assert_array_equal(array[...], expected)
+
+
+@pytest.mark.parametrize("source", ["vast.h5", "vast.zarr"])
+def test_a_vast_array_that_is_nearly_all_absent_is_refused(source):
+    with h5py.File("vast.h5", "w") as root:
+        root.create_dataset("vast", (10**7, 10**7), "f4", chunks=(1, 10))
+        root["small"] = [1, 2]
+    group = zarr.open_group("vast.zarr", mode="w")
+    group.create_array("vast", shape=(10**7, 10**7), dtype="f4", chunks=(1, 10))
+    group.create_array("small", data=np.array([1, 2]))
+    with pytest.raises(hpckit.InputError, match="vast has the shape .* 10,000,000,000,000 chunks"):
+        hpckit.stage(source, "a.zarr")
+    assert values(hpckit.stage(source, "a.zarr", variables="small"), "small").tolist() == [1, 2]
+
+
+@settings(max_examples=15)
+@given(st.sets(st.lists(st.sampled_from(["a", "a-b", "B"]), max_size=3).map(tuple), min_size=2, max_size=6))
+def test_groups_nested_in_any_way_open_with_plain_zarr_and_xarray(tmp_path_factory, groups):
+    arrays = {"/".join([*group, "v"]): np.array([number]) for number, group in enumerate(sorted(groups)[::-1])}
+    store = hpckit.write_store(arrays, tmp_path_factory.mktemp("nested") / "a.zarr")
+    with xr.open_datatree(store, engine="zarr") as tree:
+        for name, array in arrays.items():
+            assert values(store, name) == array and tree[name].values == array

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ from pathlib import Path
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
 from hpckit.model.secrets import redact
-from hpckit.store import durable
 from hpckit.store.locations import expand, is_web, reading
 from hpckit.store.manifest import ROOT_DOCUMENTS, digest
 from hpckit.store.options import Options
@@ -140,7 +138,9 @@ def _stamps(members: Sequence[str]) -> dict[str, str]:
 
 def _find(location: str) -> File | None:
     """None for a store. A web server cannot say that something is a folder."""
-    if is_web(location) and not re.search(r"\.(npy|nc4?|h5|hdf5?|tiff?|gz|gri?b2?|fits|nii|mrc|se?gy|vti)$|\?", location):
+    if is_web(location) and not re.search(
+        r"\.(npy|nc4?|h5|hdf5?|tiff?|gz|gri?b2?|fits|nii|mrc|se?gy|vti)$|\?", location
+    ):
         with contextlib.suppress(InputError):  # some servers refuse, where others would find nothing
             if any((read_member(location, name) or b"").lstrip().startswith(b"{") for name in ROOT_DOCUMENTS):
                 return None

@@ -122,9 +122,7 @@ def _rank(axis: Axis) -> list[int]:
 
 def _overlap(axis: Axis, one: int, other: int) -> OrderError:
     cause = f"its {axis.dim}, {axis.span(other)}, overlaps that of {axis.files[one]}, {axis.span(one)}"
-    remedy = (
-        f"Leave one of them out, or give `join` {axis.dim} to put the files end to end, in order of name."
-    )
+    remedy = f"Leave one of them out, or give `join` {axis.dim} to put the files end to end, in order of name."
     error = OrderError(cause, remedy, axis.files[other])
     error.dim = axis.dim
     return error
