@@ -15,6 +15,7 @@ from hpckit.model.secrets import redact
 from hpckit.model.where import Where
 from hpckit.store.append.fitting import fit
 from hpckit.store.append.placing import Placed
+from hpckit.store.cf import PACKING
 from hpckit.store.layout import ArraySpec, Region, find_hole
 from hpckit.store.manifest import MANIFEST, Manifest, SourceFile
 from hpckit.store.options import Options, parse_options
@@ -98,7 +99,7 @@ class Origins:
         growth = self.manifest.growth
         if not _covers(known + doubtful, region) and (growth is None or growth.first):
             source, is_known = self.first()
-            whole = _fitted(Part(source.location, source.dataset), specs)
+            whole = _fitted(_packed_as_stored(source, specs), specs)
             if spec.name in whole.variables:
                 (known if is_known else doubtful).append(Placed(whole, {}).tile(spec.name))
         if _covers(known, region):
@@ -149,6 +150,17 @@ def _fitted(part: Part, specs: Mapping[str, ArraySpec]) -> Part:
     """A reader may give more arrays than it did when the store was staged."""
     variables = [variable for variable in part.dataset.variables if variable.name in specs]
     return fit(Part(part.location, replace(part.dataset, variables=variables)), specs).part
+
+
+def _packed_as_stored(source: Source, specs: Mapping[str, ArraySpec]) -> Part:
+    """A reader may now find a packing that it once missed, such as a GeoTIFF's nodata. The store has the bare values."""
+    variables = []
+    for variable in source.dataset.variables:
+        spec = specs.get(variable.name)
+        if spec and spec.dtype == variable.dtype and not spec.attrs.keys() & PACKING:
+            variable = replace(variable, attrs={key: own for key, own in variable.attrs.items() if key not in PACKING})
+        variables.append(variable)
+    return Part(source.location, replace(source.dataset, variables=variables))
 
 
 def _covers(tiles: list[Tile], region: Region) -> bool:

@@ -57,7 +57,7 @@ def test_a_file_may_grow_and_a_name_may_be_used_again_and_old_files_may_go():
         (lambda: night(3, shift=1), r"0003\.nc: it has changed since .*, or overlaps another file: its t differs"),
         (lambda: night(4, scale_factor=2.0), r"0004\.nc: its t has another packing .* scale_factor is 2\.0"),
         (lambda: night(4, _FillValue=np.float32(-9)), r"0004\.nc: its t has another packing .* _FillValue is -9"),
-        (lambda: night(4, y=[0, 1, 5]), r"0004\.nc: it has another grid: its y .* differs"),
+        (lambda: night(4, y=[0, 1, 5]), r"0004\.nc: it has another grid: its y differs"),
         (lambda: night(4, y=[0, 1, 2, 3]), r"0004\.nc: it has another grid: its y has the length 4"),
         (lambda: night(4, y=[0, 1]), r"0004\.nc: there is a gap: .* has t at time 2024-01-01 04:00:00 and y 2:3"),
         (lambda: night(4, names=("t", "u")), r"0004\.nc: it has the variable 'u', which the store lacks"),
@@ -131,6 +131,29 @@ def test_times_of_any_origin_unit_and_type_come_out_right():
     for number in range(4):
         os.utime(f"{number}.nc", (1, 1))
     assert files_of(append("?.nc")) == before
+
+
+@pytest.mark.parametrize("time_type", ["i2", "f4"])
+def test_times_of_a_narrow_type_grow_past_what_it_holds(time_type):
+    append(night(0, time_type=time_type))
+    night(2, time_type=time_type, units="hours since 4000-01-01")
+    assert values(append(), "time").tolist() == [0, 1, 17321256, 17321257]
+
+
+def test_files_of_one_time_each_store_their_grid_once_and_must_share_it():
+    def write(hour, north=60.0):
+        time = ((), hour, {"units": "hours since 2024-01-01", "bounds": "edges"})
+        grid = {"lat": (("y", "x"), np.full((3, 4), north), {"bounds": "corners"}), "time": time}
+        data = {"t": (("y", "x"), field([hour])[0]), "edges": ("two", [hour, hour + 1]), "crs": ((), 0, {"crs_wkt": "a"})}
+        xr.Dataset({**data, "corners": (("y", "x", "two"), np.ones((3, 4, 2)))}, grid).to_netcdf(f"{hour}.nc")
+        return f"{hour}.nc"
+
+    append(write(0)), append(write(1))
+    stored = loaded("a.zarr")
+    assert hours_in() == [0, 1] and [name for name in ("lat", "corners", "crs") if "time" in stored[name].dims] == []
+    with pytest.raises(hpckit.InputError, match=r"2\.nc: it has another grid: its lat differs"):
+        append(write(2, north=61.0))
+    assert loaded(hpckit.stage("?.nc", "b.zarr"))["lat"].values[:, 0, 0].tolist() == [60, 60, 61]
 
 
 def test_tiles_and_a_file_for_each_variable_are_taken_once_all_have_come():

@@ -212,3 +212,14 @@ def test_a_missing_tile_or_file_of_a_variable_is_refused():
         hpckit.stage(write_all([tile(1, 0), tile(1, 1), tile(2, 0)]), "a.zarr")
     with pytest.raises(hpckit.InputError, match=r"there is a gap: no file has u at time 2020-01-03"):
         hpckit.stage(write_all([tile(1, 0), tile(2, 0), tile(1, 0).rename(t="u")]), "a.zarr")
+
+
+def test_geotiffs_are_stacked_if_they_share_a_grid_and_else_are_tiles():
+    def write_map(name, values, west):
+        tifffile.imwrite(name, values, extratags=[(33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, west, 5, 0))])
+
+    maps = noise(2, 2, 3)
+    write_map("a.tif", maps[0], west=3), write_map("b.tif", maps[1], west=3)
+    np.testing.assert_array_equal(loaded(hpckit.stage("*.tif", "a.zarr"))["data"], maps)
+    write_map("b.tif", maps[1], west=0)
+    np.testing.assert_array_equal(loaded(hpckit.stage("*.tif", "b.zarr"))["data"], np.hstack(maps[::-1]))

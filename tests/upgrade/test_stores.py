@@ -10,13 +10,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import tifffile
 import xarray as xr
 import zarr
 
 import hpckit
 from tests.harness import run
 from tests.store.nights import append, field, files_of, hours_in, night
-from tests.store.tools import flip_a_bit, noise, saved, shard_files, values
+from tests.store.tools import flip_a_bit, loaded, noise, saved, shard_files, values
 from tests.upgrade.make_runs import archive_of_the_release
 
 PROGRAM = """
@@ -28,6 +29,7 @@ hpckit.stage("in/*.nc", "a.zarr", chunks=(2, 2, 4), shards=(4, 4, 4))
 hpckit.stage("in/*.nc", "series.zarr", access="series")
 hpckit.stage("unsorted/*.nc", "unsorted.zarr")
 hpckit.stage("frames/*.npy", "frames.zarr")
+hpckit.stage("map.tif", "map.zarr")
 hpckit.stage("run.h5", "nested.zarr")
 try:
     hpckit.stage("in/*.nc", "half.zarr", shards=(1, 3, 4), threads=1, progress=stop_at(0.8))
@@ -50,6 +52,8 @@ def _written(tmp_path_factory):
         night(0), night(2, steps=3), night(2, file="unsorted/a.nc"), night(0, file="unsorted/b.nc")
         os.mkdir("frames")
         saved(FRAMES[0], "frames/0.npy"), saved(FRAMES[1], "frames/1.npy")
+        scale, corner, nodata = (33550, "d", 3, (1, 1, 0)), (33922, "d", 6, (0, 0, 0, 5, 5, 0)), (42113, "s", 0, "-9")
+        tifffile.imwrite("map.tif", np.float32([[1, -9], [3, 4]]), extratags=[scale, corner, nodata])
         with h5py.File("run.h5", "w") as root:
             for camera in ("left", "right"):
                 root[f"run/{camera}/frames"] = FRAMES
@@ -86,6 +90,12 @@ def test_a_stack_with_no_coordinate_takes_only_its_new_file():
 def test_a_repair_keeps_the_order_of_names():
     flip_a_bit("unsorted.zarr/t/c/0/0/0")
     assert hpckit.repair("unsorted.zarr") and hours_in("unsorted.zarr") == [2, 3, 0, 1]
+
+
+def test_a_repair_keeps_the_values_of_a_geotiff_whose_nodata_was_not_read():
+    assert np.isnan(loaded(hpckit.stage("map.tif", "new-map.zarr"))["data"][0, 1])
+    shutil.rmtree("map.zarr/data/c")
+    assert hpckit.repair("map.zarr") and values("map.zarr").tolist() == [[1, -9], [3, 4]]
 
 
 def test_nested_groups_open_and_a_repair_lets_plain_zarr_open_them():

@@ -6,12 +6,15 @@ import difflib
 import statistics
 from dataclasses import replace
 
+import numpy as np
+
 from hpckit.model.errors import InputError
 from hpckit.model.secrets import redact
 from hpckit.store.cf import is_time
 from hpckit.store.sources import Source
+from hpckit.store.sources.base import Variable
 from hpckit.store.sources.mosaic import dims_of, repeated
-from hpckit.store.sources.parts import Part
+from hpckit.store.sources.parts import Part, unit_attributes
 
 
 def ready_to_grow(source: Source, dim: str) -> tuple[Source, int]:
@@ -31,7 +34,16 @@ def ready_to_grow(source: Source, dim: str) -> tuple[Source, int]:
         # A single time, such as the start of a file or of a forecast, will be another in the next file.
         if not variable.shape and is_time(variable.attrs) and variable.dtype.kind in "iuf":
             variable = repeated(variable, {dim: whole.lengths[dim]})
+        if dim in dims_of(variable) and is_time(unit_attributes(whole.variables, variable.name)):
+            variable = _widened(variable)
         variables.append(replace(variable, dims=dims_of(variable)))
     steps = [part.lengths.get(dim, 1) for part in parts if dim in source.joined.corners[part.location]]
     dataset = replace(source.dataset, variables=variables)
     return replace(source, dataset=dataset, notes=notes), max(statistics.mode(steps or [1]), 1)
+
+
+def _widened(times: Variable) -> Variable:
+    """A narrow type may do for the hours of one file, and not for those of many years from one origin."""
+    if times.dtype.kind not in "if" or times.attrs.keys() & {"scale_factor", "add_offset", "_Unsigned"}:
+        return times
+    return replace(times, dtype=np.dtype(f"{times.dtype.kind}8"))

@@ -84,9 +84,11 @@ def _check_held(placer: Placer, placed: Placed) -> None:
             cause = f"it has changed since the store took it: its {name} differs"
         elif stored.dim in spec.dims:
             cause = f"it has changed since the store took it, or overlaps another file: its {name} differs"
+        elif name in placed.part.grid:
+            cause = f"it has another grid: its {name} differs from the store's"
+            raise InputError(cause, "Put it on the store's grid, or give it a store of its own.", file)
         else:
-            kind = "it has another grid: " if spec.shape else ""
-            cause = f"{kind}its {name} has no dimension {stored.dim}, and differs from the store's"
+            cause = f"its {name} has no dimension {stored.dim}, and differs from the store's"
             remedy = f"Give the file a store of its own, leave {name} out with `variables`, or {START_AGAIN}."
             raise InputError(cause, remedy, file)
         if stored.dim in spec.dims:

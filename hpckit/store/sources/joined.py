@@ -99,6 +99,8 @@ def _arrange(parts: Sequence[Part], asked: str | None, order: Order, alone: bool
     """`alone` says that there is no other family."""
     dim = asked or _usual_dim(parts[0])
     if order is Order.NAMES:
+        if dim and dim not in parts[0].lengths:
+            parts = [part.stacked(dim, with_grid=True) for part in parts]
         return _by_names(parts, dim, checked=frozenset(parts[0].variables))
     if dim and dim in parts[0].lengths:
         parts = [part for part in parts if part.lengths.get(dim) != 0] or parts[:1]
@@ -130,7 +132,10 @@ def _usual_dim(part: Part) -> str | None:
     growing = {dim for dim in dataset.unlimited if dim in part.lengths}
     names = {*part.lengths, *(variable.name for variable in dataset.variables if not variable.shape)}
     found = growing if len(growing) == 1 else {name for name in names if name.lower() == "time"}
-    return found.pop() if len(found) == 1 else None
+    if len(found) == 1:
+        return found.pop()
+    # Images that have coordinates, such as GeoTIFFs, are stacked as those without are.
+    return "file" if part.variables.keys() - part.grid == {"data"} else None
 
 
 def _no_dim(part: Part) -> InputError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -49,11 +49,27 @@ class Part:
     def has_scalar(self, name: str) -> bool:
         return any(base_name(variable.name) == name and not variable.shape for variable in self.dataset.variables)
 
-    def stacked(self, dim: str) -> Part:
-        """With a new first axis of length 1 on all but its coordinates."""
-        variables = [
-            variable if is_coordinate(variable) else repeated(variable, {dim: 1}) for variable in self.dataset.variables
-        ]
+    @cached_property
+    def grid(self) -> frozenset[str]:
+        """The variables that say where its values lie: coordinates of one axis or more, their bounds, a projection."""
+        variables = self.dataset.variables
+        coordinates = [v for v in variables if is_coordinate(v)]
+        coordinates += [v for v in self._named_by(variables, "coordinates") if v.shape]
+        projections = [v for v in variables if v.attrs.keys() & _PROJECTION_KEYS]
+        projections += self._named_by(variables, "grid_mapping")
+        found = (*coordinates, *self._named_by(coordinates, "bounds"), *(v for v in projections if not v.shape))
+        return frozenset(variable.name for variable in found)
+
+    def _named_by(self, owners: Sequence[Variable], key: str) -> list[Variable]:
+        words = {word.rstrip(":") for owner in owners for word in str(plain(owner.attrs.get(key, ""))).split()}
+        return [variable for variable in self.dataset.variables if base_name(variable.name) in words]
+
+    def stacked(self, dim: str, with_grid: bool = False) -> Part:
+        """With a new first axis of length 1 on all but its grid, or `with_grid` on all but the axes' own coordinates."""
+        variables = []
+        for variable in self.dataset.variables:
+            stays = is_coordinate(variable) or (variable.name in self.grid and not with_grid)
+            variables.append(variable if stays else repeated(variable, {dim: 1}))
         return Part(self.location, replace(self.dataset, variables=variables), dim)
 
 
