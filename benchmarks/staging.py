@@ -9,6 +9,7 @@ watched: what the process has allocated, without the files that it maps. It need
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -377,6 +378,9 @@ def archive_before(folder: Path, night: int) -> Path:
 
 def append(folder: Path, rounds: int) -> dict[str, float]:
     """As cron would run them. hpckit finds the new file among all the others, and xarray is told which it is."""
+    import hpckit
+
+    compileall.compile_dir(Path(hpckit.__file__).parent, quiet=2)  # as pip has done for the peers
     homes = {night: archive_before(folder, night) for night in (10, 301, 1000)}
     ours = [sys.executable, "-m", "hpckit", "stage", "*.nc", "out.zarr", "--append", "time", "--threads", str(THREADS)]
     theirs = [str(PEERS / "bin/python"), __file__, "--append", "0301.nc", "out.zarr"]

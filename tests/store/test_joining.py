@@ -223,3 +223,16 @@ def test_geotiffs_are_stacked_if_they_share_a_grid_and_else_are_tiles():
     np.testing.assert_array_equal(loaded(hpckit.stage("*.tif", "a.zarr"))["data"], maps)
     write_map("b.tif", maps[1], west=0)
     np.testing.assert_array_equal(loaded(hpckit.stage("*.tif", "b.zarr"))["data"], np.hstack(maps[::-1]))
+
+
+def test_a_turned_grid_has_no_coordinates_and_must_have_the_same_transform():
+    def write_map(name, west):
+        matrix = (30, 5, 0, west, 5, -30, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1)
+        tifffile.imwrite(name, noise(2, 3), extratags=[(34264, "d", 16, matrix)])
+
+    write_map("a.tif", 0), write_map("b.tif", 0)
+    assert values(hpckit.stage("*.tif", "a.zarr", append="time")).shape == (2, 2, 3)
+    write_map("c.tif", 90)
+    for store in ("a.zarr", "new.zarr"):
+        with pytest.raises(hpckit.InputError, match=r"c\.tif: it has another grid.*GeoTransform"):
+            hpckit.stage("*.tif", store, append="time")

@@ -16,7 +16,7 @@ from hpckit.store.layout import ArraySpec, Region
 from hpckit.store.metadata import plain, stored_attributes
 from hpckit.store.sources.base import Variable
 from hpckit.store.sources.mosaic import dims_of, repeated
-from hpckit.store.sources.parts import Part, other_projection, unit_attributes
+from hpckit.store.sources.parts import Part, other_projection, other_transform, unit_attributes
 
 START_AGAIN = "stage all the files again, with --overwrite and --append"
 
@@ -38,6 +38,9 @@ def fit(part: Part, specs: Mapping[str, ArraySpec]) -> Fitted:
         spec = specs[name]
         own, wanted = unit_attributes(part.variables, name), unit_attributes(specs, name)
         _check_meaning(variable, own, spec, wanted, part.file)
+        if key := other_transform(part, name, spec.attrs):
+            cause = f"it has another grid: the {key} of its {name} differs from the store's"
+            raise InputError(cause, "Put it on the store's grid, or give it a store of its own.", part.file)
         read = variable.read
         if _packing(variable.dtype, variable.attrs) != _packing(spec.dtype, spec.attrs):
             unpacked[name] = _other_packing(variable, spec, part.file)

@@ -20,7 +20,7 @@ from hpckit.store.sources.base import Dataset, Variable
 from hpckit.store.sources.merging import Family, merge
 from hpckit.store.sources.mosaic import Tile, dims_of, is_large, mosaic, pieces_of, repeated, same_values
 from hpckit.store.sources.ordering import Axis, OrderError, UnsortedError, gap_notes, place_files, read_axis
-from hpckit.store.sources.parts import Part, is_coordinate, other_projection, unit_attributes
+from hpckit.store.sources.parts import Part, is_coordinate, other_projection, other_transform, unit_attributes
 from hpckit.store.sources.units import harmonise
 
 
@@ -214,6 +214,9 @@ def _check_alike(grid: _Grid, variables: Sequence[Variable]) -> None:
         if key := other_projection(first.attrs, variable.attrs):
             cause = f"it has another projection than {grid.parts[0].file}: the {key} of its {first.name} differs"
             raise InputError(cause, "Reproject it, or narrow the pattern.", part.file)
+        if key := other_transform(part, first.name, first.attrs):
+            cause = f"it has another grid than {grid.parts[0].file}: the {key} of its {first.name} differs"
+            raise InputError(cause, "Resample it, or narrow the pattern.", part.file)
 
 
 def _other_shape(variable: Variable, part: Part, expected: Variable, other: Part) -> InputError:

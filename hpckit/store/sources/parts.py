@@ -16,6 +16,8 @@ from hpckit.store.sources.mosaic import dims_of, repeated
 
 #: A variable with one of these attributes describes a map's projection.
 _PROJECTION_KEYS = ("grid_mapping_name", "crs_wkt", "spatial_ref")
+#: These place a grid. One that is turned has no coordinates, and nothing else says where it lies.
+_TRANSFORM_KEYS = ("GeoTransform", "affine")
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,3 +109,11 @@ def other_projection(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | 
         return None
     shared = sorted(one.keys() & other.keys() - {"GeoTransform", "_FillValue", "history", "comment"})
     return next((key for key in shared if plain(one[key]) != plain(other[key])), None)
+
+
+def other_transform(part: Part, name: str, other: Mapping[str, Any]) -> str | None:
+    """The attribute by which a file's variable lies elsewhere than one with the attributes `other`."""
+    own = part.variables[name].attrs
+    if any(dim in part.coordinates for dim in ("x", "y")):
+        return None
+    return next((key for key in _TRANSFORM_KEYS if key in own and key in other and plain(own[key]) != plain(other[key])), None)
