@@ -12,7 +12,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,6 +136,11 @@ def markers_in(value: object) -> tuple[str, ...]:
 def redact(text: str) -> str:
     """Text for a log or a record: no secret of this job, and no credential in a URL."""
     return str(conceal(redact_value(text), {}))
+
+
+def redact_each(texts: Iterable[str]) -> list[str]:
+    """As `redact`, with one look at the environment for them all."""
+    return [str(conceal(text, {})) for text in redact_value(list(texts))]
 
 
 def redact_value(value: Any) -> Any:

@@ -148,25 +148,24 @@ def words_for(error: BaseException) -> str:
 @contextlib.contextmanager
 def reading(location: str) -> Iterator[None]:
     """Whatever goes wrong inside is the fault of this source, and is put in words."""
-    shown = redact(location)
     try:
         yield
     except HpckitError as error:
-        raise type(error)(error.cause, error.remedy, error.place or shown) from None
+        raise type(error)(error.cause, error.remedy, error.place or redact(location)) from None
     except FileNotFoundError:
         if not is_url(location):
             raise missing_file(Path(location)) from None
-        raise InputError("there is nothing at this URL", "Check it.", shown) from None
+        raise InputError("there is nothing at this URL", "Check it.", redact(location)) from None
     except PermissionError as error:
         remedy = "Check your credentials." if is_url(location) else "Check its permissions."
-        raise InputError(f"access is refused: {error.strerror or words_for(error)}", remedy, shown) from None
+        raise InputError(f"access is refused: {error.strerror or words_for(error)}", remedy, redact(location)) from None
     except ImportError as error:  # a format's library loads a codec only when it meets it
-        raise InputError(f"reading it needs another package: {words_for(error)}", "Install that.", shown) from None
+        raise InputError(f"reading it needs another package: {words_for(error)}", "Install that.", redact(location)) from None
     except MemoryError:
         raise
     except Exception as error:  # each format's library has errors of its own for a damaged file
         raise InputError(
-            f"cannot read it: {words_for(error)}", "Check that it is whole, or copy it again.", shown
+            f"cannot read it: {words_for(error)}", "Check that it is whole, or copy it again.", redact(location)
         ) from None
 
 

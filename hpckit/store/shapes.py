@@ -24,6 +24,8 @@ MAX_CHUNKS, MAX_SOURCE_CHUNKS = 10**9, 10**8
 _LEAST_CHUNK_BYTES, _SERIES_BYTES = 8 * 1024, 64 * MIB
 #: There it spans no more steps than this unless one append does, and a shard has room for this many chunks.
 _DEEPEST_CHUNK, _DEEPEST_SHARD = 1024, 256
+#: Each append copies the last shard, so that holds only this many, unless it would be under a quarter of the usual size.
+_APPENDS_IN_A_SHARD = 16
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,8 @@ def _growing_spec(array: Outline, options: Options, shard_bytes: int, axis: int,
     order = [*(other for other in reversed(range(len(chunks))) if other != axis), axis]
     shards = options.shards
     if len(shards) != len(array.shape):
-        shards = gather_blocks(with_length(horizon).shape, chunks, shard_bytes // item_bytes(array.dtype), order)
+        room = min(max(_APPENDS_IN_A_SHARD * steps * step_bytes, shard_bytes // 4), shard_bytes)
+        shards = gather_blocks(with_length(horizon).shape, chunks, room // item_bytes(array.dtype), order)
     return ArraySpec(array.name, array.shape, array.dtype, array.dims, array.attrs, chunks, shards)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import HpckitError, InputError
-from hpckit.model.secrets import redact
+from hpckit.model.secrets import redact, redact_each
 from hpckit.model.units import plural
 from hpckit.model.where import Where
 from hpckit.store import changes, durable, tail
@@ -129,8 +129,9 @@ def planned_append(location: str, path: Path, options: Options, most_memory: int
         inherited = parse_options(stored.growth.options, Where(str(path)))
         options = replace(options, **{key: getattr(inherited, key) for key in stored.growth.options})
     taken = {(file.location, file.stamp) for file in stored.growth.files}
-    stamps = {redact(member): stamp for member, stamp in listing.stamps.items()}
-    listing = listing.only(lambda member: (redact(member), listing.stamps[member]) not in taken)
+    names = dict(zip(listing.members, redact_each(listing.members), strict=True))
+    stamps = {names[member]: stamp for member, stamp in listing.stamps.items()}
+    listing = listing.only(lambda member: (names[member], listing.stamps[member]) not in taken)
     check_apart(listing.members, path)
     with open_parts(listing, options, changes.own_folder(path / WORK, stored.version, "spool")) as parts:
         addition = find_addition(stored, parts, stamps, redact(location))
