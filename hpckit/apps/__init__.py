@@ -1,4 +1,4 @@
-"""The wave simulator and the volume renderer, written on the public API as a user's code would be."""
+"""The wave simulator and the renderer, written on the public API as a user's code would be."""
 
 from importlib.util import find_spec
 

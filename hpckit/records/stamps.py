@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.model.errors import InputError
-from hpckit.model.params import is_url
-from hpckit.model.params import is_sftp
+from hpckit.model.params import is_sftp, is_url
 from hpckit.model.secrets import redact
 from hpckit.model.units import MIB
 

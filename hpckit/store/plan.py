@@ -76,7 +76,9 @@ class StagePlan:
     def recipe(self) -> dict[str, Any]:
         return {
             "options": {
-                key: value for key in SOURCE_OPTIONS + READER_OPTIONS if (value := getattr(self.options, key)) != getattr(Options, key)
+                key: value
+                for key in SOURCE_OPTIONS + READER_OPTIONS
+                if (value := getattr(self.options, key)) != getattr(Options, key)
             },
             "layout": {spec.name: [spec.chunks, spec.shards] for spec in self.writer.arrays},
             "stamp": self.source.stamp,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
+import posixpath
 import threading
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,12 @@ def open_sftp(url: str) -> tuple[Any, str]:
 def _shared(host: str, port: int | None, user: str | None, password: str | None) -> Sftp:
     """One for each process. fsspec would log in once for each thread."""
     return _OPENED.setdefault((os.getpid(), host, port, user, password), Sftp(host, port, user, password))
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """A folder that may not be read is passed over, as by the shell's patterns."""
+    if error.errno not in (errno.ENOENT, errno.EACCES):
+        raise error
 
 
 class Sftp(SFTPFileSystem):  # type: ignore[misc]
@@ -93,7 +101,33 @@ class Sftp(SFTPFileSystem):  # type: ignore[misc]
 
     def ls(self, path: str, detail: bool = False, **_: Any) -> Any:
         with self._lock:
+            info = self.info(path)
+            if info["type"] != "directory":
+                return [info if detail else path]
             return super().ls(path, detail)
+
+    # fsspec's own exists, isdir and walk take a lost connection, or a refused login, for a file that is not there.
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isdir(self, path: str) -> bool:
+        return self._type(path) == "directory"
+
+    def walk(self, path: str, *arguments: Any, **options: Any) -> Any:
+        return super().walk(path, *arguments, **{**options, "on_error": _raise_unless_absent})
+
+    def _type(self, path: str) -> str | None:
+        try:
+            return str(self.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def makedirs(self, path: str, exist_ok: bool = True, mode: int = 0o777) -> None:
+        """fsspec's own asks for each folder from the root down, and begins their paths with //."""
+        with self._lock:
+            if not self.exists(path):
+                self.makedirs(posixpath.dirname(path))
+                self.ftp.mkdir(path, mode)
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         """Many requests are sent at once. A plain read would wait a round trip for every 32 KiB."""

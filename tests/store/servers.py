@@ -129,7 +129,16 @@ def sftp_server(folder):
         pair.write_private_key_file(folder / key)
         (folder / f"{key}.pub").write_text(f"{pair.get_name()} {pair.get_base64()}\n")
     command = [_program("rclone", "rclone"), "serve", "sftp", folder / "data", "--addr", f"127.0.0.1:{port}"]
-    command += ["--user", LOGIN[0], "--pass", LOGIN[1], "--key", folder / "host", "--authorized-keys", folder / "id.pub"]
+    command += [
+        "--user",
+        LOGIN[0],
+        "--pass",
+        LOGIN[1],
+        "--key",
+        folder / "host",
+        "--authorized-keys",
+        folder / "id.pub",
+    ]
     command += ["--dir-cache-time", "0"]
 
     def ready():
@@ -157,7 +166,14 @@ def s3_server(folder):
         with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster"):
             return True
 
-    command = [_program("minio", "minio-server"), "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
+    command = [
+        _program("minio", "minio-server"),
+        "server",
+        "--quiet",
+        "--address",
+        f"127.0.0.1:{port}",
+        folder / "data",
+    ]
     with (folder / "log").open("w") as log, subprocess.Popen(command, env=env, stdout=log, stderr=log) as server:
         try:
             until(ready, "MinIO to start")

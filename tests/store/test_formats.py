@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import json
 import lzma
 import os
 import pickle
@@ -161,7 +160,12 @@ def test_a_worker_reads_any_region_and_a_store_is_repaired(sample):
 
 def test_a_file_that_is_cut_short_is_refused(sample):
     whole = Path("sample").read_bytes()
-    for content in (whole[:400], whole[: len(whole) // 2 + 1], whole[: len(whole) * 5 // 6 + 9], gzip.compress(whole)[:-9]):
+    for content in (
+        whole[:400],
+        whole[: len(whole) // 2 + 1],
+        whole[: len(whole) * 5 // 6 + 9],
+        gzip.compress(whole)[:-9],
+    ):
         Path("sample").write_bytes(content)
         with pytest.raises(hpckit.InputError):
             hpckit.stage("sample", "a.zarr")
@@ -249,7 +253,9 @@ def test_the_published_grib(shared):
 @pytest.mark.parametrize("edition", [1, 2])
 def test_grib_with_a_mask_and_a_missing_message(edition):
     holes = np.where(CUBE > 90, np.nan, CUBE)
-    keys = [{"shortName": name, "level": level, "step": step} for name in "tu" for level in (500, 850) for step in (0, 6)]
+    keys = [
+        {"shortName": name, "level": level, "step": step} for name in "tu" for level in (500, 850) for step in (0, 6)
+    ]
     write_grib("a.grib", list(zip(holes, keys[:3] + keys[4:7], strict=True)), f"regular_ll_pl_grib{edition}")
     stored = loaded(hpckit.stage("a.grib", "a.zarr", access="series"), decode_timedelta=True)
     xr.testing.assert_equal(stored, as_cfgrib_reads("a.grib"))
@@ -296,7 +302,9 @@ def test_segy_in_any_order_of_traces(written):
 
 def test_segy_of_gathers_and_of_traces_that_fill_no_grid():
     write_segy("a.sgy", CUBE.reshape(3, 2, 20, 34))
-    np.testing.assert_array_equal(loaded(hpckit.stage("a.sgy", "a.zarr"))["data"].sel(offset=50), CUBE[:, 1].reshape(3, 2, 34))
+    np.testing.assert_array_equal(
+        loaded(hpckit.stage("a.sgy", "a.zarr"))["data"].sel(offset=50), CUBE[:, 1].reshape(3, 2, 34)
+    )
     write_segy("b.sgy", order=list(np.ndindex(6, 20))[1:], interval=0)
     stored = loaded(hpckit.stage("b.sgy", "b.zarr"))["data"]
     np.testing.assert_array_equal(stored, CUBE.reshape(-1, 34)[1:])
@@ -411,7 +419,9 @@ def test_any_back_end_of_xarray_reads_a_file_or_a_folder():
     with rioxarray.open_rasterio("a.tif", masked=True) as theirs:
         np.testing.assert_array_equal(stored, theirs)
         assert stored.rio.crs == theirs.rio.crs
-    tree = xr.DataTree.from_dict({"/deep": xr.Dataset({"v": ("time", [1, 2])}, {"time": xr.date_range("2024", periods=2)})})
+    tree = xr.DataTree.from_dict(
+        {"/deep": xr.Dataset({"v": ("time", [1, 2])}, {"time": xr.date_range("2024", periods=2)})}
+    )
     tree.to_netcdf("a.nc", engine="h5netcdf")
     tree.to_zarr("in.zarr", consolidated=False)
     for source, reader, options in (("a.nc", "xarray", {}), ("in.zarr", "xarray:zarr", {"consolidated": False})):

@@ -95,6 +95,7 @@ def test_what_goes_wrong_is_named(far):
     os.rename(".ssh/id_ecdsa", "key")
     words = refusal(f"{far.url}/a.npy".replace("@", ":hunter2@"))
     assert "accepts none of your keys" in words and "hunter2" not in words
+    assert "accepts none of your keys" in refusal(f"{far.url}/*.npy")
     assert "nothing at this URL" in refusal(f"{far.url}/a.npy".replace("@", f":{quote(LOGIN[1], safe='')}@"))
     assert "sftp://user@host:22/absolute/path" in refusal("sftp://127.0.0.1:data/a.npy")
     Path(".ssh/known_hosts").write_text(f"[127.0.0.1]:{far.port} {(far.keys / 'id.pub').read_text()}")

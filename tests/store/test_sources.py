@@ -230,7 +230,9 @@ def test_a_large_tiff_page_is_read_a_tile_at_a_time(shape, options, monkeypatch)
     monkeypatch.setattr(tiff, "_LARGE_PAGE", 0)
     monkeypatch.delattr(tifffile.TiffPage, "asarray")
     image = noise(*shape, dtype="u1")
-    tifffile.imwrite("a.tif", image, compression="zlib", resolution=(4, 5), resolutionunit="CENTIMETER", datetime=True, **options)
+    tifffile.imwrite(
+        "a.tif", image, compression="zlib", resolution=(4, 5), resolutionunit="CENTIMETER", datetime=True, **options
+    )
     stored = loaded(hpckit.stage("a.tif", "a.zarr", chunks=(2, 9, 9), shards=(2, 18, 18)))["data"]
     np.testing.assert_array_equal(stored, image)
     assert stored.pixels_per_cm == [4, 5]

@@ -15,9 +15,11 @@ from scipy.ndimage import map_coordinates
 import hpckit
 from hpckit.apps.render import bricks, encode_frames, render_movie
 from hpckit.apps.render.camera import Camera, make_paint
+from hpckit.apps.render.field import open_field
 from hpckit.apps.render.on_cpu import CpuCanvas
+from hpckit.apps.render.selection import View, select
 from hpckit.apps.render.transfer import choose_ranges, colour_map, following, make_table, opacity_curve, summarise
-from hpckit.apps.render.volume import open_volume
+from hpckit.apps.render.volume import make_volume
 from hpckit.shim.context import Paused
 from tests.domains import Hurried
 
@@ -35,6 +37,11 @@ def stored(folder, data):
     else:
         data.to_zarr(folder / "in.zarr", zarr_format=2, consolidated=False, mode="w")
     return str(folder / "in.zarr")
+
+
+def open_volume(store):
+    field = open_field(store, None)
+    return make_volume(field, select(field, View.VOLUME))
 
 
 def pictures(result):
@@ -178,7 +185,7 @@ def test_coordinates_give_the_proportions_the_direction_and_the_captions(tmp_pat
     )
     data.t[0, 2, 0, 1] = np.nan
     data.t.encoding = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -99}
-    volume = open_volume(stored(tmp_path, data), None)
+    volume = open_volume(stored(tmp_path, data))
     assert (volume.spacing, volume.title, volume.captions) == ((2, 1, 1), "t (K)", ("t = 0.500 s", "t = 0.525 s"))
     np.testing.assert_array_equal(volume.read(0, np.s_[0:2, 0:1, 0:2]), [[[16, np.nan]], [[8, 9]]])
 
@@ -186,7 +193,7 @@ def test_coordinates_give_the_proportions_the_direction_and_the_captions(tmp_pat
 def test_unsigned_bytes_in_a_signed_type_are_shown_as_unsigned(tmp_path):
     counts = np.array([[[1, 127], [128, 255]]] * 2, "u1").view("i1")
     zarr.create_array(tmp_path / "in.zarr", data=counts, attributes={"_Unsigned": "true", "_FillValue": -1})
-    volume = open_volume(str(tmp_path / "in.zarr"), None)
+    volume = open_volume(str(tmp_path / "in.zarr"))
     np.testing.assert_array_equal(volume.read(0, np.s_[0:1, 0:2, 0:2]), [[[1, 127], [128, np.nan]]])
 
 
@@ -219,7 +226,7 @@ def test_what_is_left_after_the_wave_is_not_blown_up():
 
 @pytest.mark.parametrize(
     ("data", "options", "message"),
-    [(WAVE[0, 0], {}, "no 3-D or 4-D array"), (WAVE * np.nan, {}, "no finite value"), (WAVE.astype("c8"), {}, "real numbers"),
+    [(WAVE[0, 0, 0], {}, "two axes or more"), (WAVE * np.nan, {}, "no finite value"), (WAVE.astype("c8"), {}, "real numbers"),
      (xr.Dataset(dict.fromkeys("uv", (("a", "b", "c"), RADIUS))), {}, "one of: u, v"),
      (xr.Dataset({"speed": (("a", "b", "c"), RADIUS)}), {"variable": "sped"}, "Did you mean 'speed'"),
      *((RADIUS, {name: value}, name) for name, value in {

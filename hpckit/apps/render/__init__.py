@@ -1,4 +1,4 @@
-"""A volume renderer: a 3-D or 4-D array in a store becomes PNG frames and an MP4."""
+"""The renderer: an array in a store becomes PNG frames and an MP4, of a map or of a volume."""
 
 from hpckit.apps.render.encoding import encode_frames
 from hpckit.apps.render.movie import render_movie

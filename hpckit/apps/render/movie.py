@@ -1,48 +1,41 @@
-"""Spreads a movie's frames over the workers, and encodes them."""
+"""From the arguments of `render_movie` to a movie of a map or of a volume."""
 
 from __future__ import annotations
 
 import hashlib
-import io
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 import hpckit
 from hpckit.apps import need
+from hpckit.apps.arrays import Units
 from hpckit.apps.device import choose_device, cpu_threads, own_context
-from hpckit.apps.render import bricks
-from hpckit.apps.render.encoding import check_fps, encode_frames
-from hpckit.apps.render.folder import Folder, Spans, publish
-from hpckit.apps.render.style import Style
-from hpckit.apps.render.transfer import Summary, choose_ranges, summarise
-from hpckit.apps.render.volume import Volume, open_backdrop, open_volume
-
-if TYPE_CHECKING:
-    from collections.abc import Generator
-
-    from hpckit.apps.render.scene import Scene
-
-R = TypeVar("R")
+from hpckit.apps.render import bricks, sheet
+from hpckit.apps.render.encoding import check_fps
+from hpckit.apps.render.field import Field, open_field
+from hpckit.apps.render.folder import Folder, Spans
+from hpckit.apps.render.proportions import volume_scale
+from hpckit.apps.render.selection import Selection, View, captions, in_words, parse_view, select
+from hpckit.apps.render.shooting import Movie, shoot, summarise_all
+from hpckit.apps.render.style import Style, numbers
+from hpckit.apps.render.transfer import Summary, choose_ranges
+from hpckit.apps.render.volume import Volume, make_volume, open_backdrop
 
 #: `hpckit plan` reads this, and warns of AMD GPUs.
 HPCKIT_NVIDIA_ONLY = ["render_movie"]
 
 #: While a brick is read: its stored chunks, their values unpacked, and a copy in the order of the picture.
 BYTES_PER_CELL = 24
-#: A snapshot's range is judged from about this many of its cells.
-_SAMPLE = 2**19
 #: Frames of an orbit around an array that has only one snapshot.
 _TURNTABLE = 48
+_VOLUME_SIZE = 512
 _MOST_FRAMES = 100_000
+#: The most frames of a map that are read as one. A warning of the time limit is heeded between two batches.
+_LONGEST_BATCH = 32
 _LEAST_MEMORY = 16 * 2**20
 #: The last release that changed how a frame looks. Frames of earlier ones are drawn again.
 _LOOK = "0.1.0"
@@ -54,7 +47,7 @@ def render_movie(
     frames: str | None = None,
     variable: str | None = None,
     backdrop: str | None = "velocity",
-    size: int | Sequence[int] = 512,
+    size: int | Sequence[int] | None = None,
     fps: int = 12,
     ctx: hpckit.Context | None = None,
     *,
@@ -74,73 +67,181 @@ def render_movie(
     count: int | None = None,
     memory: int | str | None = None,
     device: str = "auto",
+    view: str = "auto",
+    over: str | None = None,
+    at: Any = None,
+    index: Any = None,
+    axes: bool = False,
+    units: Units = None,
 ) -> dict[str, Any]:
-    """Render a 3-D or 4-D array of the store `field` as PNG files in `frames`, and as the MP4 `out`.
+    """Render an array of the store `field`, as a map or as a volume, to PNG files in `frames` and to the MP4 `out`.
 
     Frames that an earlier call left are kept if they are of the same data and settings. docs/rendering.md has the rest.
     """
-    need("av", "PIL")
-    from hpckit.apps.render.scene import Scene
-
+    need("av", "PIL", "matplotlib")
     is_step = ctx is not None and "HPCKIT_TASK_DIR" in os.environ
     ctx = ctx or own_context()
     check_fps(fps)
-    volume = open_volume(field, variable)
-    snapshots = volume.snapshots or 1
-    orbit = (360 if snapshots == 1 else 0) if orbit is None else orbit
-    style = Style(
-        size, colors, opacity, density, range, shading, azimuth, elevation, orbit, zoom, aspect, slices, cut, labels
-    )
-    count = (_TURNTABLE if snapshots == 1 and orbit else snapshots) if count is None else count
-    if not isinstance(count, int) or not 1 <= count <= _MOST_FRAMES:
+    if count is not None and not (isinstance(count, int) and 1 <= count <= _MOST_FRAMES):
         raise hpckit.InputError(f"count is {count!r}", f"Give a number of frames, from 1 to {_MOST_FRAMES:,}.")
     if Path(out).suffix.lower() != ".mp4" or Path(out).is_dir():
         raise hpckit.InputError("a movie is an MP4 file", "Give a name that ends in .mp4.", out)
-    walls = open_backdrop(volume, backdrop)
-    choice = choose_device(device, ctx)
-    together, room = _share_out(ctx, volume, memory, choice.cuda)
-    print(choice.why)
+    if not isinstance(axes, bool):
+        raise hpckit.InputError(f"axes is {axes!r}", "Give true or false.")
+    for_volumes = {
+        "opacity": opacity != "auto",
+        "density": density != 1,
+        "azimuth": azimuth != 62,
+        "elevation": elevation != 24,
+        "orbit": orbit is not None,
+        "zoom": zoom != 1,
+        "aspect": numbers(aspect, 3),
+        "slices": bool(slices),
+        "cut": cut is not None,
+        "backdrop": backdrop not in (None, "velocity"),
+    }
+    array = open_field(field, variable, units)
+    selection = select(array, _view(view, [name for name, given in for_volumes.items() if given]), over, at, index)
+    print(in_words(array, selection))
+    snapshots = 1 if selection.over is None else array.axes[selection.over].length
+    if snapshots > _MOST_FRAMES and count is None:
+        raise hpckit.InputError(f"there are {snapshots:,} snapshots", f"Give a count of at most {_MOST_FRAMES:,}.")
+    style = Style(
+        _VOLUME_SIZE if size is None else size,
+        colors, opacity, density, range, shading, azimuth, elevation, orbit or 0, zoom, None, slices, cut, labels,
+    )  # fmt: skip
+    is_map = len(selection.shown) == 2
+    if is_map:
+        style = replace(style, size=size or sheet.WIDTH, range="fixed" if range == "auto" else range)
+        page = sheet.lay_out(array, selection, style, aspect, fit_height=size is None)
+        movie = _map_movie(ctx, array, selection, style, page, count or snapshots, memory, device)
+    else:
+        if orbit is None:
+            orbit = 360 if snapshots == 1 else 0
+        style = replace(style, orbit=orbit, aspect=aspect)
+        count = count or (_TURNTABLE if snapshots == 1 and orbit else snapshots)
+        movie = _volume_movie(ctx, array, selection, style, backdrop, axes, count, memory, device)
 
-    settings = (_LOOK, volume, walls, style, count)
-    folder = Folder(
-        Path(frames or Path(out).with_suffix(".frames")).absolute(), hashlib.sha256(repr(settings).encode()).hexdigest()
-    )
+    identity = hashlib.sha256(repr(movie.settings).encode()).hexdigest()
+    folder = Folder(Path(frames or Path(out).with_suffix(".frames")).absolute(), identity)
     if (spans := folder.spans()) is None:
-        folder.begin(spans := _spans(ctx, volume, style, together, room))
+        folder.begin(spans := _spans(ctx, movie, style, array))
     if is_step:
         # An attempt starts with its outputs removed, unless the one before left something here.
         (ctx.checkpoint_dir / "frames").touch()
-    limits = choose_ranges([_summary(walls, room, 0) or Summary(0, 1, 1)], "fixed")[0] if walls else (0.0, 1.0)
-    scene = Scene(volume, walls, limits, style, count, room, choice.cuda, together)
     Path(out).parent.mkdir(parents=True, exist_ok=True)
-    return _shoot(ctx, scene, folder, spans, out, fps)
+    rendered, workers = shoot(ctx, movie, folder, spans, out, fps)
+    print(_summing_up(movie, rendered, workers))
+    return {
+        "frames": movie.frames,
+        "rendered": rendered,
+        "workers": workers,
+        "bricks": movie.bricks,
+        "movie": os.path.abspath(out),
+        "folder": str(folder.path),
+        "device": "cuda" if movie.cuda else "cpu",
+        "view": "map" if is_map else "volume",
+    }
 
 
-def _shoot(ctx: hpckit.Context, scene: Scene, folder: Folder, spans: Spans, out: str, fps: int) -> dict[str, Any]:
-    """Frames are encoded in order as they arrive."""
-    missing = [number for number in range(scene.frames) if not folder.frame(number).exists()]
-    drawers: set[tuple[str, int]] = set()
+def _view(given: str, for_volumes: Sequence[str]) -> View:
+    """An option that only a volume has asks for one."""
+    view = parse_view(given)
+    if for_volumes and view is View.MAP:
+        raise hpckit.InputError(f"{for_volumes[0]} is for a volume, and this is a map", "Leave it out.")
+    return View.VOLUME if for_volumes else view
 
-    def finished(drawn: Iterator[tuple[str, int]]) -> Iterator[Path]:
-        due = set(missing)
-        for number in range(scene.frames):
-            if number in due:
-                drawers.add(next(drawn))
-                if ctx.stop_soon and number != missing[-1]:
-                    print(f"stopped after frame {number}")
-                    ctx.pause()
-            ctx.progress(number + 1, scene.frames, "frames")
-            yield folder.frame(number)
 
-    with closing(_spread(ctx, partial(_render_frame, scene, folder, spans), missing, scene.together)) as drawn:
-        encode_frames(finished(drawn), out, fps)
-    pieces = math.prod(map(len, bricks.split(scene.volume.shape, scene.room, scene.volume.chunks)))
-    kept = scene.frames - len(missing)
-    told = [_plural(scene.frames, "frame"), f"{kept:,} kept from before" * bool(kept)]
-    told += [f"rendered on {_plural(len(drawers), 'worker')}{f' in {pieces} bricks' * (pieces > 1)}"] * bool(missing)
-    print(", ".join(filter(None, told)))
-    places = {"movie": os.path.abspath(out), "folder": str(folder.path), "device": "cuda" if scene.cuda else "cpu"}
-    return {"frames": scene.frames, "rendered": len(missing), "workers": len(drawers), "bricks": pieces, **places}
+def _map_movie(
+    ctx: hpckit.Context,
+    field: Field,
+    selection: Selection,
+    style: Style,
+    page: sheet.Sheet,
+    count: int,
+    memory: int | str | None,
+    device: str,
+) -> Movie:
+    from hpckit.apps.render.maps import Map
+
+    if device not in ("auto", "cpu"):
+        raise hpckit.InputError(f"device is {device!r}, and a map is drawn on the CPU", "Leave `device` out.")
+    if ctx.gpu is not None:
+        print("a map is drawn on the CPU, so the GPUs stay idle")
+    for note in page.scale.notes:
+        print(f"note: {note}")
+    cells, pixels = _budget(ctx, memory) // BYTES_PER_CELL, 2 * page.width * page.height
+    together = max(ctx.client.nthreads().values()) if ctx.client else max(min(cpu_threads(), cells // pixels), 1)
+    room = cells // together
+    chunks = field.array.chunks
+    colors = style.colors if isinstance(style.colors, str) else tuple(map(_hashable, style.colors))
+    painter = Map(selection, page, colors, tuple(chunks[number] for number in selection.shown), room // 2)
+    texts = captions(field, selection)
+    settings = (_LOOK, selection, field.stamp(), page, colors, style.range, texts, count)
+    chunk = 1 if selection.over is None else chunks[selection.over]
+    return Movie(painter, texts, count, settings, together, chunk, max(min(room // pixels, _LONGEST_BATCH), 1))
+
+
+def _hashable(colour: Any) -> Any:
+    return tuple(colour) if isinstance(colour, list) else colour
+
+
+def _volume_movie(
+    ctx: hpckit.Context,
+    field: Field,
+    selection: Selection,
+    style: Style,
+    backdrop: str | None,
+    axes: bool,
+    count: int,
+    memory: int | str | None,
+    device: str,
+) -> Movie:
+    from hpckit.apps.render.scene import Scene
+
+    volume = make_volume(field, selection)
+    walls = open_backdrop(field, volume, backdrop)
+    choice = choose_device(device, ctx)
+    together, room = _share_out(ctx, volume, memory, choice.cuda)
+    print(choice.why)
+    scene = Scene(volume, walls, (0.0, 1.0), style, count, room, choice.cuda, together, axes)
+    scale = volume_scale(volume.axes, scene.spacing)
+    for note in scale.notes:
+        print(f"note: {note}")
+    scene = replace(scene, remark=scale.remark)
+    if walls:
+        scene = replace(scene, limits=choose_ranges([walls.summary(0, room) or Summary(0, 1, 1)], "fixed")[0])
+
+    # What hpckit 0.1.0 did not have counts only where it is used, so that its frames are kept.
+    settings: tuple[object, ...] = (_LOOK, volume, walls, style, count)
+    if selection.held or selection.shown != tuple(range(field.array.ndim))[-3:]:
+        settings += (selection,)
+    if style.labels and scale.remark:
+        settings += (scale.remark,)
+    if axes:
+        settings += tuple((axis.label, axis.ticks(8)) for axis in volume.axes)
+    pieces = math.prod(map(len, bricks.split(volume.shape, room, volume.chunks)))
+    return Movie(scene, volume.captions, count, settings, together, bricks=pieces, cuda=choice.cuda)
+
+
+def _spans(ctx: hpckit.Context, movie: Movie, style: Style, field: Field) -> Spans:
+    if not isinstance(style.range, str):
+        return [(float(style.range[0]), float(style.range[1]))] * len(movie.captions)
+    summaries = summarise_all(ctx, movie)
+    if not any(summaries):
+        raise hpckit.InputError(f"{field.title or 'the array'} holds no finite value", "Render another.", field.store)
+    return choose_ranges(summaries, style.range)
+
+
+def _summing_up(movie: Movie, rendered: int, workers: int) -> str:
+    words = _plural(movie.frames, "frame")
+    if rendered < movie.frames:
+        words += f", {movie.frames - rendered:,} kept from before"
+    if rendered:
+        words += f", rendered on {_plural(workers, 'worker')}"
+    if rendered and movie.bricks > 1:
+        words += f" in {movie.bricks} bricks"
+    return words
 
 
 def _plural(count: int, noun: str) -> str:
@@ -175,65 +276,3 @@ def _gpu_room() -> float:
     from hpckit.apps import gpu
 
     return min(gpu.free_memory() / 16, bricks.MAX_CELLS)
-
-
-def _spread(ctx: hpckit.Context, function: Callable[[int], R], numbers: Sequence[int], threads: int) -> Generator[R]:
-    """`map`, on the workers if there are any. What is left when the caller stops is called off."""
-    guarded = partial(_guarded, function)
-    with ThreadPoolExecutor(threads) as pool:
-        if ctx.client:
-            # Early frames first, so that encoding overlaps rendering.
-            futures = [ctx.client.submit(guarded, number, priority=-number, pure=False) for number in numbers]
-        else:
-            futures = [pool.submit(guarded, number) for number in numbers]
-        try:
-            for future in futures:
-                if isinstance(result := future.result(), hpckit.HpckitError):
-                    raise result
-                yield result
-        finally:
-            for future in futures:
-                if not future.done():
-                    future.cancel()
-
-
-def _guarded(function: Callable[[int], R], number: int) -> R | hpckit.HpckitError:
-    """Dask would log a traceback for an error that needs none."""
-    try:
-        return function(number)
-    except hpckit.HpckitError as error:
-        return error
-
-
-def _spans(ctx: hpckit.Context, volume: Volume, style: Style, together: int, room: int) -> Spans:
-    snapshots = range(volume.snapshots or 1)
-    if not isinstance(style.range, str):
-        return [(float(style.range[0]), float(style.range[1]))] * len(snapshots)
-    summaries = list(_spread(ctx, partial(_summary, volume, room), snapshots, together))
-    if not any(summaries):
-        raise hpckit.InputError(f"{volume.title or 'the array'} holds no finite value", "Render another.", volume.store)
-    return choose_ranges(summaries, style.range)
-
-
-def _summary(volume: Volume, room: int, snapshot: int) -> Summary | None:
-    """From every so-many-th cell: the same ones, however the volume is split."""
-    stride = 1
-    while math.prod(-(-length // stride) for length in volume.shape) > _SAMPLE:
-        stride += 1
-    parts = [
-        volume.read(snapshot, own)[tuple(slice(-part.start % stride, None, stride) for part in own)].flatten()
-        for own in itertools.product(*bricks.split(volume.shape, room, volume.chunks))
-    ]
-    return summarise(np.concatenate(parts))
-
-
-def _render_frame(scene: Scene, folder: Folder, spans: Spans, number: int) -> tuple[str, int]:
-    """Gives the node and the process that drew it."""
-    from PIL import Image
-
-    from hpckit.apps.render.scene import draw
-
-    snapshot, encoded = number * len(spans) // scene.frames, io.BytesIO()
-    Image.fromarray(draw(scene, number, snapshot, spans[snapshot])).save(encoded, "png", compress_level=1)
-    publish(folder.frame(number), encoded.getvalue())
-    return os.uname().nodename, os.getpid()

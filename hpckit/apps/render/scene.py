@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Protocol
@@ -15,8 +16,9 @@ from hpckit.apps.render.bricks import Brick, Floats
 from hpckit.apps.render.camera import Camera, Doubles, make_paint
 from hpckit.apps.render.on_cpu import CpuCanvas
 from hpckit.apps.render.ray import ENTRIES, Paint, Rays
+from hpckit.apps.render.shooting import Frame
 from hpckit.apps.render.style import Style
-from hpckit.apps.render.transfer import colour_map, make_table, opacity_curve
+from hpckit.apps.render.transfer import Summary, colour_map, make_table, opacity_curve
 from hpckit.apps.render.volume import Volume
 
 #: Cells between two samples of a ray.
@@ -54,24 +56,43 @@ class Scene:
     cuda: bool = False
     #: Frames that one process draws at once, which then share its CPUs.
     together: int = 1
+    #: Whether three of the box's edges have ticks.
+    axes: bool = False
+    #: Written on each frame, if the volume is not to scale.
+    remark: str = ""
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The lengths that a cell is drawn with."""
+        if not self.style.aspect:
+            return self.volume.spacing
+        return tuple(np.array(self.style.aspect) / max(self.style.aspect) / (np.array(self.volume.shape) - 1))
+
+    def summarise(self, snapshots: Sequence[int]) -> list[Summary | None]:
+        return [self.volume.summary(snapshot, self.room) for snapshot in snapshots]
+
+    def draw(self, frames: Sequence[Frame]) -> Iterator[NDArray[np.uint8]]:
+        return (_draw(self, frame) for frame in frames)
 
     def camera(self, frame: int) -> Camera:
         """The picture holds the box from every side that the orbit will show."""
         style, shape = self.style, self.volume.shape
-        edges = np.array(shape) - 1
-        spacing = np.array(style.aspect) / max(style.aspect) / edges if style.aspect else np.array(self.volume.spacing)
+        edges, spacing = np.array(shape) - 1, np.array(self.spacing)
         turned = style.azimuth + style.orbit * frame / self.frames
         camera = Camera(shape, tuple(spacing), style.picture, 1, turned, style.elevation, 1)
         views = np.linspace(0, min(abs(style.orbit), 180), 37 if style.orbit else 1) * np.sign(style.orbit)
         outline = np.max([replace(camera, azimuth=style.azimuth + turn).outline() for turn in views], axis=0)
-        pixel = float((outline / style.picture / (0.8 if style.labels else 0.94, 0.94)).max()) / style.zoom
+        filled = (0.8 if style.labels else 0.94, 0.94)
+        if self.axes:
+            filled = (filled[0] - 0.14, 0.7)
+        pixel = float((outline / style.picture / filled).max()) / style.zoom
         step = min(STEP / float(np.linalg.norm(camera.axes[0] / spacing)), _depth(edges * spacing) / _SAMPLES)
         return replace(camera, pixel=pixel, step=step)
 
 
-def draw(scene: Scene, frame: int, snapshot: int, span: tuple[float, float]) -> NDArray[np.uint8]:
-    """`span` is the range of values that the colours stand for."""
-    style, volume, camera = scene.style, scene.volume, scene.camera(frame)
+def _draw(scene: Scene, frame: Frame) -> NDArray[np.uint8]:
+    style, volume, camera = scene.style, scene.volume, scene.camera(frame.number)
+    snapshot, span = frame.snapshot, frame.span
     low, high = _shown_box(camera, style.cut)
     rays = camera.rays(low, high)
     colours = colour_map(style.colors, signed=span[0] == -span[1])
@@ -91,10 +112,13 @@ def draw(scene: Scene, frame: int, snapshot: int, span: tuple[float, float]) -> 
                 canvas.add(bricks.make_brick(volume.read(snapshot, held), own, volume.shape, table, paint))
         gathered = np.moveaxis(canvas.result(), 0, -1)
         picture = gathered[..., :3] + gathered[..., 3:] * picture
-    pixels = (overlay.draw_edges(picture, camera, front=True).clip(0, 1) * 255 + 0.5).astype(np.uint8)
-    return (
-        overlay.draw_labels(pixels, volume.captions[snapshot], volume.title, colours, span) if style.labels else pixels
-    )
+    picture = overlay.draw_edges(picture, camera, front=True)
+    pixels = np.asarray(picture.clip(0, 1) * 255 + 0.5, np.uint8)
+    if scene.axes:
+        pixels = overlay.draw_axes(pixels, camera, volume.axes, volume.flipped)
+    if style.labels:
+        pixels = overlay.draw_labels(pixels, frame.caption, volume.title, colours, span, scene.remark)
+    return pixels
 
 
 def _depth(edges: Doubles) -> float:

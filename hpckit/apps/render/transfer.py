@@ -27,6 +27,8 @@ _SIGNED_COLOURS = {
 OPACITIES = ("auto", "ramp", "signed", "shells", "solid", "none")
 #: An opacity of 1 dims light by the factor e this many times along the volume's longest edge.
 DENSITY = 110
+#: A snapshot's range is judged from about this many of its cells.
+SAMPLE = 2**19
 #: Frames whose amplitudes differ by more than this each get their own range.
 _STEADY = 4
 

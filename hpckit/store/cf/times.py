@@ -104,7 +104,7 @@ def convert_times(
     """
     numbers, dtype, clock = np.asarray(values), np.dtype(dtype), clock_of(target)
     factor, shift = clock_of(source).change_to(clock)
-    if (factor, shift) == (1, 0) and numbers.dtype == dtype:
+    if factor == 1 and not shift and numbers.dtype == dtype:
         return numbers.copy()
     converted = np.empty(numbers.shape, dtype)
     for index, number in np.ndenumerate(numbers):
@@ -176,8 +176,8 @@ def _parse(units: str, calendar: str) -> Clock:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cftime.CFWarning)
-            day = (int(match[part] or 1) for part in ("year", "month", "day"))
-            date = cftime.datetime(*day, int(hour), int(minute), int(second), calendar=calendar)
+            year, month, day = (int(match[part] or 1) for part in ("year", "month", "day"))
+            date = cftime.datetime(year, month, day, int(hour), int(minute), int(second), calendar=calendar)
     except ValueError:
         raise InputError(f"'{units}' names a time that the calendar '{calendar}' lacks", remedy) from None
     zone = zone_hours * 3600 + zone_minutes * 60

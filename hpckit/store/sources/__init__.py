@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -83,7 +82,9 @@ def _stamp(members: Sequence[str]) -> str:
 
 def _find(location: str) -> File | None:
     """None for a store. A web server cannot say that something is a folder."""
-    if is_web(location) and not re.search(r"\.(npy|nc4?|h5|hdf5?|tiff?|gz|gri?b2?|fits|nii|mrc|se?gy|vti)$|\?", location):
+    if is_web(location) and not re.search(
+        r"\.(npy|nc4?|h5|hdf5?|tiff?|gz|gri?b2?|fits|nii|mrc|se?gy|vti)$|\?", location
+    ):
         with contextlib.suppress(InputError):  # some servers refuse, where others would find nothing
             if any((read_member(location, name) or b"").lstrip().startswith(b"{") for name in ROOT_DOCUMENTS):
                 return None

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import shutil
 import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import IO, Any
 
 import xxhash
@@ -18,7 +16,6 @@ import xxhash
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
 from hpckit.model.units import MIB
-from hpckit.store import durable
 from hpckit.store.locations import filesystem_of, is_web, request, version_of
 
 #: Fills a buffer from an offset.

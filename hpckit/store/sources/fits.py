@@ -25,7 +25,7 @@ _TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 def read_fits(file: File) -> Dataset:
     """A file's only image is in the root. Any other unit of it is a group."""
     fits = require("astropy.io.fits", "fits")
-    variables, groups, notes = [], {}, []
+    variables, groups, notes = [], {}, list[str]()
     with _opened(file) as units:
         _check_end(file, units)
         images = [unit for unit in units if unit.is_image and unit.shape and not isinstance(unit, fits.GroupsHDU)]

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpckit.model.errors import require
-from hpckit.model.units import MIB
 from hpckit.store.layout import Region
 from hpckit.store.sources.base import Dataset, Variable, held_variable
 from hpckit.store.sources.files import File
@@ -108,7 +107,10 @@ def _attributes(raster: Any) -> dict[str, Any]:
         attrs |= {"scales": raster.scales, "offsets": raster.offsets}
     elif (raster.scales[0], raster.offsets[0]) != (1, 0):
         attrs |= {"scale_factor": raster.scales[0], "add_offset": raster.offsets[0]}
-    for shared, each, values in (("long_name", "band_names", raster.descriptions), ("units", "band_units", raster.units)):
+    for shared, each, values in (
+        ("long_name", "band_names", raster.descriptions),
+        ("units", "band_units", raster.units),
+    ):
         if any(values) and len(set(values)) == 1:
             attrs[shared] = values[0]
         elif any(values):
@@ -185,5 +187,5 @@ class _Window:
                 return np.asarray(raster.read_masks(1, window=window))
             if "sample" not in parts:
                 return np.asarray(raster.read(1, window=window))
-            bands = raster.read(raster.indexes[parts["sample"]], window=window)
+            bands = np.asarray(raster.read(raster.indexes[parts["sample"]], window=window))
             return np.moveaxis(bands, 0, self.dims.index("sample"))

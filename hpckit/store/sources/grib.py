@@ -59,7 +59,9 @@ def read_grib(file: File, /, **keys: Any) -> Dataset:
     groups = _grouped(cubes)
     if len(groups) > 1:
         notes.append(f"its messages do not share their coordinates, and form the groups {', '.join(groups)}")
-    notes.append("of each parameter's GRIB keys, those that cfgrib gives are kept as attributes; the others are dropped")
+    notes.append(
+        "of each parameter's GRIB keys, those that cfgrib gives are kept as attributes; the others are dropped"
+    )
     variables = []
     for group, members in groups.items():
         prefix = f"{group}/".lstrip("/")

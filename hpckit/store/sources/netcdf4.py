@@ -156,7 +156,10 @@ def _as_hdf5(file: File, root: Any, tree: _Tree) -> Dataset:
             if array not in scales or (array.ndim == 1 and array.is_scale):
                 dims = tuple(scale.name.rpartition("/")[2] for scale in scales)
         variables.append(_variable(key, file, root, key, array.shape, dims, attrs))
-    groups = {path: {key: group.attrs[key] for key in group.attrs if key != "_NCProperties"} for path, group in tree.groups.items()}
+    groups = {
+        path: {key: group.attrs[key] for key in group.attrs if key != "_NCProperties"}
+        for path, group in tree.groups.items()
+    }
     return Dataset(variables, groups)
 
 

@@ -29,9 +29,11 @@ def read_nifti(file: File) -> Dataset:
     with file.stream() as stream:
         header = kind.from_fileobj(stream, check=False)
     if not header["magic"].item().startswith(b"n+"):
-        raise InputError("it is the header of a pair of .hdr and .img", "Make one file of them: nib-convert a.hdr a.nii")
+        raise InputError(
+            "it is the header of a pair of .hdr and .img", "Make one file of them: nib-convert a.hdr a.nii"
+        )
     shape, dtype = tuple(map(int, header.get_data_shape())), header.get_data_dtype()
-    notes = []
+    notes: list[str] = []
     axes = _spatial_axes(header, shape, notes) + _further_axes(header, shape)
     dims = tuple(axis.name for axis in axes)
     if dtype.names:  # red, green and blue, which vary fastest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -179,6 +180,6 @@ class _Traces:
 def _runs(numbers: NDArray[Any], most: int) -> Iterator[tuple[int, int]]:
     """The stretches, of at most `most`, in which the numbers count up by one."""
     ends = [0, *(np.flatnonzero(np.diff(numbers) != 1) + 1).tolist(), len(numbers)]
-    for first, last in zip(ends, ends[1:], strict=False):
+    for first, last in itertools.pairwise(ends):
         for start in range(first, last, most):
             yield start, min(start + most, last)

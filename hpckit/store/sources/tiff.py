@@ -52,7 +52,9 @@ def read_tiff(file: File) -> Dataset:
     for name, path in zip(others, companions, strict=True):
         if file.filesystem is not None or not os.path.exists(path):
             cause = f"it is one file of an OME-TIFF set, and {name} is not in a folder with it on this machine"
-            raise InputError(cause, "Put the whole set there, unpacked, or give a pattern to stack the files as they are.")
+            raise InputError(
+                cause, "Put the whole set there, unpacked, or give a pattern to stack the files as they are."
+            )
     with _opened(file, whole_set=True) as tiff:
         return replace(_dataset(file, tiff), companions=companions)
 

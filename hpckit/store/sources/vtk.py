@@ -46,7 +46,7 @@ def read_vtk(file: File) -> Dataset:
         whole = "VTK parses an array of text whole; save it as .vti with binary data"
     with _LIBRARY:
         image, bounds = _sample(file)
-        variables, notes = [], []
+        variables, notes = list[Variable](), list[str]()
         for on_cells in (False, True):
             arrays = image.GetCellData() if on_cells else image.GetPointData()
             if arrays.GetNumberOfArrays():
