@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 import os
 import posixpath
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -33,10 +36,21 @@ def _shared(host: str, port: int | None, user: str | None, password: str | None)
     return _OPENED.setdefault((os.getpid(), host, port, user, password), Sftp(host, port, user, password))
 
 
+def _quietly(send_requests: Callable[..., None], *arguments: Any) -> None:
+    """paramiko's thread would print the traceback of a lost connection, which the reader meets too."""
+    with contextlib.suppress(EOFError, OSError, paramiko.SSHException):
+        send_requests(*arguments)
+
+
 def _raise_unless_absent(error: OSError) -> None:
     """A folder that may not be read is passed over, as by the shell's patterns."""
     if error.errno not in (errno.ENOENT, errno.EACCES):
         raise error
+
+
+class _Refuse(paramiko.MissingHostKeyPolicy):  # type: ignore[misc]
+    def missing_host_key(self, client: Any, hostname: str, key: Any) -> None:
+        raise PermissionError(f"{hostname} is not in ~/.ssh/known_hosts, as StrictHostKeyChecking demands")
 
 
 class Sftp(SFTPFileSystem):  # type: ignore[misc]
@@ -74,7 +88,8 @@ class Sftp(SFTPFileSystem):  # type: ignore[misc]
         self.client.close()
         if (folder / "known_hosts").exists():
             self.client.load_system_host_keys(folder / "known_hosts")
-        self.client.set_missing_host_key_policy(paramiko.AutoAddPolicy())
+        is_strict = settings.get("stricthostkeychecking") == "yes"
+        self.client.set_missing_host_key_policy(_Refuse() if is_strict else paramiko.AutoAddPolicy())
         try:
             self.client.connect(
                 settings.get("hostname", self.host),
@@ -132,6 +147,7 @@ class Sftp(SFTPFileSystem):  # type: ignore[misc]
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         """Many requests are sent at once. A plain read would wait a round trip for every 32 KiB."""
         with self._lock, self.ftp.open(path, "rb") as file:
+            file._prefetch_thread = partial(_quietly, file._prefetch_thread)
             size = file.stat().st_size
             first, last, _step = slice(start, end).indices(size)
             return b"".join(file.readv([(first, last - first)])) if last > first else b""

@@ -121,7 +121,10 @@ def _free_port():
 
 @contextlib.contextmanager
 def sftp_server(folder):
-    """Gives the port of an rclone that serves `folder`/data to LOGIN. The keys `host` and `id` are made in `folder`."""
+    """Gives the port of an rclone that serves `folder`/data to LOGIN. The keys `host` and `id` are made in `folder`.
+
+    It keeps each listing that it has read, so a file that is written past it must be there by then.
+    """
     paramiko, port = pytest.importorskip("paramiko"), _free_port()
     (folder / "data").mkdir()
     for key in ("host", "id"):
@@ -139,7 +142,6 @@ def sftp_server(folder):
         "--authorized-keys",
         folder / "id.pub",
     ]
-    command += ["--dir-cache-time", "0"]
 
     def ready():
         assert server.poll() is None, (folder / "log").read_text()

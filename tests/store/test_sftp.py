@@ -19,7 +19,7 @@ from tests.store.test_remote import ARRAY, WRITERS
 from tests.store.tools import flip_a_bit, saved, values
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def _rclone(tmp_path_factory):
     with sftp_server(keys := tmp_path_factory.mktemp("sftp")) as port:
         yield port, LOGIN[0], keys
@@ -82,7 +82,7 @@ def test_the_user_s_ssh_config_serves_a_stage_and_the_check_for_new_files(far):
     before = remote_stamps([url])
     np.testing.assert_array_equal(values(hpckit.stage(url, "a.zarr")), ARRAY[:1])
     assert before[url] and remote_stamps([url]) == before
-    saved(ARRAY[1], far.folder / "2.npy")
+    hpckit.export(saved(ARRAY[1], "2.npy"), url.removesuffix("*.npy"))
     assert remote_stamps([url]) != before
 
 
@@ -98,5 +98,7 @@ def test_what_goes_wrong_is_named(far):
     assert "accepts none of your keys" in refusal(f"{far.url}/*.npy")
     assert "nothing at this URL" in refusal(f"{far.url}/a.npy".replace("@", f":{quote(LOGIN[1], safe='')}@"))
     assert "sftp://user@host:22/absolute/path" in refusal("sftp://127.0.0.1:data/a.npy")
+    Path(".ssh/config").write_text("StrictHostKeyChecking yes\n")
+    assert "is not in ~/.ssh/known_hosts" in refusal(far.url.replace("@", ":another@"))
     Path(".ssh/known_hosts").write_text(f"[127.0.0.1]:{far.port} {(far.keys / 'id.pub').read_text()}")
     assert "host key of 127.0.0.1 is not the one" in refusal(far.url.replace("sftp", "ssh").replace("@", ":other@"))
