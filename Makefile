@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install gromacs pytorch demo test test-full lint bench
+.PHONY: install gromacs pytorch demo test test-full test-oldest lint bench
 
 install: .venv/installed
 
@@ -55,8 +55,29 @@ test: install .cpython-tests
 
 test-full: install gromacs pytorch .cpython-tests
 	$(PYTEST) -m ''
+	$(MAKE) test-oldest
 	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m cluster
 	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster
+
+# The oldest releases that setup.cfg allows, and the newest test tools that go with them. They need Python 3.11.
+OLDEST := .venv/oldest
+OLDEST_TESTS := tests/store tests/unit tests/workflows/test_local.py tests/workflows/test_clusters.py
+
+$(OLDEST)/installed: setup.cfg | install
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(OLDEST)
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct \
+	  --editable '.[apps,formats,sftp,s3,hydra,notebook,nvidia]'
+	$(BIN)/uv pip freeze --quiet --python $(OLDEST) --exclude-editable > $(OLDEST)/pins.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --editable '.[test]' \
+	  pytest-xdist rioxarray
+	touch $@
+
+# Then the oldest zarr opens the stores that the tests write with the newest libraries.
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest -n 2 -m 'not cluster and not slow' -W default $(OLDEST_TESTS)
+	$(PYTEST) -m 'not cluster and not slow' --basetemp $(OLDEST)/stores $(OLDEST_TESTS)
+	$(OLDEST)/bin/python -m tests.open_stores $(OLDEST)/stores
 
 lint: install
 	$(BIN)/ruff check .
