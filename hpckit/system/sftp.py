@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import logging
 import os
+import posixpath
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -29,6 +34,23 @@ def open_sftp(url: str) -> tuple[Any, str]:
 def _shared(host: str, port: int | None, user: str | None, password: str | None) -> Sftp:
     """One for each process. fsspec would log in once for each thread."""
     return _OPENED.setdefault((os.getpid(), host, port, user, password), Sftp(host, port, user, password))
+
+
+def _quietly(send_requests: Callable[..., None], *arguments: Any) -> None:
+    """paramiko's thread would print the traceback of a lost connection, which the reader meets too."""
+    with contextlib.suppress(EOFError, OSError, paramiko.SSHException):
+        send_requests(*arguments)
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """A folder that may not be read is passed over, as by the shell's patterns."""
+    if error.errno not in (errno.ENOENT, errno.EACCES):
+        raise error
+
+
+class _Refuse(paramiko.MissingHostKeyPolicy):  # type: ignore[misc]
+    def missing_host_key(self, client: Any, hostname: str, key: Any) -> None:
+        raise PermissionError(f"{hostname} is not in ~/.ssh/known_hosts, as StrictHostKeyChecking demands")
 
 
 class Sftp(SFTPFileSystem):  # type: ignore[misc]
@@ -66,7 +88,8 @@ class Sftp(SFTPFileSystem):  # type: ignore[misc]
         self.client.close()
         if (folder / "known_hosts").exists():
             self.client.load_system_host_keys(folder / "known_hosts")
-        self.client.set_missing_host_key_policy(paramiko.AutoAddPolicy())
+        is_strict = settings.get("stricthostkeychecking") == "yes"
+        self.client.set_missing_host_key_policy(_Refuse() if is_strict else paramiko.AutoAddPolicy())
         try:
             self.client.connect(
                 settings.get("hostname", self.host),
@@ -93,11 +116,38 @@ class Sftp(SFTPFileSystem):  # type: ignore[misc]
 
     def ls(self, path: str, detail: bool = False, **_: Any) -> Any:
         with self._lock:
+            info = self.info(path)
+            if info["type"] != "directory":
+                return [info if detail else path]
             return super().ls(path, detail)
+
+    # fsspec's own exists, isdir and walk take a lost connection, or a refused login, for a file that is not there.
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isdir(self, path: str) -> bool:
+        return self._type(path) == "directory"
+
+    def walk(self, path: str, *arguments: Any, **options: Any) -> Any:
+        return super().walk(path, *arguments, **{**options, "on_error": _raise_unless_absent})
+
+    def _type(self, path: str) -> str | None:
+        try:
+            return str(self.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def makedirs(self, path: str, exist_ok: bool = True, mode: int = 0o777) -> None:
+        """fsspec's own asks for each folder from the root down, and begins their paths with //."""
+        with self._lock:
+            if not self.exists(path):
+                self.makedirs(posixpath.dirname(path))
+                self.ftp.mkdir(path, mode)
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         """Many requests are sent at once. A plain read would wait a round trip for every 32 KiB."""
         with self._lock, self.ftp.open(path, "rb") as file:
+            file._prefetch_thread = partial(_quietly, file._prefetch_thread)
             size = file.stat().st_size
             first, last, _step = slice(start, end).indices(size)
             return b"".join(file.readv([(first, last - first)])) if last > first else b""
