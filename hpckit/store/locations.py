@@ -160,7 +160,9 @@ def reading(location: str) -> Iterator[None]:
         remedy = "Check your credentials." if is_url(location) else "Check its permissions."
         raise InputError(f"access is refused: {error.strerror or words_for(error)}", remedy, redact(location)) from None
     except ImportError as error:  # a format's library loads a codec only when it meets it
-        raise InputError(f"reading it needs another package: {words_for(error)}", "Install that.", redact(location)) from None
+        raise InputError(
+            f"reading it needs another package: {words_for(error)}", "Install that.", redact(location)
+        ) from None
     except MemoryError:
         raise
     except Exception as error:  # each format's library has errors of its own for a damaged file

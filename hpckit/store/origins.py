@@ -153,7 +153,7 @@ def _fitted(part: Part, specs: Mapping[str, ArraySpec]) -> Part:
 
 
 def _packed_as_stored(source: Source, specs: Mapping[str, ArraySpec]) -> Part:
-    """A reader may now find a packing that it once missed, such as a GeoTIFF's nodata. The store has the bare values."""
+    """A reader may find a packing that it once missed, such as a GeoTIFF's nodata. The store has the bare values."""
     variables = []
     for variable in source.dataset.variables:
         spec = specs.get(variable.name)

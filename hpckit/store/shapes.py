@@ -24,7 +24,7 @@ MAX_CHUNKS, MAX_SOURCE_CHUNKS = 10**9, 10**8
 _LEAST_CHUNK_BYTES, _SERIES_BYTES = 8 * 1024, 64 * MIB
 #: There it spans no more steps than this unless one append does, and a shard has room for this many chunks.
 _DEEPEST_CHUNK, _DEEPEST_SHARD = 1024, 256
-#: Each append copies the last shard, so that holds only this many, unless it would be under a quarter of the usual size.
+#: Each append copies the last shard. So a shard holds only this many, or else a quarter of the usual bytes.
 _APPENDS_IN_A_SHARD = 16
 
 

@@ -144,7 +144,11 @@ def test_files_of_one_time_each_store_their_grid_once_and_must_share_it():
     def write(hour, north=60.0):
         time = ((), hour, {"units": "hours since 2024-01-01", "bounds": "edges"})
         grid = {"lat": (("y", "x"), np.full((3, 4), north), {"bounds": "corners"}), "time": time}
-        data = {"t": (("y", "x"), field([hour])[0]), "edges": ("two", [hour, hour + 1]), "crs": ((), 0, {"crs_wkt": "a"})}
+        data = {
+            "t": (("y", "x"), field([hour])[0]),
+            "edges": ("two", [hour, hour + 1]),
+            "crs": ((), 0, {"crs_wkt": "a"}),
+        }
         xr.Dataset({**data, "corners": (("y", "x", "two"), np.ones((3, 4, 2)))}, grid).to_netcdf(f"{hour}.nc")
         return f"{hour}.nc"
 

@@ -84,7 +84,7 @@ def test_damage_is_not_accepted(local):
     assert "verify --accept" in local.hpckit("verify", "a.zarr", check=1).stderr
     sound = Path(store, "y/c/0").read_bytes()
     flip_a_bit(f"{store}/y/c/0")
-    with pytest.raises(hpckit.StoreError, match="y/c/0 is altered.*damage and no edit"):
+    with pytest.raises(hpckit.StoreError, match=r"y/c/0 is altered.*damage and no edit"):
         hpckit.accept_edits(store)
     Path(store, "y/c/0").write_bytes(sound)
     assert local.json("verify", "a.zarr", "--accept")["accepted"] == ["t/zarr.json"]

@@ -128,7 +128,10 @@ def opened_by_xarray(pattern, data_vars="minimal"):
 @st.composite
 def archives(draw):
     """A dataset that is cut along some of its dimensions, perhaps with files for each variable, in any order."""
-    cuts = {dim: draw(st.lists(st.integers(1, 2), min_size=1, max_size=most)) for dim, most in (("time", 3), ("y", 2), ("x", 2))}
+    cuts = {
+        dim: draw(st.lists(st.integers(1, 2), min_size=1, max_size=most))
+        for dim, most in (("time", 3), ("y", 2), ("x", 2))
+    }
     steps, rows, columns = (sum(lengths) for lengths in cuts.values())
     whole = xr.Dataset(
         {
@@ -145,7 +148,9 @@ def archives(draw):
     spans = [list(itertools.starmap(slice, itertools.pairwise(np.cumsum([0, *own])))) for own in cuts.values()]
     families = draw(st.sampled_from([[["t", "wind", "height"]], [["t", "height"], ["wind"]]]))
     parts = [
-        whole[names].isel(dict(zip(cuts, cell, strict=True))) for names in families for cell in itertools.product(*spans)
+        whole[names].isel(dict(zip(cuts, cell, strict=True)))
+        for names in families
+        for cell in itertools.product(*spans)
     ]
     return draw(st.permutations(parts))
 
@@ -188,7 +193,10 @@ def test_a_single_time_in_each_file_gets_the_dimension_as_in_xarray():
     for name, date in (("b", "2024-01-01"), ("a", "2024-01-02")):
         start = np.datetime64(date, "s").astype(int)
         xr.Dataset(
-            {"base_time": ((), np.int32(start), {"units": "seconds since 1970-1-1 0:00:00 0:00"}), "v": ("time", [1.0, 2])},
+            {
+                "base_time": ((), np.int32(start), {"units": "seconds since 1970-1-1 0:00:00 0:00"}),
+                "v": ("time", [1.0, 2]),
+            },
             {"time": ("time", [0.0, 43200], {"units": f"seconds since {date} 00:00:00 0:00"})},
         ).to_netcdf(f"{name}.nc", engine="scipy")
     xr.testing.assert_identical(loaded(hpckit.stage("*.nc", "a.zarr")), opened_by_xarray("*.nc", "all"))
@@ -196,7 +204,9 @@ def test_a_single_time_in_each_file_gets_the_dimension_as_in_xarray():
 
 def test_an_overlap_is_refused_and_a_gap_is_named(caplog):
     write(day(1, steps=4), "b.nc"), write(day(2, steps=6), "a.nc"), write(day(3, steps=4), "c.nc")
-    with pytest.raises(hpckit.InputError, match=r"c\.nc: its time, 2020-01-04 to .* overlaps that of .*a\.nc, 2020-01-03"):
+    with pytest.raises(
+        hpckit.InputError, match=r"c\.nc: its time, 2020-01-04 to .* overlaps that of .*a\.nc, 2020-01-03"
+    ):
         hpckit.stage("*.nc", "a.zarr")
     assert loaded(hpckit.stage("*.nc", "by-name.zarr", join="time")).sizes["time"] == 14
     os.remove("a.nc")

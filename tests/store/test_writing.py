@@ -209,7 +209,11 @@ def test_a_chunk_at_the_edge_is_padded_with_the_fill_value(dtype):
     writer = hpckit.RegionWriter("c.zarr", [hpckit.ArraySpec("data", (3, 3), ones.dtype, **layout)])
     writer.begin()
     writer.write("data", ones[:1], (0, 0)), writer.write("data", ones[1:], (1, 0))
-    stores = hpckit.write_store(ones, "a.zarr", **layout), hpckit.stage(saved(ones), "b.zarr", **layout), writer.publish()
+    stores = (
+        hpckit.write_store(ones, "a.zarr", **layout),
+        hpckit.stage(saved(ones), "b.zarr", **layout),
+        writer.publish(),
+    )
     for store in stores:
         array = zarr.open_array(store / "data", mode="r+")
         array.resize((4, 4))
@@ -226,7 +230,7 @@ def test_a_vast_array_that_is_nearly_all_absent_is_refused(source):
     group = zarr.open_group("vast.zarr", mode="w")
     group.create_array("vast", shape=(10**7, 10**7), dtype="f4", chunks=(1, 10))
     group.create_array("small", data=np.array([1, 2]))
-    with pytest.raises(hpckit.InputError, match="vast has the shape .* 10,000,000,000,000 chunks"):
+    with pytest.raises(hpckit.InputError, match=r"vast has the shape .* 10,000,000,000,000 chunks"):
         hpckit.stage(source, "a.zarr")
     assert values(hpckit.stage(source, "a.zarr", variables="small"), "small").tolist() == [1, 2]
 

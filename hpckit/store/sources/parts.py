@@ -67,7 +67,7 @@ class Part:
         return [variable for variable in self.dataset.variables if base_name(variable.name) in words]
 
     def stacked(self, dim: str, with_grid: bool = False) -> Part:
-        """With a new first axis of length 1 on all but its grid, or `with_grid` on all but the axes' own coordinates."""
+        """With a new first axis of length 1 on all but its grid. `with_grid` spares only the axes' coordinates."""
         variables = []
         for variable in self.dataset.variables:
             stays = is_coordinate(variable) or (variable.name in self.grid and not with_grid)
@@ -116,4 +116,6 @@ def other_transform(part: Part, name: str, other: Mapping[str, Any]) -> str | No
     own = part.variables[name].attrs
     if any(dim in part.coordinates for dim in ("x", "y")):
         return None
-    return next((key for key in _TRANSFORM_KEYS if key in own and key in other and plain(own[key]) != plain(other[key])), None)
+    return next(
+        (key for key in _TRANSFORM_KEYS if key in own and key in other and plain(own[key]) != plain(other[key])), None
+    )
