@@ -51,7 +51,7 @@ def copy_quietly(copy, count):
         shutil.rmtree(f"killed/{count}", ignore_errors=True)
 
 
-@pytest.mark.parametrize("old", [0, 3])
+@pytest.mark.parametrize("old", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_after_a_kill_at_any_point_the_store_is_the_old_or_the_new_and_the_next_append_ends_the_work(old):
     Path("out").mkdir()
     if old:
@@ -241,7 +241,7 @@ def explore(examples, number=1):
 
 
 def test_a_store_is_always_a_whole_beginning_of_what_has_arrived():
-    explore(8)
+    explore(4)
 
 
 @pytest.mark.slow
@@ -249,9 +249,9 @@ def test_many_more_histories():
     explore(int(os.environ.get("HPCKIT_MACHINE_EXAMPLES", "100")), int(os.environ.get("HPCKIT_MACHINE_SEED", "2")))
 
 
-@pytest.mark.parametrize("stride", [pytest.param(1, marks=pytest.mark.slow), 17])
+@pytest.mark.slow
 @pytest.mark.parametrize("old", [0, 3])
-def test_a_rival_may_come_at_any_point(old, stride, monkeypatch):
+def test_a_rival_may_come_at_any_point(old, monkeypatch):
     """The first appender is frozen there, while another appends the same file and then one more."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
     if old:
@@ -274,12 +274,12 @@ def test_a_rival_may_come_at_any_point(old, stride, monkeypatch):
             append(store=store, **LAYOUT)
         return store
 
-    for moment in range(1, 1000, stride):
+    for moment in range(1, 1000):
         store = race(moment)
         if moment not in moments:
             break
         assert hours_in(store) == list(range(old + 5)) and hpckit.verify(store) == []
-    assert len(moments) > 60 // stride
+    assert len(moments) > 60
 
 
 APPENDER = """

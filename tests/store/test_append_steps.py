@@ -69,6 +69,7 @@ def test_workers_append_and_other_runs_go_on_with_the_destination(local):
     assert hours_in() == list(range(8))
 
 
+@pytest.mark.slow
 def test_a_step_whose_input_is_the_store_runs_again_after_an_append_and_not_after_a_repeat(local):
     os.chdir(local.dir)
     append(night(0))
@@ -94,6 +95,7 @@ def test_a_mistake_is_found_while_planning(args, words):
         hpckit.plan(hpckit.load("flow.yaml"), local=True)
 
 
+@pytest.mark.slow
 def test_the_nightly_example_collects_its_models_and_takes_the_newest(local):
     os.chdir(local.dir)
     local.hpckit("init", "nightly")

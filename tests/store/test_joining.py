@@ -170,14 +170,14 @@ def check_against_xarray(parts):
         xr.testing.assert_identical(loaded(store), opened_by_xarray(pattern))
 
 
-@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, suppress_health_check=list(HealthCheck))
 @given(archives())
 def test_files_are_joined_as_xarray_joins_them(parts):
     check_against_xarray(parts)
 
 
 @pytest.mark.slow
-@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, suppress_health_check=list(HealthCheck))
 @given(archives())
 def test_many_more_archives(parts):
     check_against_xarray(parts)

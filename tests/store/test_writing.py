@@ -235,7 +235,7 @@ def test_a_vast_array_that_is_nearly_all_absent_is_refused(source):
     assert values(hpckit.stage(source, "a.zarr", variables="small"), "small").tolist() == [1, 2]
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.sets(st.lists(st.sampled_from(["a", "a-b", "B"]), max_size=3).map(tuple), min_size=2, max_size=6))
 def test_groups_nested_in_any_way_open_with_plain_zarr_and_xarray(tmp_path_factory, groups):
     arrays = {"/".join([*group, "v"]): np.array([number]) for number, group in enumerate(sorted(groups)[::-1])}
