@@ -21,7 +21,7 @@ def values(store, name="data"):
 
 def loaded(store, **options):
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", zarr.errors.UnstableSpecificationWarning)  # characters have no standard type
+        warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")  # characters have no standard type
         return xr.open_zarr(store, chunks=None, **options).load()
 
 

@@ -88,7 +88,7 @@ def test_xarray_reads_the_same_from_netcdf_and_from_its_store(tmp_path, options)
     store = hpckit.stage(tmp_path / "a.nc", tmp_path / "a.zarr")
     again = hpckit.stage(store, tmp_path / "b.zarr")
     with warnings.catch_warnings(), xr.open_dataset(tmp_path / "a.nc", engine=options["engine"]) as source:
-        warnings.simplefilter("ignore", zarr.errors.UnstableSpecificationWarning)  # netCDF 3's characters
+        warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")  # netCDF 3's characters
         for copy in (store, again):
             xr.testing.assert_identical(xr.open_zarr(copy, chunks=None).load(), source.load())
 
