@@ -43,7 +43,7 @@ def test_a_program_that_makes_its_output_after_the_warning_has_succeeded(local, 
 
 
 def test_a_command_can_say_that_it_has_finished(local, warned):
-    run = f"trap : USR1; touch {{{{ outputs.x }}}}; set +e; {AWAIT}; touch {{{{ task.checkpoint }}}}/last \"$HPCKIT_DONE_FILE\""
+    run = f'trap : USR1; touch {{{{ outputs.x }}}}; set +e; {AWAIT}; touch {{{{ task.checkpoint }}}}/last "$HPCKIT_DONE_FILE"'
     assert warned(run)["attempts"] == 1
 
 
@@ -136,3 +136,12 @@ def test_a_pool_in_a_function_that_saves_ends_and_warns_nobody(local):
         steps: {{a: {{}}, own: {{python: "{sys.executable}"}}}}
         """)
     assert only(status, "a")["value"] is only(status, "own")["value"] is False
+
+
+def test_a_warning_that_comes_while_a_service_starts_is_a_pause(local, warned):
+    service = {
+        "run": f"[ -e once ] || {{ touch once; {AWAIT}; }}; touch {{{{ task.dir }}}}/up; sleep 600",
+        "ready": "rm {{ task.dir }}/up",
+    }
+    assert warned("touch {{ outputs.x }}", services={"db": service})["attempts"] == 2
+    assert len(local.lines("ran")) == 1
