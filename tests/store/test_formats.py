@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import locale
 import lzma
 import os
 import pickle
@@ -97,7 +98,9 @@ def write_vtk(name, settings=(), cells=None, flow=None):
         getattr(writer, setting)()
     writer.SetFileName(name)
     writer.SetInputData(image)
+    own_locale = locale.setlocale(locale.LC_ALL)
     writer.Write()
+    locale.setlocale(locale.LC_ALL, own_locale)
 
 
 def write_mrc(name, cube=CUBE, **header):
@@ -329,11 +332,12 @@ def test_segy_of_gathers_and_of_traces_that_fill_no_grid():
 def test_vtk_points_cells_and_vectors(name, settings, capfd):
     cells, flow = noise(5, 19, 33, dtype="i2"), noise(6, 20, 34, 3, dtype="u1")
     write_vtk(name, settings, cells.ravel(), flow.reshape(-1, 3))
+    encoding = locale.getencoding()
     stored = loaded(hpckit.stage(name, "a.zarr", chunks=(2, 9, 9), shards=(2, 18, 36)))
     for key, expected in {"data": CUBE, "data_cells": cells, "flow": flow}.items():
         np.testing.assert_array_equal(stored[key], expected, strict=True)
     assert [float(stored[axis][1]) for axis in ("x", "y", "z", "z_cell")] == [1.5, 3, 9, 10]
-    assert stored.TimeValue == 2.5
+    assert stored.TimeValue == 2.5 and locale.getencoding() == encoding
     os.truncate(name, os.path.getsize(name) * 9 // 10)
     with pytest.raises(hpckit.InputError, match="damaged or cut short"):
         hpckit.stage(name, "b.zarr")

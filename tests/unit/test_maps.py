@@ -176,7 +176,9 @@ def test_chunks_memory_and_batches_change_no_pixel(tmp_path_factory, chunks, mem
     folder, values = tmp_path_factory.mktemp("map"), np.random.default_rng(1).integers(0, 255, (5, 48, 96), "u1")
     chunks = (chunks[0], chunks[1] + 10, chunks[2] + 20)
     zarr.create_array(folder / "a.zarr", data=values, chunks=chunks, dimension_names=("time", "y", "x"))
-    result = render_movie(str(folder / "a.zarr"), str(folder / "a.mp4"), size=[32, 16], count=count, memory=memory, **BARE)
+    result = render_movie(
+        str(folder / "a.zarr"), str(folder / "a.mp4"), size=[32, 16], count=count, memory=memory, **BARE
+    )
     np.testing.assert_array_equal(pictures(result)[..., 0], values[np.arange(count) * 5 // count, 1::3, 1::3])
 
 
@@ -272,5 +274,7 @@ def test_a_volume_s_ticks_stand_at_their_cells(monkeypatch, flipped):
     z, x = Axis("z", 3, np.array([0.0, 10, 50])), Axis("x", 3, np.array([100.0, 200, 300]))
     camera = Camera((3, 3, 3), (1, 1, 1), (401, 401), 0.01, 90, 0, 1)
     draw_axes(np.zeros((401, 401, 3), "u1"), camera, (z, Axis("y", 3), x), (flipped, False, False))
-    np.testing.assert_allclose([places["10"][1], places["50"][1], places["300"][0]], [200, 100 if flipped else 300, 300])
+    np.testing.assert_allclose(
+        [places["10"][1], places["50"][1], places["300"][0]], [200, 100 if flipped else 300, 300]
+    )
     assert places["10"][0] < 100 and places["300"][1] > 300

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import locale
 import math
 import re
 import threading
@@ -131,11 +132,13 @@ def _checked() -> Iterator[None]:
     from vtkmodules.vtkCommonCore import vtkLogger, vtkOutputWindow, vtkStringOutputWindow
 
     window, before = vtkStringOutputWindow(), vtkOutputWindow.GetInstance()
+    own_locale = locale.setlocale(locale.LC_ALL)
     vtkOutputWindow.SetInstance(window)
     vtkLogger.SetStderrVerbosity(vtkLogger.VERBOSITY_OFF)
     try:
         yield
     finally:
+        locale.setlocale(locale.LC_ALL, own_locale)  # the legacy reader of VTK 9.4 leaves the process in ASCII
         vtkOutputWindow.SetInstance(before)
         vtkLogger.SetStderrVerbosity(vtkLogger.VERBOSITY_INFO)
     if lines := window.GetOutput().strip().splitlines():
