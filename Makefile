@@ -60,14 +60,16 @@ test-full: install gromacs pytorch .cpython-tests
 	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster
 
 # The oldest releases that setup.cfg allows, and the newest test tools that go with them. They need Python 3.11.
+# The oldest xarray cannot write the strings of pandas 3.
 OLDEST := .venv/oldest
-OLDEST_TESTS := tests/store tests/unit tests/workflows/test_local.py tests/workflows/test_clusters.py
+OLDEST_TESTS := tests/store tests/unit tests/workflows/test_local.py tests/workflows/test_clusters.py \
+  --ignore tests/unit/test_cuda.py
 
 $(OLDEST)/installed: setup.cfg | install
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python 3.11 $(OLDEST)
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct \
-	  --editable '.[apps,formats,sftp,s3,hydra,notebook,nvidia]'
+	  --editable '.[apps,formats,sftp,s3,hydra,notebook,nvidia]' 'pandas>=2.2'
 	$(BIN)/uv pip freeze --quiet --python $(OLDEST) --exclude-editable > $(OLDEST)/pins.txt
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --editable '.[test]' \
 	  pytest-xdist rioxarray
@@ -75,8 +77,8 @@ $(OLDEST)/installed: setup.cfg | install
 
 # Then the oldest zarr opens the stores that the tests write with the newest libraries.
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest -n 2 -m 'not cluster and not slow' -W default $(OLDEST_TESTS)
-	$(PYTEST) -m 'not cluster and not slow' --basetemp $(OLDEST)/stores $(OLDEST_TESTS)
+	$(OLDEST)/bin/python -m pytest -n 2 -m 'not cluster' -W default $(OLDEST_TESTS)
+	$(PYTEST) -m 'not cluster' --basetemp $(OLDEST)/stores $(OLDEST_TESTS)
 	$(OLDEST)/bin/python -m tests.open_stores $(OLDEST)/stores
 
 lint: install

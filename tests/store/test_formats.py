@@ -139,15 +139,19 @@ def sample(request):
     return "sample", variable
 
 
-def test_a_format_is_known_by_its_content_plain_or_gzipped_here_or_on_the_web(sample, web):
+@pytest.mark.parametrize(
+    "sources", [["packed"], pytest.param(["sample", "URL/sample", "URL/packed"], marks=pytest.mark.slow)]
+)
+def test_a_format_is_known_by_its_content_plain_or_gzipped_here_or_on_the_web(sample, web, sources):
     file, variable = sample
     Path("packed").write_bytes(gzip.compress(Path(file).read_bytes()))
-    for source in (file, "packed", f"{web.url}/{file}", f"{web.url}/packed"):
+    for source in (name.replace("URL", web.url) for name in sources):
         store = hpckit.stage(source, "a.zarr", chunks=(4, 7, 9), shards=(4, 14, 18), overwrite=True)
         np.testing.assert_array_equal(loaded(store)[variable], CUBE)
     assert sorted(os.listdir()) == ["a.zarr", "packed", file]
 
 
+@pytest.mark.slow
 def test_a_worker_reads_any_region_and_a_store_is_repaired(sample):
     file, variable = sample
     with open_source(os.path.abspath(file), Options(), Path("spool")) as source:
@@ -245,6 +249,7 @@ def as_cfgrib_reads(file, **keys):
         return data.load()
 
 
+@pytest.mark.slow
 def test_the_published_grib(shared):
     pytest.importorskip("cfgrib")
     source = shared / "data/CMC_reg_DEPR_ISBL_10_ps10km_2022072000_P000.grib2"
@@ -446,6 +451,7 @@ class Columns(xr.backends.BackendEntrypoint):
 """
 
 
+@pytest.mark.slow
 def test_another_package_adds_a_reader_as_the_manual_shows_or_a_back_end(local):
     from tests.test_docs import blocks
 

@@ -46,7 +46,9 @@ def far(_rclone, tmp_path, monkeypatch):
             filesystem.client.close()
 
 
-@pytest.mark.parametrize("name", ["a.npy", "gzip.nc", "ours.zarr"])
+@pytest.mark.parametrize(
+    "name", ["a.npy", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gzip.nc", "ours.zarr"))]
+)
 def test_a_file_or_a_store_is_staged_while_connections_drop(far, name):
     WRITERS[name](str(far.folder / name))
     far.link.drops = 2
@@ -57,6 +59,7 @@ def test_a_file_or_a_store_is_staged_while_connections_drop(far, name):
         np.testing.assert_array_equal(as_a_worker_gets_it(np.s_[1:3, 0:9, 5:200]), ARRAY[1:3, :9, 5:])
 
 
+@pytest.mark.slow
 def test_a_pattern_goes_in_and_a_store_goes_out(far):
     for number, plane in enumerate(ARRAY[:3]):
         saved(plane, far.folder / f"day #{number}.npy")

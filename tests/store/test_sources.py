@@ -311,6 +311,12 @@ def _unknown_codec(version):
     document.write_text(document.read_text().replace("zstd", "rare"))
 
 
+def _lacking_a_key():
+    group = zarr.create_group("bad")
+    group["fine"], group["v"] = CUBE, CUBE
+    Path("bad/v/zarr.json").write_text(Path("bad/v/zarr.json").read_text().replace('"data_type"', '"type"'))
+
+
 def _lerc():
     tifffile.imwrite("bad", CUBE[0], compression="zlib")
     with tifffile.TiffFile("bad", mode="r+b") as file:
@@ -343,6 +349,7 @@ def _table():
         (lambda: Path("bad").write_text('<?xml version="1.0"?><Xdmf>'), {}, "an XML document"),
         (lambda: _unknown_codec(2), {}, "(?s)the codec 'rare'.*Install the package"),
         (lambda: _unknown_codec(3), {}, "(?s)the codec 'rare'.*Install the package"),
+        (_lacking_a_key, {}, "the metadata of v lacks 'data_type'"),
         (_lerc, {}, "(?s)LERC.*pip install imagecodecs"),
         (_doubling_links, {}, "repeat its groups more than"),
         (lambda: Path("bad").write_text("\n<!DOCTYPE html>"), {}, "web page"),

@@ -170,7 +170,8 @@ def test_the_axes_get_their_parts(tmp_path, data, options, wanted):
     assert chosen(tmp_path, data, **options)[0] == wanted
 
 
-@settings(max_examples=8)
+@pytest.mark.slow
+@settings(max_examples=30)
 @given(st.tuples(*[st.integers(1, 50)] * 3), st.sampled_from(["10K", "200K", "1G"]), st.integers(1, 11))
 def test_chunks_memory_and_batches_change_no_pixel(tmp_path_factory, chunks, memory, count):
     folder, values = tmp_path_factory.mktemp("map"), np.random.default_rng(1).integers(0, 255, (5, 48, 96), "u1")
@@ -190,6 +191,7 @@ def test_a_map_larger_than_the_memory_is_read_in_parts(render, tmp_path, monkeyp
     assert 0 < max(sizes) < 2**20 / 24
 
 
+@pytest.mark.slow
 def test_maps_spread_over_workers_and_only_missing_ones_are_drawn_again(render, on, tmp_path):
     store, look = stored(tmp_path, WEATHER.chunk(time=1)), {"count": 20, "size": [200, 150]}
     with pytest.raises(Paused):
@@ -226,6 +228,7 @@ def test_a_bad_choice_is_refused_before_anything_is_written(render, tmp_path, op
     assert [path.name for path in tmp_path.iterdir()] == ["in.zarr"]
 
 
+@pytest.mark.slow
 def test_the_command_draws_a_map_of_the_published_winds(local, shared):
     hpckit.stage(shared / "data/eraint_uvz.nc", f"{local.dir}/era.zarr", variables="u")
     done = local.hpckit("render", "era.zarr", "--at", "level=500", "--json")

@@ -143,7 +143,8 @@ class Axis:
         if self.words:
             return [(float(index), self.words[index]) for index in some]
         if positions is not None and (dates := self.dates(positions[some])):
-            return list(zip(positions[some].tolist(), dates, strict=True))
+            without_calendar = (date.partition(" (")[0] for date in dates)
+            return list(zip(positions[some].tolist(), without_calendar, strict=True))
         low, high = (0, self.length - 1) if positions is None else (positions.min(), positions.max())
         if low == high:
             return [(float(low), f"{low:.7g}")]

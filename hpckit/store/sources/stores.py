@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,12 +64,28 @@ def _describe(location: str, store: Any, filesystem: Any) -> Dataset:
         if not members and is_web(location):
             raise InputError("the server lists none of the store's arrays", "Consolidate the store's metadata.")
         groups = {name: dict(node.attrs) for name, node in members.items() if isinstance(node, zarr.Group)}
+        if filesystem is None:
+            _check_none_skipped(Path(location), groups, members)
         arrays = [
             _variable(name, node, member(location, name), filesystem)
             for name, node in members.items()
             if name not in groups
         ]
     return Dataset(arrays, {"": dict(root.attrs), **groups})
+
+
+def _check_none_skipped(store: Path, groups: Iterable[str], members: Container[str]) -> None:
+    """zarr takes an array whose metadata lacks a key for a stray file, and goes on without it."""
+    import zarr
+
+    for group in ("", *groups):
+        for document in (*(store / group).glob("*/zarr.json"), *(store / group).glob("*/.zarray")):
+            name = document.parent.relative_to(store).as_posix()
+            if name not in members:
+                try:
+                    zarr.open_array(document.parent, mode="r")
+                except KeyError as error:
+                    raise InputError(f"the metadata of {name} lacks {error}", "Write that array again.") from None
 
 
 def _variable(name: str, array: Any, folder: str, filesystem: Any) -> Variable:
