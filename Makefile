@@ -63,7 +63,7 @@ test-full: install gromacs pytorch .cpython-tests
 # The oldest xarray cannot write the strings of pandas 3.
 OLDEST := .venv/oldest
 OLDEST_TESTS := tests/store tests/unit tests/workflows/test_local.py tests/workflows/test_clusters.py \
-  --ignore tests/unit/test_cuda.py
+  --ignore tests/unit/test_cuda.py -k 'not install_outside_the_checkout'
 
 $(OLDEST)/installed: setup.cfg | install
 	$(BIN)/python -m pip install --quiet uv

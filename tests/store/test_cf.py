@@ -3,6 +3,7 @@
 import cftime
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -129,3 +130,28 @@ def test_a_conversion_is_exact_or_refused():
             hpckit.convert_times(values, hours, target, dtype)
     with pytest.raises(hpckit.InputError, match="no equivalent"):
         hpckit.convert_times([1], hours, {**days, "calendar": "noleap"})
+
+
+@pytest.mark.parametrize(
+    ("stored", "attrs", "wanted"),
+    [
+        (np.array([-999, 0.1, 100, 101], "f4"), {"valid_range": [0.1, 100]}, [np.nan, 0.1, 100, np.nan]),
+        (np.array([-1, 5], "i2"), {"valid_min": 0}, [np.nan, 5]),
+        (np.array([10, 11], "i2"), {"scale_factor": 2.0, "valid_max": 10}, [20, np.nan]),
+        (np.array([5, 6], "i2"), {"scale_factor": 2.0, "valid_range": [0.0, 10.0]}, [10, np.nan]),
+        (np.array([-6, -5], "i1"), {"_Unsigned": "true", "valid_range": [0, -6]}, [250, np.nan]),
+        (np.array([1, 2], "i1"), {"valid_range": "0 to 1"}, [1, 2]),
+    ],
+)
+def test_values_outside_the_valid_range_are_masked_on_request(stored, attrs, wanted):
+    array = zarr.create_array({}, data=stored, attributes=attrs)
+    np.testing.assert_array_equal(hpckit.unpack(array, stored, only_valid=True), np.array(wanted, "f4"))
+    assert not np.isnan(hpckit.unpack(array, stored)).any()
+
+
+def test_files_that_are_unpacked_to_be_joined_keep_their_invalid_cells_apart():
+    for day, scale in ((1, 0.5), (2, 2.0)):
+        attrs = {"scale_factor": scale, "valid_range": np.array([0, 10], "i2")}
+        data = xr.Dataset({"v": (("time", "x"), np.array([[10, 11]], "i2"), attrs)}, {"time": [day]})
+        data.to_netcdf(f"{day}.nc", engine="scipy")
+    np.testing.assert_array_equal(zarr.open(hpckit.stage("*.nc", "a.zarr"))["v"][...], [[5, np.nan], [20, np.nan]])

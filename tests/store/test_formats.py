@@ -399,9 +399,18 @@ def test_fits_units_of_each_kind():
     assert (stored.dtype, stored.units, stored.freq.units, float(stored.freq[1])) == ("u2", "Jy", "Hz", 1.5e9)
     assert wcs.WCS(fits.Header.fromstring(stored.header, "\n")).wcs.crval[1] == 20 and "M31" in loaded(store).header
     assert "the column seen of STARS is dropped" in notes("a.fits") and "projection of the sky" in notes("a.fits")
+    assert "CRVAL2 = 20" in stored.wcs and "each in a group of its own: sci/data, sci_2/data" in notes("a.fits")
     os.truncate("a.fits", os.path.getsize("a.fits") - 2880 - 100)
     with pytest.raises(hpckit.InputError, match="cut short"):
         hpckit.stage("a.fits", "b.zarr")
+
+
+def test_a_pattern_of_fits_files_says_that_it_drops_headers_and_lets_no_warning_out():
+    fits = pytest.importorskip("astropy.io.fits")
+    for day in range(1, 10):
+        sky = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CRVAL1": 10, "DATE-OBS": f"2024-01-0{day}"}
+        fits.writeto(f"{day}.fits", CUBE[0], fits.Header(sky))
+    assert "only the first file's headers are kept" in notes("*.fits", join="time")
 
 
 @pytest.mark.parametrize("version", ["Nifti1Image", "Nifti2Image"])

@@ -92,6 +92,7 @@ def test_a_curved_grid_is_drawn_by_index_with_north_up(render, capsys):
 
 def test_packed_values_are_unpacked_and_missing_ones_hatched(render):
     data = WEATHER.where(WEATHER.lat < 20)
+    data.t[:, -1, :4], data.t.attrs["valid_max"] = 5000, 400
     data.t.encoding = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 100, "_FillValue": -999}
     frames = pictures(render(data, size=[80, 60], **BARE))[..., 0]
     np.testing.assert_array_equal(frames[:, 10::10, ::10], GREYS[:, 4::-1])

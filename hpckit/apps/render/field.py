@@ -46,8 +46,8 @@ class Field:
         """Changes when the array does: the number of its files, their bytes, and the latest change to any."""
         files = [file.stat() for file in Path(self.store, self.name).rglob("*") if file.is_file()]
         stamp = len(files), sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
-        if "_Unsigned" in self.array.attrs:
-            return (*stamp, 1)  # hpckit 0.1.0 ignored the attribute, so its frames of this array must not be kept
+        if any(key in self.array.attrs for key in ("_Unsigned", "valid_range", "valid_min", "valid_max")):
+            return (*stamp, 1)  # hpckit 0.1.0 ignored these, so its frames of this array must not be kept
         return stamp
 
 

@@ -49,7 +49,8 @@ class Selection:
         except (ValueError, RuntimeError) as error:
             cause = f"{self.name or 'the array'} cannot be decoded: {error}"
             raise hpckit.StoreError(cause, "`hpckit verify` tells which part is damaged.", self.store) from None
-        values = hpckit.unpack(self._array, stored).transpose([sorted(order).index(axis) for axis in order])
+        values = hpckit.unpack(self._array, stored, only_valid=True)
+        values = values.transpose([sorted(order).index(axis) for axis in order])
         return values[np.newaxis] if self.over is None else values
 
     @cached_property

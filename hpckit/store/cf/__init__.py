@@ -1,11 +1,12 @@
 """What stored numbers mean, by netCDF's CF conventions. Staging, the renderer and the wave model all decode here."""
 
 from hpckit.store.cf.lengths import in_metres, in_metres_per_second
-from hpckit.store.cf.packing import PACKING, array_attributes, decode, unpack
+from hpckit.store.cf.packing import PACKING, VALIDITY, array_attributes, decode, unpack
 from hpckit.store.cf.times import Clock, clock_of, convert_times, decode_dates, is_time, same_calendar
 
 __all__ = [
     "PACKING",
+    "VALIDITY",
     "Clock",
     "array_attributes",
     "clock_of",

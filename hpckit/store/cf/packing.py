@@ -12,27 +12,30 @@ from hpckit.store.metadata import plain, read_fill_attribute
 
 #: The attributes that `decode` reads.
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+#: It reads these too, where they are given. xarray does not, so they count only where they would otherwise be lost.
+VALIDITY = ("valid_range", "valid_min", "valid_max")
 
 
-def unpack(array: Any, stored: NDArray[Any], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+def unpack(array: Any, stored: NDArray[Any], dtype: DTypeLike = np.float32, only_valid: bool = False) -> NDArray[Any]:
     """The values that `stored`, a part of the Zarr array `array`, stands for. Missing ones are NaN.
 
         temperature = open_store("era5.zarr")["t2m"]
         first_day = unpack(temperature, temperature[:24])
 
-    `dtype` is a type of float. Where there is nothing to do, the result is `stored` itself.
+    `dtype` is a type of float. Where there is nothing to do, the result is `stored` itself. With `only_valid`,
+    values outside `valid_range`, `valid_min` and `valid_max` are NaN too.
     """
-    attrs = array_attributes(array)
+    attrs = {key: value for key, value in array_attributes(array).items() if only_valid or key not in VALIDITY}
     # A scale is applied at the precision of the stored floats, or in double precision to integers.
     working = np.result_type(stored.dtype, 1.0) if _is_scaled(attrs) else np.dtype(dtype)
     with np.errstate(over="ignore"):
-        if any(key in attrs for key in PACKING):
+        if any(key in attrs for key in PACKING + VALIDITY):
             return decode(stored, attrs, working).astype(dtype, copy=False)
         return np.asarray(stored, dtype)
 
 
 def decode(stored: NDArray[Any], attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """A new array of `dtype`, which must be a type of float if `attrs` has any of PACKING."""
+    """A new array of `dtype`, which must be a type of float if `attrs` has any of PACKING or VALIDITY."""
     numbers = _with_true_sign(stored, attrs)
     values = np.array(numbers, dtype)
     if _is_scaled(attrs):
@@ -42,7 +45,25 @@ def decode(stored: NDArray[Any], attrs: Mapping[str, Any], dtype: np.dtype[Any])
         values[stored == marker] = np.nan
         if numbers is not stored:  # files give a byte's marker as -1 or as 255
             values[numbers == marker] = np.nan
+    for limit, is_beyond in _limits(attrs):
+        if limit.dtype.kind == "f" and stored.dtype.kind in "iu" and _is_scaled(attrs):
+            values[is_beyond(values, limit)] = np.nan  # against CF, some files give them unpacked
+        elif stored.dtype.kind == "f":
+            values[is_beyond(stored, limit.astype(stored.dtype))] = np.nan
+        elif numbers is not stored and limit < 0:  # it has the wrong sign, as the values had
+            values[is_beyond(numbers, limit.astype(numbers.dtype))] = np.nan
+        else:
+            values[is_beyond(numbers, limit)] = np.nan
     return values
+
+
+def _limits(attrs: Mapping[str, Any]) -> list[tuple[Any, np.ufunc]]:
+    """The least and the greatest valid value, where they are given, each with the test for a value beyond it."""
+    ends = np.ravel(plain(attrs.get("valid_range", ()))).tolist()
+    if len(ends) != 2:
+        ends = [plain(attrs.get("valid_min")), plain(attrs.get("valid_max"))]
+    limits = zip(map(np.ravel, ends), (np.less, np.greater), strict=True)
+    return [(end[0], test) for end, test in limits if end.size == 1 and end.dtype.kind in "iuf"]
 
 
 def array_attributes(array: Any) -> dict[str, Any]:

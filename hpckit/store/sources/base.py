@@ -5,7 +5,10 @@ A reader holds no open file. So threads share it, a pattern may match countless 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +21,9 @@ from hpckit.store.codec import Read
 from hpckit.store.layout import Index, Region, Shape, blocks_under, cut, extent, overlap, region_of, within
 from hpckit.store.metadata import plain
 from hpckit.store.shapes import Outline
+
+#: The filters of warnings are the whole process's, so a thread that leaves would undo those of another.
+_FILTERS = threading.RLock()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +50,14 @@ class Dataset:
     unreadable: Mapping[str, InputError] = field(default_factory=dict)
     #: The other files that its values come from.
     companions: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def ignoring(category: type[Warning]) -> Iterator[None]:
+    """For a library's warnings about a file. One thread at a time is inside."""
+    with _FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", category)
+        yield
 
 
 def held_variable(

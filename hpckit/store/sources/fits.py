@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,11 +14,13 @@ from numpy.typing import NDArray
 from hpckit.model.errors import InputError, require
 from hpckit.store.codec import Read
 from hpckit.store.layout import Region
-from hpckit.store.sources.base import Dataset, Variable, held_variable
+from hpckit.store.sources.base import Dataset, Variable, held_variable, ignoring
 from hpckit.store.sources.files import File
 from hpckit.store.sources.strided import strided_variable
 
 _TYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
+#: The keys that say where the first two axes lie in the world.
+_PLACING = re.compile(r"(CTYPE|CUNIT|CRVAL|CRPIX|CDELT|CROTA)[12]|(CD|PC|PV)[12]_\d+|RADESYS|EQUINOX|LONPOLE|LATPOLE")
 
 
 def read_fits(file: File) -> Dataset:
@@ -43,16 +44,20 @@ def read_fits(file: File) -> Dataset:
                 continue
             groups.setdefault(group, {})
             variables += [replace(member, name=f"{group}/{member.name}".lstrip("/")) for member in members]
+    if len(images) > 1:
+        names = [variable.name for variable in variables if variable.name.endswith("/data")]
+        notes.append(f"it holds several images, each in a group of its own: {', '.join(names)}")
+    if file.in_pattern:
+        notes.append("only the first file's headers are kept, with its time, exposure and place on the sky")
     return Dataset(variables, groups, notes=tuple(dict.fromkeys(notes)))
 
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[Any]:
     fits = require("astropy.io.fits", "fits")
-    with warnings.catch_warnings(), file.stream() as stream:
-        warnings.simplefilter("ignore", require("astropy.utils.exceptions", "fits").AstropyWarning)
-        with fits.open(stream, memmap=False) as units:
-            yield units
+    complaints = require("astropy.utils.exceptions", "fits").AstropyWarning
+    with ignoring(complaints), file.stream() as stream, fits.open(stream, memmap=False) as units:
+        yield units
 
 
 def _check_end(file: File, units: Any) -> None:
@@ -79,6 +84,8 @@ def _image(file: File, unit: Any, number: int, notes: list[str]) -> list[Variabl
     header, shape = unit.header, unit.shape
     dims = _dims(header, len(shape))
     attrs = {"header": _text(header)}
+    if placing := [f"{key} = {header[key]!r}" for key in sorted(header) if _PLACING.fullmatch(key)]:
+        attrs["wcs"] = "\n".join(placing)
     if header.get("BUNIT"):
         attrs["units"] = header["BUNIT"]
     if hasattr(unit, "compression_type"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from hpckit.model.errors import require
 from hpckit.store.layout import Region
-from hpckit.store.sources.base import Dataset, Variable, held_variable
+from hpckit.store.sources.base import Dataset, Variable, held_variable, ignoring
 from hpckit.store.sources.files import File
 from hpckit.store.sources.tiff import first_tags, is_tiff, read_tiff
 
@@ -55,8 +54,7 @@ def _opened(file: File) -> Iterator[Any]:
         return file.stream()
 
     with rasterio.Env():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        with ignoring(rasterio.errors.NotGeoreferencedWarning):
             if file.filesystem is None:
                 raster = rasterio.open(file.path, driver="GTiff")
             else:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from hpckit.model.errors import InputError, require
-from hpckit.store.sources.base import Dataset, Variable, held_variable
+from hpckit.store.sources.base import Dataset, Variable, held_variable, ignoring
 from hpckit.store.sources.files import File
 from hpckit.store.sources.strided import strided_variable
 
@@ -26,8 +25,7 @@ def read_mrc(file: File) -> Dataset:
     from mrcfile import mrcinterpreter, utils
 
     file.require(_HEADER)
-    with file.stream() as stream, warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # about a missing mark or machine stamp
+    with file.stream() as stream, ignoring(RuntimeWarning):  # about a missing mark or machine stamp
         header = mrcinterpreter.MrcInterpreter(stream, permissive=True, header_only=True).header
     try:
         dtype = utils.data_dtype_from_header(header)

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError
-from hpckit.store.cf import PACKING, Clock, clock_of, decode, is_time, same_calendar
+from hpckit.store.cf import PACKING, VALIDITY, Clock, clock_of, decode, is_time, same_calendar
 from hpckit.store.codec import Read
 from hpckit.store.layout import Region
 from hpckit.store.metadata import plain
 from hpckit.store.sources.base import Variable
 
-_IN_OLD_TERMS = (*PACKING, "valid_min", "valid_max", "valid_range", "actual_range")
+_IN_OLD_TERMS = (*PACKING, *VALIDITY, "actual_range")
 
 
 def harmonise(parts: Sequence[Variable], clocks: Sequence[Mapping[str, Any]], files: Sequence[str]) -> list[Variable]:
@@ -48,13 +48,14 @@ def harmonise(parts: Sequence[Variable], clocks: Sequence[Mapping[str, Any]], fi
     single = not other_units and all(_decodes_as_single(part) for part in parts)
     dtype = np.dtype("i8" if whole else "f4" if single else "f8")
     attrs = {key: value for key, value in attrs.items() if key not in _IN_OLD_TERMS}
+    applied = (*PACKING, *VALIDITY) if packed else ()
     return [
         replace(
             part,
             dtype=dtype,
             attrs=attrs,
             copies=part.copies + 2,
-            read=_Decoded(part.read, {key: part.attrs[key] for key in PACKING if key in part.attrs}, dtype, *shift),
+            read=_Decoded(part.read, {key: part.attrs[key] for key in applied if key in part.attrs}, dtype, *shift),
         )
         for part, shift in zip(parts, shifts, strict=True)
     ]
