@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import locale
 import lzma
 import os
 import pickle
@@ -97,7 +98,9 @@ def write_vtk(name, settings=(), cells=None, flow=None):
         getattr(writer, setting)()
     writer.SetFileName(name)
     writer.SetInputData(image)
+    own_locale = locale.setlocale(locale.LC_ALL)
     writer.Write()
+    locale.setlocale(locale.LC_ALL, own_locale)
 
 
 def write_mrc(name, cube=CUBE, **header):
@@ -136,15 +139,19 @@ def sample(request):
     return "sample", variable
 
 
-def test_a_format_is_known_by_its_content_plain_or_gzipped_here_or_on_the_web(sample, web):
+@pytest.mark.parametrize(
+    "sources", [["packed"], pytest.param(["sample", "URL/sample", "URL/packed"], marks=pytest.mark.slow)]
+)
+def test_a_format_is_known_by_its_content_plain_or_gzipped_here_or_on_the_web(sample, web, sources):
     file, variable = sample
     Path("packed").write_bytes(gzip.compress(Path(file).read_bytes()))
-    for source in (file, "packed", f"{web.url}/{file}", f"{web.url}/packed"):
+    for source in (name.replace("URL", web.url) for name in sources):
         store = hpckit.stage(source, "a.zarr", chunks=(4, 7, 9), shards=(4, 14, 18), overwrite=True)
         np.testing.assert_array_equal(loaded(store)[variable], CUBE)
     assert sorted(os.listdir()) == ["a.zarr", "packed", file]
 
 
+@pytest.mark.slow
 def test_a_worker_reads_any_region_and_a_store_is_repaired(sample):
     file, variable = sample
     with open_source(os.path.abspath(file), Options(), Path("spool")) as source:
@@ -242,6 +249,7 @@ def as_cfgrib_reads(file, **keys):
         return data.load()
 
 
+@pytest.mark.slow
 def test_the_published_grib(shared):
     pytest.importorskip("cfgrib")
     source = shared / "data/CMC_reg_DEPR_ISBL_10_ps10km_2022072000_P000.grib2"
@@ -329,11 +337,12 @@ def test_segy_of_gathers_and_of_traces_that_fill_no_grid():
 def test_vtk_points_cells_and_vectors(name, settings, capfd):
     cells, flow = noise(5, 19, 33, dtype="i2"), noise(6, 20, 34, 3, dtype="u1")
     write_vtk(name, settings, cells.ravel(), flow.reshape(-1, 3))
+    encoding = locale.getencoding()
     stored = loaded(hpckit.stage(name, "a.zarr", chunks=(2, 9, 9), shards=(2, 18, 36)))
     for key, expected in {"data": CUBE, "data_cells": cells, "flow": flow}.items():
         np.testing.assert_array_equal(stored[key], expected, strict=True)
     assert [float(stored[axis][1]) for axis in ("x", "y", "z", "z_cell")] == [1.5, 3, 9, 10]
-    assert stored.TimeValue == 2.5
+    assert stored.TimeValue == 2.5 and locale.getencoding() == encoding
     os.truncate(name, os.path.getsize(name) * 9 // 10)
     with pytest.raises(hpckit.InputError, match="damaged or cut short"):
         hpckit.stage(name, "b.zarr")
@@ -390,9 +399,18 @@ def test_fits_units_of_each_kind():
     assert (stored.dtype, stored.units, stored.freq.units, float(stored.freq[1])) == ("u2", "Jy", "Hz", 1.5e9)
     assert wcs.WCS(fits.Header.fromstring(stored.header, "\n")).wcs.crval[1] == 20 and "M31" in loaded(store).header
     assert "the column seen of STARS is dropped" in notes("a.fits") and "projection of the sky" in notes("a.fits")
+    assert "CRVAL2 = 20" in stored.wcs and "each in a group of its own: sci/data, sci_2/data" in notes("a.fits")
     os.truncate("a.fits", os.path.getsize("a.fits") - 2880 - 100)
     with pytest.raises(hpckit.InputError, match="cut short"):
         hpckit.stage("a.fits", "b.zarr")
+
+
+def test_a_pattern_of_fits_files_says_that_it_drops_headers_and_lets_no_warning_out():
+    fits = pytest.importorskip("astropy.io.fits")
+    for day in range(1, 10):
+        sky = {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CRVAL1": 10, "DATE-OBS": f"2024-01-0{day}"}
+        fits.writeto(f"{day}.fits", CUBE[0], fits.Header(sky))
+    assert "only the first file's headers are kept" in notes("*.fits", join="time")
 
 
 @pytest.mark.parametrize("version", ["Nifti1Image", "Nifti2Image"])
@@ -442,6 +460,7 @@ class Columns(xr.backends.BackendEntrypoint):
 """
 
 
+@pytest.mark.slow
 def test_another_package_adds_a_reader_as_the_manual_shows_or_a_back_end(local):
     from tests.test_docs import blocks
 

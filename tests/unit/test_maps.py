@@ -92,6 +92,7 @@ def test_a_curved_grid_is_drawn_by_index_with_north_up(render, capsys):
 
 def test_packed_values_are_unpacked_and_missing_ones_hatched(render):
     data = WEATHER.where(WEATHER.lat < 20)
+    data.t[:, -1, :4], data.t.attrs["valid_max"] = 5000, 400
     data.t.encoding = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 100, "_FillValue": -999}
     frames = pictures(render(data, size=[80, 60], **BARE))[..., 0]
     np.testing.assert_array_equal(frames[:, 10::10, ::10], GREYS[:, 4::-1])
@@ -170,13 +171,16 @@ def test_the_axes_get_their_parts(tmp_path, data, options, wanted):
     assert chosen(tmp_path, data, **options)[0] == wanted
 
 
-@settings(max_examples=8)
+@pytest.mark.slow
+@settings(max_examples=30)
 @given(st.tuples(*[st.integers(1, 50)] * 3), st.sampled_from(["10K", "200K", "1G"]), st.integers(1, 11))
 def test_chunks_memory_and_batches_change_no_pixel(tmp_path_factory, chunks, memory, count):
     folder, values = tmp_path_factory.mktemp("map"), np.random.default_rng(1).integers(0, 255, (5, 48, 96), "u1")
     chunks = (chunks[0], chunks[1] + 10, chunks[2] + 20)
     zarr.create_array(folder / "a.zarr", data=values, chunks=chunks, dimension_names=("time", "y", "x"))
-    result = render_movie(str(folder / "a.zarr"), str(folder / "a.mp4"), size=[32, 16], count=count, memory=memory, **BARE)
+    result = render_movie(
+        str(folder / "a.zarr"), str(folder / "a.mp4"), size=[32, 16], count=count, memory=memory, **BARE
+    )
     np.testing.assert_array_equal(pictures(result)[..., 0], values[np.arange(count) * 5 // count, 1::3, 1::3])
 
 
@@ -188,6 +192,7 @@ def test_a_map_larger_than_the_memory_is_read_in_parts(render, tmp_path, monkeyp
     assert 0 < max(sizes) < 2**20 / 24
 
 
+@pytest.mark.slow
 def test_maps_spread_over_workers_and_only_missing_ones_are_drawn_again(render, on, tmp_path):
     store, look = stored(tmp_path, WEATHER.chunk(time=1)), {"count": 20, "size": [200, 150]}
     with pytest.raises(Paused):
@@ -224,6 +229,7 @@ def test_a_bad_choice_is_refused_before_anything_is_written(render, tmp_path, op
     assert [path.name for path in tmp_path.iterdir()] == ["in.zarr"]
 
 
+@pytest.mark.slow
 def test_the_command_draws_a_map_of_the_published_winds(local, shared):
     hpckit.stage(shared / "data/eraint_uvz.nc", f"{local.dir}/era.zarr", variables="u")
     done = local.hpckit("render", "era.zarr", "--at", "level=500", "--json")
@@ -272,5 +278,7 @@ def test_a_volume_s_ticks_stand_at_their_cells(monkeypatch, flipped):
     z, x = Axis("z", 3, np.array([0.0, 10, 50])), Axis("x", 3, np.array([100.0, 200, 300]))
     camera = Camera((3, 3, 3), (1, 1, 1), (401, 401), 0.01, 90, 0, 1)
     draw_axes(np.zeros((401, 401, 3), "u1"), camera, (z, Axis("y", 3), x), (flipped, False, False))
-    np.testing.assert_allclose([places["10"][1], places["50"][1], places["300"][0]], [200, 100 if flipped else 300, 300])
+    np.testing.assert_allclose(
+        [places["10"][1], places["50"][1], places["300"][0]], [200, 100 if flipped else 300, 300]
+    )
     assert places["10"][0] < 100 and places["300"][1] > 300
