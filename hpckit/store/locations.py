@@ -192,10 +192,10 @@ def expand(location: str) -> list[str] | None:
         return None
     if not found:
         raise InputError("nothing matches this pattern", "Check it, and quote it so that the shell leaves it alone.")
-    return sorted(found, key=_natural)
+    return sorted(found, key=natural_order)
 
 
-def _natural(name: str) -> tuple[list[int | str], str]:
+def natural_order(name: str) -> tuple[list[int | str], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 

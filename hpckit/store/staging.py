@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from hpckit.store import durable
+from hpckit.store.append.stored import refuse_to_lose_files
 from hpckit.store.append.writing import Appended, append, outcome_of_first, planned_append, refuse_if_changing
 from hpckit.store.locations import resolve
 from hpckit.store.options import Options, StageOptions
@@ -113,6 +114,7 @@ class Staging:
         # Beside the store there is room for copies of the source's files, and other nodes can read them.
         spool = path.with_name(f"{path.name}.hpckit-download")
         with open_source(self.location, self.options, spool) as source:
+            refuse_to_lose_files(path, source.listing.members)
             with durable.writing(path):
                 plan = make_plan(source, path, self.options, self.overwrite, self.most_memory)
             yield plan

@@ -62,7 +62,7 @@ def test_a_file_may_grow_and_a_name_may_be_used_again_and_old_files_may_go():
         (lambda: night(4, y=[0, 1]), r"0004\.nc: there is a gap: .* has t at time 2024-01-01 04:00:00 and y 2:3"),
         (lambda: night(4, names=("t", "u")), r"0004\.nc: it has the variable 'u', which the store lacks"),
         (lambda: night(4, names=()), r"0004\.nc: there is a gap: .* has t at time"),
-        (lambda: night(-2), r"-002\.nc: its time has other steps .* 2023-12-31 22:00:00; a store grows only past"),
+        (lambda: night(-2), r"-002\.nc: it comes too late: .* 2023-12-31 22:00:00, and grows only past"),
         (lambda: night(4, units="hours since 2024-01-01 04:30"), r"0004\.nc: its time cannot be counted as the store"),
         (lambda: night(4, units="hours"), r"0004\.nc: its \w+ has the units 'hours'"),
         (lambda: night(4, steps=3) and night(6, shift=1), r"0006\.nc: it overlaps .*0004\.nc, and its t differs"),
@@ -349,3 +349,61 @@ def test_an_append_from_a_server_and_the_export_of_its_store(web):
     assert hpckit.verify(f"{web.url}/copy.zarr") == []
     with pytest.raises(hpckit.StoreError, match="an append has been changing the store"):
         hpckit.export("a.zarr", "late.zarr", progress=lambda done, _: done or append(night(4)))
+
+
+def test_a_day_with_the_name_and_values_of_an_earlier_one_is_never_dropped():
+    def day(number, value, root="days"):
+        os.makedirs(f"{root}/{number}")
+        os.utime(saved(np.full((2, 2), value), f"{root}/{number}/rain.npy"), (number, number))
+        return f"{root}/{number}/rain.npy"
+
+    append(day(1, 0))
+    with pytest.raises(hpckit.InputError, match=r"has the name and the values of .*days/1/rain\.npy"):
+        append(day(2, 0, "copy"))
+    for number, value in ((2, 7), (3, 0), (4, 3)):
+        append(day(number, value))
+    os.rename("days", "moved")
+    assert values(append("moved/*/rain.npy"))[:, 0, 0].tolist() == [0, 7, 0, 3]
+
+
+def test_a_late_file_with_no_coordinate_is_named(caplog):
+    append(saved(noise(2), "day10.npy"))
+    append(saved(noise(2), "day9.npy"))
+    assert "day10.npy in the store, though its name sorts before" in caplog.text
+
+
+def test_overwrite_keeps_a_store_whose_files_are_gone_and_the_store_can_stand_in_for_them():
+    night(0), night(2)
+    before = files_of(append())
+    os.remove("in/0000.nc"), os.remove("in/0002.nc")
+    night(4, scale_factor=np.float32(1), _FillValue=np.float32(-9))
+    with pytest.raises(hpckit.InputError, match=r"would lose what it has from 2 files .*0000\.nc"):
+        append(overwrite=True)
+    assert files_of("a.zarr") == before
+    os.rename("a.zarr", "in/earlier.zarr")
+    assert hours_in(append("in/*")) == list(range(6))
+
+
+def test_first_files_may_share_steps_as_later_ones_may():
+    night(0, steps=3), night(2, steps=3), night(4, steps=1), night(5)
+    assert hours_in(append(shards=(2, 3, 4))) == list(range(7))
+    shutil.rmtree("a.zarr/t/c")
+    assert hpckit.repair("a.zarr") and hours_in() == list(range(7))
+    night(2, steps=3, shift=1)
+    with pytest.raises(hpckit.InputError, match=r"0002\.nc: it overlaps .*0000\.nc, and its t differs"):
+        append(overwrite=True)
+    with pytest.raises(hpckit.InputError, match="Did you mean 'time'"):
+        hpckit.stage("in/*.nc", "b.zarr", append="Time")
+
+
+def test_other_flags_are_refused_and_other_attributes_are_named(caplog):
+    append(night(0, flag_meanings="good bad", sensor="a"))
+    night(2, flag_meanings="good bad", sensor="b")
+    for store in ("a.zarr", "b.zarr"):
+        caplog.clear()
+        append(store=store)
+        assert "sensor" in caplog.text
+    night(4, flag_meanings="bad good")
+    for store in ("a.zarr", "c.zarr"):
+        with pytest.raises(hpckit.InputError, match=r"0004\.nc: its t has other flag_meanings"):
+            append(store=store)

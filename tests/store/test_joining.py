@@ -246,3 +246,20 @@ def test_a_turned_grid_has_no_coordinates_and_must_have_the_same_transform():
     for store in ("a.zarr", "new.zarr"):
         with pytest.raises(hpckit.InputError, match=r"c\.tif: it has another grid.*GeoTransform"):
             hpckit.stage("*.tif", store, append="time")
+
+
+def test_files_of_one_time_are_told_what_tells_them_apart():
+    for member in range(2):
+        write(day(1).assign_coords(member=member), f"{member}.nc")
+    with pytest.raises(hpckit.InputError, match="The files differ in member: give `join` that"):
+        hpckit.stage("*.nc", "a.zarr")
+
+
+def test_what_unpacking_drops_and_a_repeated_time_are_named(caplog):
+    for number in (1, 2):
+        data = day(number).isel(time=[0, number - 1])
+        data["t"].attrs["valid_range"] = np.int16([0, 900])
+        write(data, f"{number}.nc", t={"dtype": "i2", "scale_factor": number / 4, "_FillValue": -1})
+    hpckit.stage("*.nc", "a.zarr")
+    for words in ("t is stored unpacked", "valid_range of t", "1.nc has the time 2020-01-02 twice"):
+        assert words in caplog.text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import statistics
 from dataclasses import replace
 
@@ -22,12 +21,9 @@ def ready_to_grow(source: Source, dim: str) -> tuple[Source, int]:
     assert source.joined
     parts, whole, notes = source.joined.parts, Part(source.location, source.dataset), source.notes
     if not any(dim in part.lengths or part.has_scalar(dim) for part in parts):
-        named = [own for variable in parts[0].dataset.variables for own in variable.dims]
-        close = [own for own in named if difflib.get_close_matches(dim.lower(), [own.lower()], cutoff=0.7)]
-        if close or dim not in whole.lengths:
-            remedy = f"Did you mean '{close[0]}'?" if close else "Give one that it has."
-            raise InputError(f"it has no dimension '{dim}'", remedy, redact(source.location))
-        if named:
+        if dim not in whole.lengths:
+            raise InputError(f"it has no dimension '{dim}'", "Give one that it has.", redact(source.location))
+        if any(variable.dims for variable in parts[0].dataset.variables):
             notes = (*notes, f"the files have no dimension {dim}, so each is one step along a new first axis")
     variables = []
     for variable in source.dataset.variables:

@@ -16,9 +16,16 @@ from hpckit.store.layout import ArraySpec, Region
 from hpckit.store.metadata import plain, stored_attributes
 from hpckit.store.sources.base import Variable
 from hpckit.store.sources.mosaic import dims_of, repeated
-from hpckit.store.sources.parts import Part, other_projection, other_transform, unit_attributes
+from hpckit.store.sources.parts import (
+    Part,
+    lost_attributes,
+    other_flags,
+    other_projection,
+    other_transform,
+    unit_attributes,
+)
 
-START_AGAIN = "stage all the files again, with --overwrite and --append"
+START_AGAIN = "make the store again from all its files, old and new, with --overwrite and --append"
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Fitted:
 
 def fit(part: Part, specs: Mapping[str, ArraySpec]) -> Fitted:
     """Each array gets the type, the axes and the time origin that it has in the store."""
-    variables, unpacked = [], {}
+    variables, unpacked, notes = [], {}, list(part.dataset.notes)
     for name, variable in part.variables.items():
         if name not in specs:
             remedy = f"Leave it out with `variables`, or {START_AGAIN}."
@@ -41,6 +48,8 @@ def fit(part: Part, specs: Mapping[str, ArraySpec]) -> Fitted:
         if key := other_transform(part, name, spec.attrs):
             cause = f"it has another grid: the {key} of its {name} differs from the store's"
             raise InputError(cause, "Put it on the store's grid, or give it a store of its own.", part.file)
+        if lost := lost_attributes(variable.attrs, spec.attrs):
+            notes.append(f"{name} keeps the attributes that it has in the store, and not the files' {', '.join(lost)}")
         read = variable.read
         if _packing(variable.dtype, variable.attrs) != _packing(spec.dtype, spec.attrs):
             unpacked[name] = _other_packing(variable, spec, part.file)
@@ -55,7 +64,7 @@ def fit(part: Part, specs: Mapping[str, ArraySpec]) -> Fitted:
         copies = variable.copies + 2 * (read is not variable.read)
         variable = replace(variable, dtype=spec.dtype, attrs=spec.attrs, read=read, copies=copies)
         variables.append(_with_axes(variable, spec, part))
-    return Fitted(Part(part.location, replace(part.dataset, variables=variables)), unpacked)
+    return Fitted(Part(part.location, replace(part.dataset, variables=variables, notes=tuple(notes))), unpacked)
 
 
 def _check_meaning(
@@ -73,6 +82,8 @@ def _check_meaning(
             raise InputError(cause, f"Convert it, or {START_AGAIN}.", file)
     elif units != stored_units:
         raise InputError(f"its {name} has the units '{units}', and the store's '{stored_units}'", remedy, file)
+    if key := other_flags(variable.attrs, spec.attrs):
+        raise InputError(f"its {name} has other {key} than the store's", remedy, file)
     if key := other_projection(spec.attrs, stored_attributes(variable.dtype, variable.attrs)):
         raise InputError(f"it has another projection than the store: the {key} of its {name} differs", remedy, file)
 

@@ -57,7 +57,8 @@ def find_addition(stored: Stored, parts: Sequence[Part], stamps: Mapping[str, st
     if first and _covers(stored, placed, first.steps):
         first = None
     growth = replace(stored.growth, files=list(files.values()), first=first, unpacked=unpacked)
-    return Addition(variables, length, [one.part.file for one in new], growth, placer.notes)
+    notes = [*(note for one in new for note in one.part.dataset.notes), *placer.notes]
+    return Addition(variables, length, [one.part.file for one in new], growth, notes)
 
 
 def _allowed_unpacked(stored: Stored, fitted: Sequence[Fitted], placed: Sequence[Placed]) -> list[str]:

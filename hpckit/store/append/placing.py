@@ -17,7 +17,8 @@ from hpckit.store.append.fitting import START_AGAIN
 from hpckit.store.append.stored import Stored
 from hpckit.store.cf import is_time
 from hpckit.store.layout import Region, overlap
-from hpckit.store.manifest import digest
+from hpckit.store.locations import natural_order
+from hpckit.store.manifest import SourceFile, digest
 from hpckit.store.sources.mosaic import Tile, dims_of, pieces_of, same_values
 from hpckit.store.sources.ordering import Axis, describe_value, gap_notes, is_sorted
 from hpckit.store.sources.parts import Part, base_name, coordinate_names, unit_attributes
@@ -112,8 +113,8 @@ class Placer:
                 if starts[part] + stray >= len(held):
                     cause = f"its {dim} overlaps that of {files[-1]}, and has other steps, such as {shown}"
                     raise InputError(cause, "Leave one of them out.", part.file)
-                cause = f"its {dim} has other steps than the store where they overlap, as at {shown}; "
-                cause += f"a store grows only past its end, {describe_value(held[-1], attrs)}"
+                cause = f"it comes too late: the store lacks its {dim} {shown}, and "
+                cause += f"grows only past its end, {describe_value(held[-1], attrs)}"
                 raise InputError(cause, f"Leave the file out, or {START_AGAIN}.", part.file)
             if line.length > end:
                 added.append(own[end - starts[part] :])
@@ -127,21 +128,43 @@ class Placer:
         known = {file.location: file.corner.get(dim, 0) for file in taken}
         starts = {part: known[part.file] for part in parts if part.file in known}
         starts |= self._first_part([part for part in parts if part not in starts])
-        # A file of which the store has a namesake from a folder that is no longer the source may have been moved.
-        gone: dict[str, list[int]] = {}
+        namesakes: dict[str, list[SourceFile]] = {}
         for file in taken:
-            if file.location not in self.stamps:
-                gone.setdefault(base_name(file.location), []).append(file.corner.get(dim, 0))
-        for part in parts:
-            for start in gone.get(base_name(part.file), ()):
-                if part not in starts and self._holds(part, start):
-                    starts[part] = start
+            namesakes.setdefault(base_name(file.location), []).append(file)
+        for part in [part for part in parts if part not in starts]:
+            moved = self._moved_from(part, namesakes.get(base_name(part.file), []))
+            if moved:
+                starts[part] = moved.corner.get(dim, 0)
+        self._note_late([part for part in parts if part not in starts])
         ends: dict[object, int] = {}
         for part in sorted(parts, key=lambda part: part not in starts):
             row = (frozenset(part.variables), *sorted(self._across(part).items()))
             end = ends.get(row, self.stored.length)
             ends[row] = max(end, starts.setdefault(part, end) + part.lengths[dim])
         return starts
+
+    def _moved_from(self, part: Part, namesakes: Sequence[SourceFile]) -> SourceFile | None:
+        """The file from another folder that `part` is. Equal values are no proof: two dry days have them."""
+        absent = [file for file in namesakes if file.location not in self.stamps]
+        alike = [file for file in absent if self._holds(part, file.corner.get(self.stored.dim, 0))]
+        for file in alike:
+            # A server's stamp may be a hash of the content.
+            if file.stamp == self.stamps[part.file] and not is_url(part.location):
+                return file
+        if alike and len(namesakes) == 1:
+            cause = (
+                f"it has the name and the values of {alike[0].location}, and no {self.stored.dim} to tell them apart"
+            )
+            remedy = "If it is new, give it a name of its own. If it is a copy, leave it out, or copy it with `cp -p`."
+            raise InputError(cause, remedy, part.file)
+        return None
+
+    def _note_late(self, new: Sequence[Part]) -> None:
+        dim, taken = self.stored.dim, self.stored.growth.files
+        last = max(taken, key=lambda file: file.corner.get(dim, 0), default=None)
+        for part in new:
+            if last and natural_order(part.file) < natural_order(last.location):
+                self.notes.append(f"{part.file} comes after {last.location} in the store, though its name sorts before")
 
     def _first_part(self, parts: Sequence[Part]) -> dict[Part, int]:
         """The store does not list the files that it was staged from. If they are here, they come first."""

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from hpckit.model.errors import InputError, StoreError, suggest
+from hpckit.model.secrets import redact_each
+from hpckit.model.units import plural
 from hpckit.store.changes import version_of
 from hpckit.store.hierarchy import ROOT, Nodes, decode_nodes, is_document
 from hpckit.store.layout import ArraySpec
@@ -16,7 +20,8 @@ from hpckit.store.metadata import fill_value, read_spec
 from hpckit.store.sources.base import Variable
 from hpckit.store.sources.chunks import written_by_us
 from hpckit.store.sources.mosaic import Tile
-from hpckit.store.verify import require_intact
+from hpckit.store.sources.parts import base_name
+from hpckit.store.verify import read_manifest, require_intact
 
 
 @dataclass(frozen=True)
@@ -107,3 +112,29 @@ def check_can_grow(specs: list[ArraySpec], dim: str, place: str) -> None:
         if spec.shape[spec.dims.index(dim)] != specs[0].shape[specs[0].dims.index(dim)]:
             cause = f"{spec.name} and {specs[0].name} differ in their length along {dim}, so they cannot grow together"
             raise InputError(cause, "Give each a store of its own, with `variables`.", place)
+
+
+def refuse_to_lose_files(path: Path, members: Sequence[str]) -> None:
+    """Before a store is overwritten from `members`. One that has grown may be the only copy of its files."""
+    try:
+        manifest = read_manifest(path)
+    except StoreError:
+        return  # the remedy for a damaged manifest is to write the store again
+    if not manifest or not manifest.growth:
+        return
+    given = Counter(base_name(name) for name in redact_each(members))
+    gone, seen = [], set()
+    for file in reversed(manifest.growth.files):
+        name = base_name(file.location)
+        given[name] -= 1
+        # Of the files that had one path in turn, only the last can be there still.
+        if given[name] < 0 and (file.location in seen or not os.path.exists(file.location)):
+            gone.append(file.location)
+        seen.add(file.location)
+    if gone:
+        cause = (
+            f"this store would lose what it has from {plural(len(gone), 'file')} not among these, such as {gone[-1]}"
+        )
+        raise InputError(
+            cause, "Give those too, or choose another destination. To lose them, delete the store.", str(path)
+        )

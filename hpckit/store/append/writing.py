@@ -136,8 +136,7 @@ def planned_append(location: str, path: Path, options: Options, most_memory: int
     with open_parts(listing, options, changes.own_folder(path / WORK, stored.version, "spool")) as parts:
         addition = find_addition(stored, parts, stamps, redact(location))
         addition = replace(addition, growth=replace(addition.growth, options=source_options(options)))
-        notes = (*(note for part in parts for note in part.dataset.notes), *addition.notes)
-        source = Source(listing, Dataset(addition.variables), tuple(dict.fromkeys(notes)))
+        source = Source(listing, Dataset(addition.variables), tuple(dict.fromkeys(addition.notes)))
         outcome = Appended(stored.dim, addition.length - stored.length, addition.length, len(addition.files))
         with durable.writing(path):
             plan = _plan_addition(stored, source, options, most_memory)

@@ -22,7 +22,7 @@ from hpckit.store.sources.base import Dataset, select
 from hpckit.store.sources.files import File, find_file, stamp
 from hpckit.store.sources.formats import find_reader, open_file, read_with
 from hpckit.store.sources.joined import Joined, Order, join
-from hpckit.store.sources.parts import Part
+from hpckit.store.sources.parts import Part, check_spelling
 from hpckit.store.sources.stores import read_zarr, stamp_store
 from hpckit.store.verify import read_member, require_whole
 
@@ -99,7 +99,10 @@ def open_listed(listing: Listing, options: Options, spool: Path, order: Order | 
             if not any(part.variables for part in parts):
                 raise InputError("; ".join(["it holds no array", *notes]), "Check that it is the right file.")
             if listing.is_pattern or options.append:
-                usual = Order.COORDINATES_OR_NAMES if options.join and not options.append else Order.COORDINATES
+                usual = Order.COORDINATES_OR_NAMES if options.join else Order.COORDINATES
+                if options.append:
+                    usual = Order.COORDINATES_WITH_REPEATS
+                    check_spelling(options.append, parts[0])
                 joined = join(parts, options.append or options.join, order or usual)
                 dataset, notes = joined.dataset, [*notes, *joined.notes]
         if dataset.companions and not listing.is_pattern:

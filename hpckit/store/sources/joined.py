@@ -7,6 +7,7 @@ has none, and then the families are merged.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,19 +16,39 @@ from typing import Any
 
 from hpckit.model.errors import InputError
 from hpckit.store.cf import PACKING
-from hpckit.store.layout import Index
+from hpckit.store.layout import Index, overlap
 from hpckit.store.sources.base import Dataset, Variable
 from hpckit.store.sources.merging import Family, merge
 from hpckit.store.sources.mosaic import Tile, dims_of, is_large, mosaic, pieces_of, repeated, same_values
-from hpckit.store.sources.ordering import Axis, OrderError, UnsortedError, gap_notes, place_files, read_axis
-from hpckit.store.sources.parts import Part, is_coordinate, other_projection, other_transform, unit_attributes
+from hpckit.store.sources.ordering import (
+    Axis,
+    OrderError,
+    UnsortedError,
+    find_repeats,
+    gap_notes,
+    place_files,
+    read_axis,
+)
+from hpckit.store.sources.parts import (
+    Part,
+    is_coordinate,
+    lost_attributes,
+    other_flags,
+    other_projection,
+    other_transform,
+    unit_attributes,
+)
 from hpckit.store.sources.units import harmonise
+
+_SCALING = ("scale_factor", "add_offset")
 
 
 class Order(Enum):
     """What decides the order of the files along the dimension that is asked for."""
 
     COORDINATES = auto()
+    #: As a store that grows takes them: a file may begin with the last steps of the one before.
+    COORDINATES_WITH_REPEATS = auto()
     #: Their names, where their coordinates overlap.
     COORDINATES_OR_NAMES = auto()
     #: As hpckit 0.1.0 joined them, which the repair of its stores needs.
@@ -62,6 +83,8 @@ class _Grid:
     #: The variables that are known to be alike wherever they repeat.
     checked: frozenset[str] = frozenset()
     by_names: bool = False
+    #: If it has one dimension: how many steps each file has in common with the one before.
+    repeats: Sequence[int] = ()
 
 
 def join(parts: Sequence[Part], dim: str | None, order: Order) -> Joined:
@@ -166,7 +189,18 @@ def _by_coordinates(
             raise InputError(
                 cause, "Narrow the pattern to files on one grid, or to tiles of it.", error.place
             ) from None
-        raise InputError(error.cause, error.remedy, error.place) from None
+        remedy = error.remedy
+        if order is Order.COORDINATES_WITH_REPEATS:
+            remedy = "Leave one of them out."
+        if not axes[0].differs and (scalar := _differing_scalar(parts)):
+            verb = "append" if order is Order.COORDINATES_WITH_REPEATS else "join"
+            remedy = f"The files differ in {scalar}: give `{verb}` that. Or leave one of them out."
+        elif order is Order.COORDINATES_WITH_REPEATS and len(axes) == 1 and (chain := find_repeats(axes[0])):
+            chained, cells = [parts[number] for number in chain], [(rank,) for rank in range(len(parts))]
+            return _Grid(
+                (axes[0].dim,), chained, cells, _gaps_of_chain(axes[0], chain), checked, False, [*chain.values()]
+            )
+        raise InputError(error.cause, remedy, error.place) from None
     numbers = sorted(range(len(parts)), key=cells.__getitem__)
     grid = _Grid(tuple(axis.dim for axis in axes), [parts[n] for n in numbers], sorted(cells), checked=checked)
     for position, axis in enumerate(axes):
@@ -175,6 +209,30 @@ def _by_coordinates(
             gap_notes(replace(axis, values=[axis.values[n] for n in line], files=[axis.files[n] for n in line]))
         )
     return grid
+
+
+def _gaps_of_chain(axis: Axis, repeats: Mapping[int, int]) -> list[str]:
+    adding = [number for number, count in repeats.items() if count < len(axis.values[number])]
+    values = [axis.values[number][repeats[number] :] for number in adding]
+    return gap_notes(replace(axis, values=values, files=[axis.files[number] for number in adding]))
+
+
+def _differing_scalar(parts: Sequence[Part]) -> str | None:
+    """A single value that tells files with the same coordinates apart, such as a forecast's step or its member."""
+    for name, variable in parts[0].variables.items():
+        if math.prod(variable.shape) == 1 and variable.dims in ((), (parts[0].stacked_along,)):
+            tiles = [Tile(part.variables[name], (0,) * len(variable.shape), part.location) for part in parts]
+            if len({tile.whole().item() for tile in tiles}) == len(parts):
+                return name
+    return None
+
+
+def _check_repeats(tiles: Sequence[Tile]) -> None:
+    for before, tile in itertools.pairwise(tiles):
+        for piece in pieces_of(overlap(before.region, tile.region), tile.variable):
+            if not same_values(before.read(piece), tile.read(piece)):
+                cause = f"it overlaps {before.file}, and its {tile.variable.name} differs there"
+                raise InputError(cause, "Leave one of them out.", tile.file)
 
 
 def _assemble(grid: _Grid, corners: dict[str, dict[str, int]]) -> Dataset:
@@ -188,7 +246,13 @@ def _assemble(grid: _Grid, corners: dict[str, dict[str, int]]) -> Dataset:
             continue
         _check_alike(grid, own)
         units = [unit_attributes(part.variables, name) for part in grid.parts]
-        own = harmonise(own, units, [part.file for part in grid.parts])
+        given, own = own, harmonise(own, units, [part.file for part in grid.parts])
+        if any(key in variable.attrs and key not in own[0].attrs for variable in given for key in _SCALING):
+            grid.notes.append(f"{name} is stored unpacked, because the files pack it in different ways")
+        if lost := sorted({key for variable in given for key in lost_attributes(variable.attrs, own[0].attrs)}):
+            grid.notes.append(
+                f"not every file's {', '.join(lost)} of {name} is kept: the store has the first's, or none"
+            )
         varying = [dim for dim in lacked if name not in grid.checked and _varies(grid, own, dim)]
         if len(lacked) == len(grid.dims) and not varying:
             variables.append(first)
@@ -214,6 +278,9 @@ def _check_alike(grid: _Grid, variables: Sequence[Variable]) -> None:
         if key := other_projection(first.attrs, variable.attrs):
             cause = f"it has another projection than {grid.parts[0].file}: the {key} of its {first.name} differs"
             raise InputError(cause, "Reproject it, or narrow the pattern.", part.file)
+        if key := other_flags(first.attrs, variable.attrs):
+            cause = f"its {first.name} has other {key} than that of {grid.parts[0].file}"
+            raise InputError(cause, "Convert one, or leave it out with `variables`.", part.file)
         if key := other_transform(part, first.name, first.attrs):
             cause = f"it has another grid than {grid.parts[0].file}: the {key} of its {first.name} differs"
             raise InputError(cause, "Resample it, or narrow the pattern.", part.file)
@@ -274,7 +341,9 @@ def _concatenate(grid: _Grid, variables: Sequence[Variable], corners: dict[str, 
                 raise _other_shape(variables[number], grid.parts[number], variables[leader], grid.parts[leader])
         lengths = (variables[leaders[rank]].shape[axis] for rank in range(len(leaders)))
         edges = list(itertools.accumulate(lengths, initial=0))
-        shape[axis] = edges[-1]
+        shape[axis] = edges[-1] - sum(grid.repeats)
+        for rank, repeats in enumerate(itertools.accumulate(grid.repeats)):
+            edges[rank] -= repeats
         for number in numbers:
             starts[number][dim] = edges[grid.cells[number][position]]
     tiles = []
@@ -282,6 +351,8 @@ def _concatenate(grid: _Grid, variables: Sequence[Variable], corners: dict[str, 
         location = grid.parts[number].location
         corners[location].update(starts[number])
         tiles.append(Tile(variables[number], tuple(starts[number].get(dim, 0) for dim in dims), location))
+    if grid.repeats:
+        _check_repeats(tiles)
     joined = mosaic(tiles, tuple(shape))
     if len(tiles) == 1:
         return joined

@@ -16,6 +16,7 @@ from hpckit.store.sources.parts import Part, other_projection, unit_attributes
 from hpckit.store.sources.units import harmonise
 
 _REMEDY = "Add the file that is missing, narrow the pattern, or choose what the files share with `variables`."
+_APART = "A store has one array of each name. Give these files stores of their own, or rename it in one of them."
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _check_coordinate(one: Family, other: Family, dim: str, name: str) -> None:
 def _check_same(name: str, one: Family, other: Family) -> None:
     wholes = (one.whole, other.whole)
     pair = [whole.variables[name] for whole in wholes]
-    differs = InputError(f"its {name} differs from that of {one.whole.file}", _REMEDY, other.whole.file)
+    differs = InputError(f"its {name} differs from that of {one.whole.file}", _APART, other.whole.file)
     if pair[0].shape != pair[1].shape or other_projection(pair[0].attrs, pair[1].attrs):
         raise differs
     pair = harmonise(pair, [unit_attributes(w.variables, name) for w in wholes], [whole.file for whole in wholes])

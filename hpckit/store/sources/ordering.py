@@ -120,6 +120,24 @@ def _rank(axis: Axis) -> list[int]:
     return [ranks[number] for number in numbers]
 
 
+def find_repeats(axis: Axis) -> dict[int, int] | None:
+    """The files in order, each with how many of its first steps are the last of the one before.
+
+    None if they overlap in any other way.
+    """
+    descending = any(values[0] > values[-1] for values in axis.values)
+    numbers = range(len(axis.values))
+    order = sorted(numbers, key=lambda n: (axis.values[n][0], axis.values[n][-1]), reverse=descending)
+    repeats = {order[0]: 0}
+    for before, after in itertools.pairwise(order):
+        earlier, later = axis.values[before], axis.values[after]
+        count = int(np.sum(earlier <= later[0] if descending else earlier >= later[0]))
+        if not same_values(earlier[len(earlier) - count :], later[:count]):
+            return None
+        repeats[after] = count
+    return repeats
+
+
 def _overlap(axis: Axis, one: int, other: int) -> OrderError:
     cause = f"its {axis.dim}, {axis.span(other)}, overlaps that of {axis.files[one]}, {axis.span(one)}"
     remedy = f"Leave one of them out, or give `join` {axis.dim} to put the files end to end, in order of name."
@@ -133,6 +151,10 @@ def gap_notes(axis: Axis) -> list[str]:
     notes = list(_gaps(axis))
     if len(notes) > _GAPS_NAMED:
         notes[_GAPS_NAMED:] = [f"{axis.dim} has {len(notes) - _GAPS_NAMED} more such gaps"]
+    for values, file in zip(axis.values, axis.files, strict=True):
+        twice = np.flatnonzero(values[1:] == values[:-1])
+        if len(twice):
+            return [*notes, f"{file} has the {axis.dim} {describe_value(values[twice[0]], axis.attrs)} twice"]
     return notes
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from hpckit.model.errors import InputError
 from hpckit.model.secrets import redact
+from hpckit.store.cf import PACKING
 from hpckit.store.layout import ArraySpec
 from hpckit.store.metadata import plain
 from hpckit.store.shapes import Outline
@@ -18,6 +22,7 @@ from hpckit.store.sources.mosaic import dims_of, repeated
 _PROJECTION_KEYS = ("grid_mapping_name", "crs_wkt", "spatial_ref")
 #: These place a grid. One that is turned has no coordinates, and nothing else says where it lies.
 _TRANSFORM_KEYS = ("GeoTransform", "affine")
+_FLAG_KEYS = ("flag_values", "flag_masks", "flag_meanings")
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,3 +124,28 @@ def other_transform(part: Part, name: str, other: Mapping[str, Any]) -> str | No
     return next(
         (key for key in _TRANSFORM_KEYS if key in own and key in other and plain(own[key]) != plain(other[key])), None
     )
+
+
+def other_flags(one: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """The attribute by which the same number stands for something else in the two."""
+    return next((key for key in _FLAG_KEYS if plain(one.get(key)) != plain(other.get(key))), None)
+
+
+def lost_attributes(own: Mapping[str, Any], kept: Mapping[str, Any]) -> list[str]:
+    """Those of a file's variable that the store does not have so, but for those which are converted or compared."""
+    keys = own.keys() - {*PACKING, "units", "calendar", "actual_range", *_TRANSFORM_KEYS}
+    return sorted(key for key in keys if _as_text(own[key]) != _as_text(kept.get(key)))
+
+
+def _as_text(attribute: Any) -> str:
+    """NaN is then equal to itself, also as a store spells it."""
+    return json.dumps(plain(attribute)).replace('"', "")
+
+
+def check_spelling(dim: str, part: Part) -> None:
+    """A name that is nearly one of the file's dimensions is a slip, and not meant for a new axis."""
+    if dim in part.lengths or part.has_scalar(dim):
+        return
+    for own in (own for variable in part.dataset.variables for own in variable.dims):
+        if difflib.get_close_matches(dim.lower(), [own.lower()], cutoff=0.7):
+            raise InputError(f"it has no dimension '{dim}'", f"Did you mean '{own}'?")
