@@ -263,3 +263,13 @@ def test_what_unpacking_drops_and_a_repeated_time_are_named(caplog):
     hpckit.stage("*.nc", "a.zarr")
     for words in ("t is stored unpacked", "valid_range of t", "1.nc has the time 2020-01-02 twice"):
         assert words in caplog.text
+
+
+def test_images_of_different_parts_of_the_sky_are_not_stacked():
+    fits = pytest.importorskip("astropy.io.fits")
+    for name, right_ascension in (("a", 10), ("b", 10), ("c", 20)):
+        header = fits.Header({"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN", "CRVAL1": right_ascension, "CRVAL2": 40})
+        fits.writeto(f"{name}.fits", noise(2, 3), header)
+    assert values(hpckit.stage("[ab].fits", "a.zarr")).shape == (2, 2, 3)
+    with pytest.raises(hpckit.InputError, match=r"c\.fits: it has another grid .* the wcs of its data"):
+        hpckit.stage("*.fits", "b.zarr")

@@ -21,7 +21,7 @@ from hpckit.store.sources.mosaic import dims_of, repeated
 #: A variable with one of these attributes describes a map's projection.
 _PROJECTION_KEYS = ("grid_mapping_name", "crs_wkt", "spatial_ref")
 #: These place a grid. One that is turned has no coordinates, and nothing else says where it lies.
-_TRANSFORM_KEYS = ("GeoTransform", "affine")
+_TRANSFORM_KEYS = ("GeoTransform", "affine", "wcs")
 _FLAG_KEYS = ("flag_values", "flag_masks", "flag_meanings")
 
 
