@@ -338,19 +338,25 @@ def night_values(night: int) -> Any:
     return field + np.random.default_rng(night).standard_normal(field.shape, "f4") * np.float32(0.05)
 
 
-def write_night(folder: Path, night: int) -> Path:
+def write_night(folder: Path, night: int) -> None:
+    """The later files are edited copies of the first, which is many times quicker."""
     import h5netcdf
+    import h5py
     import numpy as np
 
     path = folder / f"{night:04}.nc"
-    with h5netcdf.File(path, "w") as root:
-        root.dimensions = {"time": HOURS, "lat": LATITUDES, "lon": LONGITUDES}
-        hours = root.create_variable("time", ("time",), data=np.arange(HOURS) + (night - 1) * HOURS)
-        hours.attrs["units"] = "hours since 2024-01-01"
-        root.create_variable("lat", ("lat",), data=np.linspace(-90, 90, LATITUDES))
-        root.create_variable("lon", ("lon",), data=np.arange(LONGITUDES) * 2.0)
-        root.create_variable("data", ("time", "lat", "lon"), data=night_values(night))
-    return path
+    if night == 1:
+        with h5netcdf.File(path, "w") as root:
+            root.dimensions = {"time": HOURS, "lat": LATITUDES, "lon": LONGITUDES}
+            root.create_variable("time", ("time",), "i8").attrs["units"] = "hours since 2024-01-01"
+            root.create_variable("lat", ("lat",), data=np.linspace(-90, 90, LATITUDES))
+            root.create_variable("lon", ("lon",), data=np.arange(LONGITUDES) * 2.0)
+            root.create_variable("data", ("time", "lat", "lon"), "f4")
+    else:
+        shutil.copyfile(folder / "0001.nc", path)
+    with h5py.File(path, "r+") as root:
+        root["time"][:] = np.arange(HOURS) + (night - 1) * HOURS
+        root["data"][:] = night_values(night)
 
 
 def check_nights(store: Path, nights: int) -> None:
