@@ -115,13 +115,13 @@ def test_the_labels_say_what_is_shown_and_the_ticks_and_the_bar_match_the_map(re
     data = xr.full_like(WEATHER, 1000).where(WEATHER.lon < 70)
     data.t.loc[:, 15, 30] = 1600
     data.t.attrs["long_name"] = "Air temperature"
-    frame = pictures(render(data.assign_coords(lat=data.lat - 5), range=[1000, 2000], colors=["blue", "red"]))[0]
+    frame = pictures(render(data.assign_coords(lat=data.lat.copy(data=data.lat.values - 5)), range=[1000, 2000], colors=["blue", "red"]))[0]
     assert {"Air temperature", "2000-02-27", "2000-03-02", "missing"} <= set(written)
     assert {"lat (degrees_north)", "lon (degrees_east)", "t (K)"} <= set(places)
     on_map = frame[:, : int(places["70"][0])]
     rows, columns = np.nonzero((abs(on_map - [153, 0, 102]) < 2).all(axis=-1))
     assert abs(columns.mean() - places["30"][0]) < 3
-    assert abs(len(frame) - rows.mean() - (places["0"][1] + 10 * np.ptp(rows) / 10)) < 4
+    assert abs(len(frame) - rows.mean() - (places["0"][1] + np.ptp(rows))) < 4
     beside_the_bar = frame[round(len(frame) - places["1600"][1]), int(places["70"][0]) :]
     assert (abs(beside_the_bar - [153, 0, 102]) < 4).all(axis=-1).sum() > 10
 
