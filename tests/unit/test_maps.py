@@ -115,7 +115,11 @@ def test_the_labels_say_what_is_shown_and_the_ticks_and_the_bar_match_the_map(re
     data = xr.full_like(WEATHER, 1000).where(WEATHER.lon < 70)
     data.t.loc[:, 15, 30] = 1600
     data.t.attrs["long_name"] = "Air temperature"
-    frame = pictures(render(data.assign_coords(lat=data.lat.copy(data=data.lat.values - 5)), range=[1000, 2000], colors=["blue", "red"]))[0]
+    frame = pictures(
+        render(
+            data.assign_coords(lat=data.lat.copy(data=data.lat.values - 5)), range=[1000, 2000], colors=["blue", "red"]
+        )
+    )[0]
     assert {"Air temperature", "2000-02-27", "2000-03-02", "missing"} <= set(written)
     assert {"lat (degrees_north)", "lon (degrees_east)", "t (K)"} <= set(places)
     on_map = frame[:, : int(places["70"][0])]
