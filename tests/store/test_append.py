@@ -279,6 +279,7 @@ def test_verify_and_repair_cover_what_was_appended(made_to_grow):
         hpckit.repair(store)
 
 
+@pytest.mark.slow
 def test_an_append_that_was_stopped_goes_on():
     append(night(0, steps=1), shards=(1, 3, 4))
     night(1, steps=40)
@@ -289,6 +290,7 @@ def test_an_append_that_was_stopped_goes_on():
     assert before.items() <= shard_files(append(), "t").items() and hours_in() == list(range(41))
 
 
+@pytest.mark.slow
 def test_an_append_in_two_passes(monkeypatch):
     array = noise(100, 64, 64, dtype="f8")
     monkeypatch.setattr(plan, "THREAD_MEMORY", 2**19)
@@ -321,7 +323,7 @@ def chunks_of(shard, count):
     return {(start, size): data[start : start + size] for start, size in index if start != 2**64 - 1}
 
 
-@pytest.mark.parametrize("patience", [0, 60])
+@pytest.mark.parametrize("patience", [pytest.param(0, marks=pytest.mark.slow), 60])
 def test_a_shard_keeps_its_chunks_where_a_reader_expects_them_and_its_waste_is_taken_back(patience, monkeypatch):
     monkeypatch.setattr(tail, "READER_PATIENCE", patience)
     monkeypatch.setattr(os, "fsync", lambda _: None)
@@ -341,6 +343,7 @@ def test_a_shard_keeps_its_chunks_where_a_reader_expects_them_and_its_waste_is_t
     assert hpckit.verify("a.zarr") == []
 
 
+@pytest.mark.slow
 def test_an_append_from_a_server_and_the_export_of_its_store(web):
     night(0)
     append(f"{web.url}/in/*.nc")

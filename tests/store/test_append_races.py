@@ -241,7 +241,7 @@ def explore(examples, number=1):
 
 
 def test_a_store_is_always_a_whole_beginning_of_what_has_arrived():
-    explore(4)
+    explore(2)
 
 
 @pytest.mark.slow

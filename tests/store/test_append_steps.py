@@ -24,7 +24,8 @@ def seen(status):
     return json.loads(Path(only(status, "read")["outputs"]["seen"]).read_text())["shape"][0]
 
 
-@pytest.mark.parametrize("destination", ["", pytest.param(", destination: a.zarr", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("destination", ["", ", destination: a.zarr"])
 def test_a_step_adds_the_new_files_and_its_reader_runs_again(local, destination):
     os.chdir(local.dir)
     night(0)

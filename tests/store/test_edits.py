@@ -37,7 +37,7 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("grows", [None, "time"])
+@pytest.mark.parametrize("grows", [None, pytest.param("time", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_repair_refuses_to_undo_an_edit_and_the_edit_can_be_accepted(edit, grows):
     store = hpckit.stage(night(0), "a.zarr", append=grows)
@@ -53,7 +53,7 @@ def test_a_repair_refuses_to_undo_an_edit_and_the_edit_can_be_accepted(edit, gro
     xr.testing.assert_identical(loaded(store), edited)
 
 
-@pytest.mark.parametrize("grows", [None, "time"])
+@pytest.mark.parametrize("grows", [None, pytest.param("time", marks=pytest.mark.slow)])
 def test_hpckit_appends_after_xarray_once_that_is_accepted(grows):
     hpckit.stage(night(0), "a.zarr", append=grows)
     append_with_xarray(2)
@@ -65,7 +65,7 @@ def test_hpckit_appends_after_xarray_once_that_is_accepted(grows):
     assert hours_in(append()) == list(range(6)) and hpckit.verify("a.zarr") == []
 
 
-@pytest.mark.parametrize("grows", [None, "time"])
+@pytest.mark.parametrize("grows", [None, pytest.param("time", marks=pytest.mark.slow)])
 def test_an_accepted_edit_is_not_replaced_from_the_source(grows):
     store = hpckit.stage(night(0), "a.zarr", append=grows)
     write_a_value()
@@ -78,6 +78,7 @@ def test_an_accepted_edit_is_not_replaced_from_the_source(grows):
     assert [item.file for item in hpckit.repair(store)] == ["y/c/0"] and values(store, "t")[0, 0, 0] == -1
 
 
+@pytest.mark.slow
 def test_damage_is_not_accepted(local):
     store = shutil.move(hpckit.stage(night(0), "a.zarr"), local.dir)
     zarr.open_array(f"{store}/t", mode="r+").attrs["title"] = "mine"
