@@ -5,18 +5,25 @@ A reader holds no open file. So threads share it, a pattern may match countless 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hpckit.model.errors import InputError, suggest
 from hpckit.store.codec import Read
 from hpckit.store.layout import Index, Region, Shape, blocks_under, cut, extent, overlap, region_of, within
 from hpckit.store.metadata import plain
 from hpckit.store.shapes import Outline
+
+#: The filters of warnings are the whole process's, so a thread that leaves would undo those of another.
+_FILTERS = threading.RLock()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +33,8 @@ class Variable(Outline):
     seek: int = 1
     #: How many times its size a region takes while it is read.
     copies: int = 1
+    #: If its grain is large because the format cannot be streamed: why, and what the user can do about it.
+    unstreamable: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,28 @@ class Dataset:
     groups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The dimensions that the format lets grow.
     unlimited: tuple[str, ...] = ()
+    #: For the user: what the file holds and the store will not, or what is uncertain.
+    notes: tuple[str, ...] = ()
+    #: Why some of the variables cannot be read. That is an error only if they are among those asked for.
+    unreadable: Mapping[str, InputError] = field(default_factory=dict)
+    #: The other files that its values come from.
+    companions: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def ignoring(category: type[Warning]) -> Iterator[None]:
+    """For a library's warnings about a file. One thread at a time is inside."""
+    with _FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", category)
+        yield
+
+
+def held_variable(
+    name: str, values: ArrayLike, dims: Sequence[str], attrs: Mapping[str, Any] | None = None
+) -> Variable:
+    """A small array that is already in memory, such as a coordinate."""
+    array = np.asarray(values)
+    return Variable(name, array.shape, array.dtype, tuple(dims), attrs or {}, read=partial(cut, array))
 
 
 def gather(region: Region, grain: Shape, dtype: np.dtype[Any], block: Callable[[Index], Any]) -> NDArray[Any]:

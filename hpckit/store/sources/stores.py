@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,10 @@ from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
+from hpckit.store.cf import array_attributes
 from hpckit.store.layout import Region
-from hpckit.store.locations import filesystem_of, is_web, request, version_of
+from hpckit.store.locations import filesystem_of, is_web, request, version_of, zarr_store
 from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, digest
-from hpckit.store.packing import array_attributes
 from hpckit.store.sources.base import Dataset, Variable, own_dims
 from hpckit.store.sources.chunks import direct_reader
 from hpckit.store.verify import member, read_member, require_whole
@@ -33,18 +35,24 @@ def read_zarr(location: str) -> Dataset:
         )
     if not is_url(location):
         return _read(location, location, None)
-    import zarr
-    from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
-
-    filesystem, path = filesystem_of(location)
+    filesystem, _ = filesystem_of(location)
     if is_web(location) and "?" in location:
         raise InputError("a store's URL cannot have a query", "Use the storage's own protocol, such as s3://.")
-    # zarr has an event loop of its own, on which this filesystem's connections cannot be used.
-    store = zarr.storage.FsspecStore(AsyncFileSystemWrapper(filesystem, asynchronous=True), read_only=True, path=path)
-    return request(filesystem, lambda: _read(location, store, filesystem))
+    return request(filesystem, lambda: _read(location, zarr_store(location), filesystem))
 
 
 def _read(location: str, store: Any, filesystem: Any) -> Dataset:
+    try:
+        return _describe(location, store, filesystem)
+    except (ValueError, KeyError) as error:
+        # zarr and numcodecs each have an error of their own, whose class differs between their releases.
+        if codec := re.search(r"(?:Unknown codec|codec not available): \W*([\w.-]+)", str(error)):
+            remedy = "Install the package that provides it, such as imagecodecs or numcodecs[zfpy]."
+            raise InputError(f"it is compressed with the codec '{codec[1]}', which is not installed", remedy) from None
+        raise
+
+
+def _describe(location: str, store: Any, filesystem: Any) -> Dataset:
     import zarr
 
     with warnings.catch_warnings():
@@ -56,12 +64,28 @@ def _read(location: str, store: Any, filesystem: Any) -> Dataset:
         if not members and is_web(location):
             raise InputError("the server lists none of the store's arrays", "Consolidate the store's metadata.")
         groups = {name: dict(node.attrs) for name, node in members.items() if isinstance(node, zarr.Group)}
+        if filesystem is None:
+            _check_none_skipped(Path(location), groups, members)
         arrays = [
             _variable(name, node, member(location, name), filesystem)
             for name, node in members.items()
             if name not in groups
         ]
     return Dataset(arrays, {"": dict(root.attrs), **groups})
+
+
+def _check_none_skipped(store: Path, groups: Iterable[str], members: Container[str]) -> None:
+    """zarr takes an array whose metadata lacks a key for a stray file, and goes on without it."""
+    import zarr
+
+    for group in ("", *groups):
+        for document in (*(store / group).glob("*/zarr.json"), *(store / group).glob("*/.zarray")):
+            name = document.parent.relative_to(store).as_posix()
+            if name not in members:
+                try:
+                    zarr.open_array(document.parent, mode="r")
+                except KeyError as error:
+                    raise InputError(f"the metadata of {name} lacks {error}", "Write that array again.") from None
 
 
 def _variable(name: str, array: Any, folder: str, filesystem: Any) -> Variable:
