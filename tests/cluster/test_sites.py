@@ -51,6 +51,7 @@ def test_jobs_that_squeue_does_not_show_as_submitted_are_submitted_once_and_canc
     assert mini.unattended(30)["state"] == "cancelled" and len(mini.lines("ran")) == 1
 
 
+@pytest.mark.slow
 def test_a_hidden_partition_that_is_down_is_used_only_by_name_and_queues_with_the_site_s_mpi(mini):
     create = "scontrol create PartitionName=lab Nodes=gpu01 Hidden=YES State=DOWN"
     mini.root("controller", create, "scancel -p lab; until scontrol delete PartitionName=lab; do sleep 0.2; done")

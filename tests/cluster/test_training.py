@@ -25,6 +25,7 @@ SAVER = """
 ONCE = 'hostname >> ran; test -e "once$RANK" || { touch "once$RANK"; sleep 600; }'
 
 
+@pytest.mark.slow
 def test_preemption_warns_every_kind_of_step_within_the_grace_time_and_costs_no_retry(mini):
     mini.write("saver.py", SAVER)
     mini.write(
