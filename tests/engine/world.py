@@ -67,7 +67,7 @@ class World:
         monkeypatch.setattr(prepare, "default_backend", lambda: "slurm")
         for module in (prepare, observe):
             monkeypatch.setattr(module, "open_run_backend", lambda *_: self.with_groups)
-        monkeypatch.setattr(slot, "run_attempt", lambda task, signals, deadline, _: self._work(task, signals, deadline))
+        monkeypatch.setattr(slot, "run_attempt", lambda task, limits: self._work(task, limits.signals, limits.deadline))
         monkeypatch.setattr(slot, "can_spawn", lambda task: False)
         monkeypatch.setattr(slot.Slot, "_look_at_peers", lambda slot: None)
         monkeypatch.setattr(host, "fork", partial(self._fork, "advancing"))
