@@ -162,6 +162,7 @@ def workers_that_have_a_batch_are_not_counted(monkeypatch):
     monkeypatch.setattr(feeding, "free_workers", lambda state, step: step.max_running)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [

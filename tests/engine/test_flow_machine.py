@@ -232,6 +232,7 @@ def an_array_has_no_throttle(monkeypatch):
     monkeypatch.setattr(SimulatedBackend, "_is_throttled", lambda backend, own: False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "flow", "finding"),
     [

@@ -10,7 +10,7 @@ from hpckit.model.errors import HpckitError, UnreachableError
 #: The request or its answer was lost, so the job may exist.
 _OUTAGES = (
     "Unable to contact slurm controller",
-    "Socket timed out on send/recv operation",
+    "timed out",  # the table has four such errors, and a site's wrapper may have its own
     "Zero Bytes were transmitted or received",
     "Communication connection failure",
     "Communication shutdown failure",
@@ -21,7 +21,6 @@ _OUTAGES = (
     "Insane message length",
     "Header lengths are longer than data received",
     "in standby mode",
-    "Connection timed out",
     "Connection forced closed by quiesce timeout",
     "Connection rejected by handler",
     # munge is down, or a clock is wrong.
