@@ -27,8 +27,6 @@ FILES = {
 import json, os, signal, time
 import torch, torch.distributed as dist
 
-# All the nodes share the host's cores, so a rank that was bound to "its own" would share it with the other node's.
-os.sched_setaffinity(0, range(os.cpu_count()))
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)

@@ -8,12 +8,12 @@ def pytest_on_login_node(mini, path, *words):
 
 
 def test_the_slurm_back_end_keeps_the_contract(mini):
-    assert pytest_on_login_node(mini, "tests/contract/test_backend.py", "-k", "'slurm and not pyslurm'") == 10
+    assert pytest_on_login_node(mini, "tests/contract/test_backend.py", "-k", "'slurm and not pyslurm'") == 11
 
 
 def test_so_does_pyslurm(mini):
     mini.require_pyslurm()
-    assert pytest_on_login_node(mini, "tests/contract/test_backend.py", "-k", "pyslurm") == 10
+    assert pytest_on_login_node(mini, "tests/contract/test_backend.py", "-k", "pyslurm") == 11
 
 
 def test_stores_work_with_the_newer_python_numpy_and_zarr_of_the_containers(mini):
