@@ -218,6 +218,7 @@ def test_three_minutes_of_work_finish_on_one_minute_jobs_with_nothing_computed_t
     assert sorted(map(int, mini.lines("ran"))) == list(range(90))
 
 
+@pytest.mark.slow
 def test_the_tour_runs_on_the_login_node(mini):
     mini.hpckit("init", "tour")
     mini.sh("jupyter execute --inplace tour.ipynb")
