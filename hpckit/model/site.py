@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hpckit.model.profile import Profile
+from hpckit.model.reservations import Reservation
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Site:
     max_jobs: int | None = None
     max_switch_wait: int = 300
     counts_memory: bool = True
+    reservations: tuple[Reservation, ...] = ()
 
     def partition(self, name: str) -> Partition:
         return next(partition for partition in self.partitions if partition.name == name)
