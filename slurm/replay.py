@@ -2,8 +2,12 @@
 
 The nodes are cloud nodes that are never woken, so Slurm allocates them for real although no slurmd
 exists. Jobs get their nodes and never run.
+
+REPLAY_HARDWARE and REPLAY_SETTINGS replace those parts of slurm.conf, and REPLAY_PRELOAD names a library for
+slurmctld. benchmarks/placement.py uses them to run the controller on a clock of its own.
 """
 
+import os
 import subprocess
 import sys
 import time
@@ -16,6 +20,7 @@ from hpckit.placement.topology import parse_topologies
 
 ETC = Path("/etc/slurm")
 FIRST_PORT = 20000
+HARDWARE = "CPUs=32 RealMemory=256000 Gres=gpu:4"
 CONFIG = """\
 ClusterName=replay
 SlurmctldHost=replay
@@ -28,6 +33,12 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 GresTypes=gpu
 DefMemPerCPU=1024
+SlurmdTimeout=0
+TreeWidth=65533
+# Slurm 22.05 hides sleeping cloud nodes without this.
+PrivateData=cloud
+"""
+SETTINGS = """\
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 ResumeProgram=/bin/true
 SuspendProgram=/bin/true
@@ -38,10 +49,6 @@ ResumeRate=0
 ResumeTimeout=36000
 # Slurm favours nodes that it has woken, so it gets no turn to wake any, and each job finds the same machine.
 SlurmctldParameters=power_save_min_interval=36000
-SlurmdTimeout=0
-TreeWidth=65533
-# Slurm 22.05 hides sleeping cloud nodes without this.
-PrivateData=cloud
 """
 
 
@@ -79,15 +86,16 @@ def main(topology_file: str, sinfo_file: str) -> None:
         raise InputError("a capture is empty", "Give the output of `scontrol show topology`, then of `sinfo`.")
     listed = [*partitions.values(), *(domain.nodes for domain in topology.domains)]
     nodes = sorted({node for own in listed for node in own}, key=hostlist.natural)
-    hardware = "NodeAddr=127.0.0.1 CPUs=32 RealMemory=256000 Gres=gpu:4 State=CLOUD"
-    lines = [CONFIG, f"TopologyPlugin=topology/{topology.kind}"]
+    hardware = f"NodeAddr=127.0.0.1 {os.environ.get('REPLAY_HARDWARE', HARDWARE)} State=CLOUD"
+    lines = [CONFIG, os.environ.get("REPLAY_SETTINGS", SETTINGS), f"TopologyPlugin=topology/{topology.kind}"]
     lines += (f"NodeName={node} Port={FIRST_PORT + index} {hardware}" for index, node in enumerate(nodes))
     for index, (name, own) in enumerate(partitions.items()):
         lines.append(f"PartitionName={name} Nodes={hostlist.describe(set(own))} Default={'NO' if index else 'YES'}")
     (ETC / "slurm.conf").write_text("\n".join((*lines, "")))
     (ETC / "topology.conf").write_text(topology_conf(topology))
     (ETC / "gres.conf").unlink()
-    subprocess.run(["runuser", "-u", "slurm", "--", "slurmctld"], check=True)
+    preload = f"LD_PRELOAD={os.environ.get('REPLAY_PRELOAD', '')}"
+    subprocess.run(["runuser", "-u", "slurm", "--", "env", preload, "slurmctld"], check=True)
     deadline = time.monotonic() + 120
     while subprocess.run(["scontrol", "ping"], capture_output=True, check=False).returncode:
         if time.monotonic() > deadline:

@@ -1,0 +1,1 @@
+"""The parts of placement.py. `quiet`, `busy` and `controller` run in a container, beside a real slurmctld."""
