@@ -14,7 +14,8 @@ from typing import Any
 from hpckit.backends import open_backend
 from hpckit.backends.base import JobRequest
 from hpckit.backends.slurm import terminal
-from hpckit.backends.slurm.client import SlurmBackend, clean_environment
+from hpckit.backends.slurm.client import SlurmBackend
+from hpckit.backends.slurm.commands import clean_environment
 from hpckit.engine.observe import check_owner
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpckit.backends.base import INNER_JOB
-from hpckit.backends.slurm.client import clean_environment
+from hpckit.backends.slurm.commands import clean_environment
 from hpckit.model.errors import InputError
 from hpckit.placement import hostlist
 

@@ -12,6 +12,7 @@ from hpckit.model.errors import InputError
 from hpckit.records.queue import Job
 
 if TYPE_CHECKING:
+    from hpckit.model.accounting import Terms
     from hpckit.model.site import Site
 
 #: Set by a back end in a job, and by the user's shell; a new job must get its own.
@@ -37,6 +38,18 @@ class RefusedError(InputError):
 
 class BusyError(RefusedError):
     for_now = True
+
+
+class UserCapError(BusyError):
+    """The user may have no more jobs queued."""
+
+
+class EarlyError(RefusedError):
+    """A trial cannot tell, because the job's reservation has not begun."""
+
+
+class DeniedError(RefusedError):
+    """The site does not let its users see or do this."""
 
 
 class DependencyError(BusyError):
@@ -70,6 +83,8 @@ class JobRequest:
     notes: tuple[str, ...] = ()
     #: How many of the jobs may run at once.
     throttle: int | None = None
+    #: Whether its estimate is to have its terms. Slurm tells those only of a real job, so a held one comes and goes.
+    asks_terms: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +107,7 @@ class Estimate:
 
     start: float
     nodes: tuple[str, ...]
+    terms: Terms | None = None
 
 
 class Backend(Protocol):
@@ -127,7 +143,7 @@ class Backend(Protocol):
         """Cancel (id, index) pairs; no index means the whole array. A job that has ended is no error."""
 
     def confine(self, job: str, exclude: str, switches: str | None = None) -> None:
-        """Change the nodes that a waiting job may not use."""
+        """Change the nodes that a waiting job may not use. Raises DeniedError at a site that forbids that."""
 
     def close(self) -> None:
         """Stop whatever cannot outlive this process."""

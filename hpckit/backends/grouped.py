@@ -151,7 +151,7 @@ def _passes_on(host: Job, is_blameless: bool) -> bool:
 
 def _waiting(job: Job, host: Job, folder: HostDir) -> Job:
     if host.state is JobState.PENDING:
-        return replace(job, reason=host.reason, start=host.start)
+        return replace(job, reason=host.reason, start=host.start, is_stuck=host.is_stuck)
     if host.state is JobState.RUNNING:
         return replace(job, reason=IN_GROUP)
     if host.state is JobState.CANCELLED:

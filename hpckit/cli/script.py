@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
@@ -11,6 +12,7 @@ import click
 from hpckit.backends import open_backend
 from hpckit.backends.slurm.script import render
 from hpckit.cli.common import json_option, print_json, resource_options, resources_from, site_option
+from hpckit.engine.boosts import try_request
 from hpckit.model.profile import find_profile
 from hpckit.model.resources import parse_needs
 from hpckit.model.where import Where
@@ -52,13 +54,17 @@ def script(
     """
     needs = parse_needs(resources_from(options).given(), Where())
     several = max(needs.gpus or 1, needs.gpus_per_node or 1, needs.nodes or 1, needs.processes or 1) > 1
-    snapshot = open_backend("slurm", find_profile(site)).site()
+    backend = open_backend("slurm", find_profile(site))
+    snapshot = backend.site()
     sized = fit(needs, launch or ("ranks" if several else "single"), snapshot, Where())
     name = name or re.sub(r"[^\w.-]+", "-", PurePath(command[0]).name)[:40] or "job"
     # The script may be submitted at any time and nothing will look after it, so today's free nodes play no part.
     placement = place(sized, snapshot, pool=False)
-    text = render(command_request(name, command, sized, placement, snapshot, rotate=devices == "rotated"))
+    request = command_request(name, command, sized, placement, snapshot, rotate=devices == "rotated")
+    if sized.doubt:
+        try_request(request, sized, snapshot, backend.estimate)
+    text = render(request)
     if as_json:
-        print_json({"script": text, **vars(sized.shape)})
+        print_json({"script": text, **asdict(sized.shape)})
     else:
         click.echo(text, nl=False)

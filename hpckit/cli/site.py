@@ -15,7 +15,10 @@ from hpckit.model.profile import PROFILE_VERSION, Profile, find_profile, profile
 from hpckit.model.resources import Needs
 from hpckit.model.site import Hardware, Site
 from hpckit.model.units import human_size, human_time, plural
+from hpckit.planning.policy import policy_of
 from hpckit.planning.requests import helper_fit
+
+_CARRIED_OVER = ("account", "qos", "max_jobs", "run_root", "mpi", "simulated_gpus")
 
 
 @click.group()
@@ -66,9 +69,8 @@ def detect(as_json: bool) -> None:
         "version": PROFILE_VERSION,
         "name": snapshot.name,
         "service_partition": helper and helper.partition.name,
-        "max_jobs": snapshot.max_jobs,
         # Slurm cannot tell these, so what the profile in force says is carried over.
-        **{key: getattr(current, key) or None for key in ("account", "qos", "run_root", "mpi", "simulated_gpus")},
+        **{key: getattr(current, key) or None for key in _CARRIED_OVER},
     }
     profile = {key: value for key, value in detected.items() if value is not None}
     if as_json:
@@ -100,13 +102,20 @@ def _facts(snapshot: Site) -> dict[str, Any]:
             }
         )
     version = ".".join(f"{part:02}" if index == 1 else str(part) for index, part in enumerate(snapshot.version))
-    limits = {"max_array": snapshot.max_array, "max_jobs": snapshot.max_jobs}
+    limits = {"max_array": snapshot.max_array, "max_jobs": _tightest_cap(snapshot)}
     return {
         "name": snapshot.name,
         "backend": snapshot.backend,
         "slurm": version or None,
         "partitions": partitions,
     } | limits
+
+
+def _tightest_cap(snapshot: Site) -> int | None:
+    """On the jobs in the default partition, under the profile's account and QOS."""
+    needs = Needs(account=snapshot.profile.account, qos=snapshot.profile.qos)
+    policies = (policy_of(snapshot, partition, needs) for partition in snapshot.partitions if partition.default)
+    return min((cap.limit for policy in policies for cap in policy.caps), default=snapshot.max_jobs)
 
 
 def _kind(kind: Hardware, count: int) -> dict[str, Any]:

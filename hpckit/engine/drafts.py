@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from hpckit.backends.base import Estimate, JobRequest, RefusedError
 from hpckit.engine import feeding, followups, standby
 from hpckit.engine.batches import spans_of, with_tasks
 from hpckit.engine.boosts import Estimator, boost_of, failed_nodes, try_request
+from hpckit.engine.room import Room
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
 from hpckit.engine.waits import Supply
@@ -22,12 +22,15 @@ from hpckit.planning.fit import fit
 from hpckit.planning.packing import Pack, divide, narrow
 from hpckit.planning.place import ESTIMATE_SLACK, Placement, place, settle
 from hpckit.planning.requests import batch_request, helper_fit
-from hpckit.planning.sizing import Boost
+from hpckit.planning.sizing import Boost, Fit
 from hpckit.records.attempt import Reason
 from hpckit.records.batch import Batch, Dependency, Standby, Wait
 from hpckit.records.entry import Entry
 from hpckit.records.plan import StepPlan, Variant
 from hpckit.records.spans import numbers as indices_in
+
+#: Seconds. Slurm is asked before a pack is made longer than this, since a site's filter may refuse what nothing shows.
+UNASKED_PACK = 3600
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Draft:
     @property
     def gpu_hours(self) -> float:
         """If each job runs to its time limit."""
-        return self.request.gpus * self.pack.jobs * self.pack.fit.shape.time / 3600
+        return self.pack.fit.shape.gpus_held * self.pack.jobs * self.pack.fit.shape.time / 3600
 
 
 class _Alike(NamedTuple):
@@ -74,8 +77,8 @@ class Drafter:
     state: RunState
     site: Site
     estimate: Estimator
-    #: How many more jobs may be submitted, if there is a limit.
-    room: int | None = None
+    #: None for a plan, which shows all the jobs that are to come.
+    room: Room | None = None
     #: Gives the place of a step.
     where: Callable[[str], Where] = lambda step: Where(keys=("steps", step))
     #: Steps that are not to be submitted now.
@@ -174,7 +177,7 @@ class Drafter:
                 parts = [range(span[0] * each, (span[-1] + 1) * each) for span in spans]
         waits = list({wait.step: wait for wait in self._behind(step.parents)}.values())
         sized = fit(step.variants[0].needs, step.variants[0].launch, self.site, self.where(step.name) / "resources")
-        for pack in (pack for part in parts for pack in divide(step, part, sized, self.site)):
+        for pack in (pack for part in parts for pack in self._divided(step, part, sized)):
             yield self._add(self._batch(step, pack, waits), pack)
 
     def _behind(self, steps: Iterable[str]) -> list[Wait]:
@@ -196,7 +199,7 @@ class Drafter:
     def redraft(self, entry: Entry) -> Draft:
         """A waiting job as it would be placed now."""
         batch = entry.batch
-        needs = replace(needs_of(self.state, entry), partition=batch.shape.partition)
+        needs = replace(needs_of(self.state, entry), partition=batch.shape.partition or None)
         sized = fit(needs, batch.shape.launch, self.site, Where(), Boost(avoid=batch.avoid))
         pack = Pack(replace(sized, shape=batch.shape), batch.indices, batch.jobs, batch.share)
         return self._place(batch, pack, is_ready=True)
@@ -229,26 +232,38 @@ class Drafter:
         """A retry gets as much of its boost as Slurm accepts: a QOS may allow less than the partition does."""
         where = self.where(step.name) / "resources"
         while True:
-            packs = list(divide(step, indices, fit(variant.needs, variant.launch, self.site, where, boost), self.site))
-            if boost.memory == boost.time == 1:
-                return packs
-            request = batch_request(self.state.run, self.state.plan, step.name, 0, packs[0], Placement(), self.site)
-            with contextlib.suppress(RefusedError):
-                try_request(request, packs[0].fit, self.site, self.estimate)
+            packs = self._divided(step, indices, fit(variant.needs, variant.launch, self.site, where, boost))
+            if boost.memory == boost.time == 1 or self._is_accepted(step, packs[0]):
                 return packs
             boost = replace(boost, memory=max(boost.memory // 2, 1), time=max(boost.time // 2, 1))
+
+    def _divided(self, step: StepPlan, indices: Sequence[int], sized: Fit) -> list[Pack]:
+        """Into packs that are as long as Slurm accepts."""
+        packs = list(divide(step, indices, sized, self.site))
+        if not packs or step.group or self.site.backend == "local" or packs[0].share == 1:
+            return packs
+        shortest = max(sized.shape.time, UNASKED_PACK)
+        while packs[0].fit.shape.time > shortest and not self._is_accepted(step, packs[0]):
+            hours = (packs[0].fit.shape.time - 1) // 3600  # a site's limits are whole hours
+            sized = sized.limited_to(max(2 ** (hours.bit_length() - 1) * 3600, shortest))
+            packs = list(divide(step, indices, sized, self.site))
+        return packs
+
+    def _is_accepted(self, step: StepPlan, pack: Pack) -> bool:
+        request = batch_request(self.state.run, self.state.plan, step.name, 0, pack, Placement(), self.site)
+        try:
+            try_request(request, pack.fit, self.site, self.estimate)
+        except RefusedError:
+            return False
+        return True
 
     def _admitted(self, step: StepPlan, packs: Iterable[Pack]) -> Iterator[Pack]:
         """As much of them as the limit on the user's jobs has room for."""
         for pack in packs:
-            if self.room is None or step.group:
-                yield pack
-            elif self.room <= 0:
-                self.backlog = True
-            else:
-                admitted = narrow(pack, self.room)
-                self.room -= admitted.jobs
-                self.backlog |= len(admitted.indices) < len(pack.indices)
+            jobs = pack.jobs if self.room is None or step.group else self.room.take(pack.fit, pack.jobs)
+            admitted = narrow(pack, jobs)
+            self.backlog |= not jobs or len(admitted.indices) < len(pack.indices)
+            if jobs:
                 yield admitted
 
     def _batch(self, step: StepPlan, pack: Pack, waits: Sequence[Wait], tasks: Sequence[TaskState] = ()) -> Batch:

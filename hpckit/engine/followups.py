@@ -31,7 +31,7 @@ def needs_followup(plan: RunPlan, step: StepPlan, pack: Pack, tasks: Sequence[Ta
     networked = any(topology.kind != "flat" for topology in site.topologies.values())
     leaves_idle_jobs = pack.share is None and pack.jobs > 1
     replaces = any(attempt.workspace for task in tasks for attempt in task.history)
-    is_limited = site.max_jobs is not None
+    is_limited = bool(pack.fit.caps)
     return (spread and networked) or is_limited or leaves_idle_jobs or replaces or len(pack.indices) > BUCKET
 
 

@@ -42,7 +42,7 @@ class HostDraft:
 
     @property
     def gpu_hours(self) -> float:
-        return self.request.gpus * self.seconds / 3600
+        return self.fit.shape.gpus_held * self.seconds / 3600
 
 
 def plan_hosts(

@@ -19,6 +19,7 @@ from hpckit.engine.snapshot import EndedJob, Queue
 from hpckit.engine.verdict import orphans
 from hpckit.model.errors import InputError, UnreachableError
 from hpckit.records import files, ledger, revisions
+from hpckit.records.batch import Helper
 from hpckit.records.entry import Entry
 from hpckit.records.logs import tail
 from hpckit.records.queue import BY_SLURM, Job, JobState, SharedAnswer
@@ -64,7 +65,7 @@ def _ask(records: Records, backend: Backend, max_age: float) -> Queue:
     if shared and shared.serves(now, max_age):
         return Queue(shared.jobs, covered=set(shared.jobs))
     receipted = [entry for entry in records.entries() if entry.receipt]
-    expected = _tokens(entry for entry in receipted if not entry.finished)
+    expected = _tokens(entry for entry in receipted if not entry.finished) | _helper_tokens(records)
     jobs = _by_token(backend.jobs(_tokens(receipted).keys(), expected))
     covered = {entry.batch.token for entry in receipted}
     if max_age:
@@ -79,6 +80,19 @@ def _tokens(entries: Iterable[Entry]) -> dict[str, str]:
     return {entry.job: entry.batch.token for entry in entries if entry.job}
 
 
+def _helper_tokens(records: Records) -> dict[str, str]:
+    """Of the helpers that must be found even at a site that renames jobs, by their ids."""
+    run, tokens = records.run, {}
+    if records.backlog and records.backlog.helper:
+        tokens[records.backlog.helper] = run.backlog_token
+    for entry in records.entries() if records.cancelled else ():
+        if not entry.finished:
+            guard = files.read_intact(entry.dir.helper, Helper) if entry.has_helper else None
+            jobs = (guard and guard.job, entry.pool and entry.pool.helper)
+            tokens |= {job: run.helper_token for job in jobs if job}
+    return tokens
+
+
 def _by_token(jobs: Iterable[Job]) -> dict[str, list[Job]]:
     found: dict[str, list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.index):
@@ -88,7 +102,7 @@ def _by_token(jobs: Iterable[Job]) -> dict[str, list[Job]]:
 
 def _ended_jobs(queue: Queue, backend: Backend, entries: Sequence[Entry]) -> dict[tuple[str, int], EndedJob]:
     """The jobs that have left orphans. The queue says how each ended, or else accounting, or else its log."""
-    from hpckit.backends.slurm.parse import parse_last_words
+    from hpckit.backends.slurm.parse import OVER_MEMORY_KILL, parse_last_words
 
     indices = {entry: set(orphans(queue, entry).values()) for entry in entries}
     indices = {entry: own for entry, own in indices.items() if own}
@@ -110,6 +124,8 @@ def _ended_jobs(queue: Queue, backend: Backend, entries: Sequence[Entry]) -> dic
                 log = Path(known[index].log)
             ending = tail(log, 50)
             job = known.get(index) or Job(entry.job or "", index, "", parse_last_words(ending) or JobState.FORGOTTEN)
+            if job.state in (JobState.CANCELLED, JobState.FAILED) and OVER_MEMORY_KILL in ending:
+                job = replace(job, state=JobState.OUT_OF_MEMORY)
             node = None
             if job.state is JobState.NODE_FAILURE and entry.batch.shape.nodes > 1:
                 node = backend.failed_node(job.id, index if entry.batch.jobs > 1 else None)
@@ -121,7 +137,7 @@ def _known_ends(
     entry: Entry, indices: Collection[int], queued: Sequence[Job], accounted: Sequence[Job], memory: float
 ) -> dict[int, Job]:
     """`memory` is the seconds for which the queue is sure to list a job that has ended."""
-    known = {job.index: job for job in (*accounted, *queued) if not job.alive}
+    known = {job.index: job for job in (*accounted, *queued) if not job.may_run}
     failed_launches = (job for job in accounted if job.reason == BY_SLURM and _never_launched(entry, job))
     known |= {job.index: replace(job, state=JobState.NODE_FAILURE) for job in failed_launches}
     if not queued:

@@ -89,7 +89,7 @@ class Poster:
         try:
             job = self.hand_over(Submission(sized.request, folder.script, host.token, waits, self.secrets))
         except RefusedError as error:
-            ledger.claim_receipt(folder, Receipt(None, error.cause, time.time()))
+            ledger.claim_receipt(folder, Receipt(None, error.cause, time.time(), refused=True))
             raise
         job = ledger.claim_receipt(folder, Receipt(job, time=time.time())).job
         if job:

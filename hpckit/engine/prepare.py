@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.backends import default_backend, open_run_backend
-from hpckit.backends.base import Backend, Estimate
+from hpckit.backends.base import Backend, Estimate, RefusedError
 from hpckit.code import Code, gather_code, module_source
 from hpckit.engine import trials
 from hpckit.engine.assess import assess
@@ -88,7 +88,7 @@ class Proposal:
         """The most that the jobs can use, if each runs to its time limit."""
         alone = sum(job.gpu_hours for job in (*self.jobs, *self.later) if not job.group)
         # A host is not sized for the temporary outputs that may have to be made again, but is held meanwhile.
-        held = {host.folder.group: host.request.gpus for host in self.hosts}
+        held = {host.folder.group: host.fit.shape.gpus_held for host in self.hosts}
         remade = sum(
             held.get(job.group, job.request.gpus) * job.pack.jobs * job.batch.shape.time / 3600
             for job in self.later
@@ -154,19 +154,31 @@ def prepare(workflow: Workflow, params: Mapping[str, Any], profile: Profile, opt
         inputs=tuple(sorted(inputs)),
     )
 
-    state = _under_new_plan(_refolded(records, planned), planned, source_of(workflow), backend)
-    _limit(state, until, force)
-    changes = compare(state, Request(options.retry, resume, force, workflow.where_of))
-    check_targets(state, workflow.where_of, changes)
-    drafter = Drafter(state, site, backend.estimate, where=workflow.where_of, forecasts=True, unlisted=changes.unlisted)
-    drafts = tuple(drafter.drafts())
+    def draft_under(plan: RunPlan) -> tuple[RunState, Changes, Drafter, tuple[Draft, ...]]:
+        state = _under_new_plan(_refolded(records, plan), plan, source_of(workflow), backend)
+        _limit(state, until, force)
+        changes = compare(state, Request(options.retry, resume, force, workflow.where_of))
+        check_targets(state, workflow.where_of, changes)
+        where, unlisted = workflow.where_of, changes.unlisted
+        drafter = Drafter(state, site, backend.estimate, where=where, forecasts=True, unlisted=unlisted)
+        return state, changes, drafter, tuple(drafter.drafts())
+
+    state, changes, drafter, drafts = draft_under(planned)
+    try:
+        estimates = trials.try_jobs(drafts, site, backend, workflow.where_of)
+    except RefusedError:
+        elsewhere = trials.without_refusing_partitions(state, drafts, site, backend)
+        if elsewhere is None:
+            raise
+        state, changes, drafter, drafts = draft_under(elsewhere)
+        estimates = trials.try_jobs(drafts, site, backend, workflow.where_of)
     now = tuple(draft for draft in drafts if planned.needs_standby or not draft.batch.standby)
     return Proposal(
         state=state,
         changes=changes,
         site=site,
         jobs=now,
-        estimates=trials.try_jobs([draft for draft in drafts if not draft.group], site, backend, workflow.where_of),
+        estimates=estimates,
         later=() if planned.needs_standby else tuple(later_drafts(drafter, drafts)),
         codes=tuple(steps.codes),
         secrets=secrets,

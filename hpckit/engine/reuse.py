@@ -167,7 +167,7 @@ def _offers(run: RunDir, name: str, step: StepPlan) -> list[Offer]:
     for attempt in attempts:
         end, batch, line = attempt.end, attempt.entry.batch, (attempt.provenance, attempt.key)
         if end and end.outcome in (Outcome.PAUSED, Outcome.SUCCEEDED):
-            held = batch.shape.gpus_per_node * batch.shape.nodes * end.seconds / 3600
+            held = batch.shape.gpus_held / batch.shape.slots * end.seconds / 3600
             hours[line] = hours.get(line, 0) + (batch.reused[attempt.position].gpu_hours if batch.reused else held)
         if (
             end

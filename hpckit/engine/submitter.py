@@ -12,16 +12,19 @@ from hpckit.backends import process
 from hpckit.backends.base import Backend, BusyError, DependencyError, RefusedError, Submission, token_of
 from hpckit.engine.drafts import Draft, Drafter, needs_of
 from hpckit.engine.posting import Poster
+from hpckit.engine.room import Room, widest_array
+from hpckit.engine.runaway import check_for_runaway
 from hpckit.engine.secrets import missing_secret
 from hpckit.engine.state import RunState
 from hpckit.engine.verdict import SHORT_GRACE
+from hpckit.model.accounting import Cap
 from hpckit.model.errors import InputError, UnreachableError
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.placement import hostlist
 from hpckit.planning.requests import helper_fit, helper_request
 from hpckit.records import files, ledger
-from hpckit.records.batch import Dependency, Helper, Pool, Receipt
+from hpckit.records.batch import Backlog, Dependency, Helper, Pool, Receipt
 from hpckit.records.entry import Entry
 from hpckit.records.groups import HostDir, is_inner
 from hpckit.records.layout import RunDir
@@ -29,6 +32,8 @@ from hpckit.records.queue import JobState
 
 #: Submissions of one caller that may come to nothing before it gives up.
 MAX_LOST = 3
+#: The most seconds between two helpers that look for room in the queue.
+LONGEST_PAUSE = 3600
 
 
 @dataclass
@@ -43,8 +48,10 @@ class Submitter:
     within: HostDir | None = None
     #: Whether a batch was handed over since this was last reset.
     submitted: bool = False
-    #: Becomes True when a limit on the user's jobs holds something back.
-    _full: bool = False
+    #: Why something is held back for now, as by a limit on the user's jobs.
+    _full: str = ""
+    #: A cap that a refusal has shown, for the next look to keep within.
+    _found_cap: Cap | None = None
     _lost: int = 0
     _missing_secret: InputError | None = None
 
@@ -58,15 +65,18 @@ class Submitter:
         """Gives False if another caller claimed a batch first, or a submission came to nothing."""
         if self._full:
             return True
+        check_for_runaway(state)
         errors = {name: missing_secret(state, name, self.secrets) for name in state.plan.steps}
         self._missing_secret = next(filter(None, errors.values()), None)
         held_back = {name for name, error in errors.items() if error}
         if self.within:
             held_back |= {name for name, step in state.plan.steps.items() if step.group != self.within.group}
         poster = Poster(state, self.site, self.backend, self.secrets, self._hand_over, self.within)
-        drafter = Drafter(state, self.site, self.backend.estimate, self._room(state), held_back=held_back)
+        room = self._room(state)
+        drafter = Drafter(state, self.site, self.backend.estimate, room, held_back=held_back)
         jobs = {(entry.batch.step, entry.batch.number): entry.job for entry in state.records.entries()}
         live = {entry.job: entry.batch.step for entry in state.records.entries() if entry.job and not entry.finished}
+        draft = None
         try:
             for draft in drafter.drafts():
                 waits = tuple((wait.kind, jobs[wait.step, wait.number] or "") for wait in draft.waits)
@@ -79,16 +89,21 @@ class Submitter:
                 live[job] = draft.step
                 if draft.placement.mode != "any" and not draft.waits:
                     self.record_pool(state, Entry(self.run.batch(draft.step, draft.number), draft.batch), draft)
-            self._full = drafter.backlog
+            self._full = room.why if drafter.backlog else ""
         except DependencyError:
             return self._note_loss()  # Slurm has forgotten a parent since it was asked, so another look will do
-        except BusyError:
-            self._full = True
+        except BusyError as error:
+            if draft and self._find_cap(draft):
+                self._site = None
+                return False
+            self._full = error.cause
         finally:
             for host, needs in poster.submitted.items():
                 self._helper(state, needs, self.run.helper_token, ((Dependency.NOT_OK, host),))
         if self._full:
             self._await_room(state, list(live))
+        elif state.records.backlog and not self.within:
+            self.run.backlog.unlink(missing_ok=True)
         self._site = None if self.submitted else self._site  # its free nodes are out of date
         return True
 
@@ -139,7 +154,7 @@ class Submitter:
             else:
                 job = self._hand_over(Submission(draft.request, folder.script, draft.batch.token, waits, self.secrets))
         except RefusedError as error:
-            ledger.claim_receipt(folder, Receipt(None, error.cause, time.time()))
+            ledger.claim_receipt(folder, Receipt(None, error.cause, time.time(), refused=True))
             raise
         receipt = ledger.claim_receipt(folder, Receipt(job, "" if job else "Slurm did not answer", time.time()))
         if receipt.job is None:
@@ -168,20 +183,32 @@ class Submitter:
                 return None
             time.sleep(SHORT_GRACE / 2)
 
-    def _room(self, state: RunState) -> int | None:
-        """How many jobs may be added, keeping one place for the helper that brings the rest."""
-        limit = self.site.max_jobs
-        if limit is None:
-            return None
-        room = limit - sum(job.alive and not is_inner(job.id) for jobs in state.queue.jobs.values() for job in jobs)
-        needs_helper = limit > 2 and helper_fit(self.site, _any_needs(state)) and not _awaits_room(state)
-        return room - 1 if needs_helper else room
+    def _room(self, state: RunState) -> Room:
+        queued = [job for jobs in state.queue.jobs.values() for job in jobs if job.alive and not is_inner(job.id)]
+        helper = None if _awaits_room(state) else helper_fit(self.site, _any_needs(state))
+        return Room(queued, helper.caps if helper else (), self._found_cap)
+
+    def _find_cap(self, draft: Draft) -> bool:
+        """Whether Slurm would take a part of the array that it has refused."""
+        if self._found_cap or draft.group:
+            return False
+        jobs = widest_array(draft.request, self.backend.estimate)
+        if jobs:
+            self._found_cap = Cap("for now, Slurm", "you", jobs, used=0)
+        return jobs > 0
 
     def _await_room(self, state: RunState, live: Sequence[str]) -> None:
+        """While the run has no job to wait for, each helper waits a quarter as long as the run has so far."""
+        backlog = Backlog(self._full, state.records.backlog.helper if state.records.backlog else None)
         if not _awaits_room(state):
+            submitted = (entry.batch.created for entry in state.records.entries() if entry.job)
+            waited = time.time() - max(state.head.submitted, *submitted, 0)
+            delay = max(2 * state.plan.profile.poll_interval, min(round(waited / 4), LONGEST_PAUSE), 1)
             waits = tuple((Dependency.ANY, job) for job in live)
-            delay = 0 if waits else max(2 * state.plan.profile.poll_interval, 1)
-            self._helper(state, _any_needs(state), self.run.backlog_token, waits, delay)
+            helper = self._helper(state, _any_needs(state), self.run.backlog_token, waits, 0 if waits else delay)
+            backlog = Backlog(self._full, helper)
+        if backlog != state.records.backlog:
+            files.publish(self.run.backlog, backlog, sync=False)
 
     def _helper(
         self,

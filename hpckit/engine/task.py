@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hpckit.engine.upstream import Group
 
 #: A task that is given a job in vain this often has met a fault that repeats.
-MAX_RELEASES = 50
+MAX_RELEASES = 20
 
 
 class State(StrEnum):
@@ -274,6 +274,7 @@ def _is_spent(task: TaskState, step: StepPlan) -> bool:
         outcomes.count(Outcome.FAILED) - min(node_faults, step.restarts) > step.variants[task.task.variant].retries
         or outcomes.count(Outcome.PAUSED) >= step.slices
         or wasted >= MAX_RELEASES
+        or any(end.reason is Reason.OVER_LIMIT for end in ends)  # the same job would be so again
         or task.lost_its_record  # it may have succeeded long ago, and cron must not pay for it again
     )
 

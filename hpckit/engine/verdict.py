@@ -56,7 +56,7 @@ def orphans(queue: Queue, entry: Entry) -> dict[int, int]:
     if entry.finished or batch.token not in queue.covered:
         return {}
     own_id = (entry.job or "").partition(";")[0]
-    alive = {job.index for job in queue.jobs_of(entry) if job.alive and job.id.partition(";")[0] == own_id}
+    alive = {job.index for job in queue.jobs_of(entry) if job.may_run and job.id.partition(";")[0] == own_id}
     alive -= entry.left
     found = {}
     for attempt in entry.attempts():
@@ -82,6 +82,9 @@ def verdict(records: Records, attempt: Attempt, ended: EndedJob, failed: FailedD
         return End(Outcome.FAILED, now, Reason.DAMAGED, message)
     if records.cancelled:
         return End(Outcome.CANCELLED, now, message="the run was cancelled")
+    if job.is_stuck:
+        message = f"job {job.id} could never start, since it is over a limit of the site ({job.reason})"
+        return End(Outcome.FAILED, now, Reason.OVER_LIMIT, f"{message}; retry with other resources, account or qos")
     if job.state is JobState.NODE_FAILURE:
         return _node_failure(attempt, ended, now)
     released = None if attempt.started else _release(attempt, ended, failed, now)

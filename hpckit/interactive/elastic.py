@@ -30,6 +30,7 @@ from hpckit.cluster.dashboard import GatedScheduler
 from hpckit.cluster.processes import security
 from hpckit.cluster.standing import WORKER_TTL
 from hpckit.cluster.tls import write_keys
+from hpckit.engine.boosts import try_request
 from hpckit.interactive.cluster import workers_table
 from hpckit.interactive.links import Links, links_to
 from hpckit.interactive.standing import cluster_root
@@ -142,7 +143,7 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
             words = [sys.executable, "-P", "-m", "hpckit.runtime", "elastic", str(folder), job]
             return JobRequest(name, (f"exec {shlex.join(words)}",), flags, folder / f"{job}.log")
 
-        backend.estimate(replace(request("trial"), log=None))  # raises what sbatch would
+        try_request(replace(request("trial"), log=None), sized, snapshot, backend.estimate)
         host = nearest_interface(find_interfaces(interface or profile.interface), None).address
         folder.mkdir(mode=0o700, parents=True)
         write_keys(folder)
@@ -241,7 +242,8 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
             return
         self._asked = asked = time.monotonic()
         try:
-            listed = await asyncio.to_thread(self._backend.jobs, [job.job_id for job in absent if job.job_id])
+            expected = {job.job_id: job.token for job in absent if job.job_id}
+            listed = await asyncio.to_thread(self._backend.jobs, list(expected), expected)
         except UnreachableError:
             return
         alive = {token_of(job): job.id for job in listed if job.alive}

@@ -21,6 +21,18 @@ RATE_UNITS = ("gpu_hour", "cpu_hour", "node_hour", "kwh")
 
 
 @dataclass(frozen=True)
+class PartitionLimits:
+    """Those that a site enforces and Slurm does not show."""
+
+    max_jobs: int | None = None
+    #: (nodes, seconds) in rising order: a job of so many nodes or more may run for so long.
+    max_time: tuple[tuple[int, int], ...] = ()
+
+    def time_for(self, nodes: int) -> int | None:
+        return next((seconds for fewest, seconds in reversed(self.max_time) if nodes >= fewest), None)
+
+
+@dataclass(frozen=True)
 class Profile:
     """Every key is optional; docs/sites.md describes them. Times are seconds and sizes are bytes."""
 
@@ -69,6 +81,14 @@ class Profile:
     file: str | None = None
     #: An enclosing job, whose nodes stand in for this machine in a local run.
     allocation: str | None = None
+    service_qos: str | None = None
+    service_constraint: str | None = None
+    limits: Mapping[str, PartitionLimits] = field(default_factory=dict)
+    whole_nodes: bool = False
+    threads_per_core: int | None = None
+    cores_per_node: int | None = None
+    memory_per_node: int | None = None
+    update_jobs: bool = True
 
 
 def profile_folders() -> list[Path]:
@@ -131,12 +151,15 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
     return {
         **dict.fromkeys(("name", "account", "qos", "constraint", "service_partition"), by(parse_line)),
         **dict.fromkeys(("mpi", "interface", "scratch", "currency", "transfer_partition"), by(parse_line)),
+        **dict.fromkeys(("service_qos", "service_constraint"), by(parse_line)),
         **dict.fromkeys(("run_root", "topology_file", "container"), path),
         **dict.fromkeys(("partitions", "rack_features", "modules"), words),
         **dict.fromkeys(("default_time", "poll_interval", "file_latency"), by(parse_time)),
         **dict.fromkeys(("submit_grace", "query_timeout", "idle_gpu"), by(parse_time)),
-        **dict.fromkeys(("submit_from_nodes", "simulated_gpus"), by(parse_flag)),
-        **dict.fromkeys(("max_jobs", "gpus_per_node"), by(parse_count)),
+        **dict.fromkeys(("submit_from_nodes", "simulated_gpus", "whole_nodes", "update_jobs"), by(parse_flag)),
+        **dict.fromkeys(("max_jobs", "gpus_per_node", "threads_per_core", "cores_per_node"), by(parse_count)),
+        "memory_per_node": by(parse_size),
+        "limits": lambda where, value: {k: _limits(where / k, v) for k, v in where.mapping(value).items()},
         "client": lambda where, value: where.choice(value, ("commands", "pyslurm")),
         "stripe_count": by(parse_stripe_count),
         "stripe_size": by(parse_stripe_size),
@@ -162,6 +185,15 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
         "schedule_via": lambda where, value: where.choice(value, ("cron", "scrontab")),
         "scrontab": lambda where, value: parse_flags(value, where, any_flag=True),
     }
+
+
+def _limits(where: Where, value: object) -> PartitionLimits:
+    keys = where.mapping(value, ("max_jobs", "max_time"))
+    max_jobs = (where / "max_jobs").parse(parse_count, keys["max_jobs"]) if "max_jobs" in keys else None
+    times, at = keys.get("max_time", {}), where / "max_time"
+    by_nodes = times if isinstance(times, Mapping) else {1: times}
+    max_time = sorted((at.parse(parse_count, nodes), at.parse(parse_time, time)) for nodes, time in by_nodes.items())
+    return PartitionLimits(max_jobs, tuple(max_time))
 
 
 def _rate(value: object) -> float:

@@ -80,6 +80,8 @@ class Needs:
     licenses: str | None = None
     #: Further flags, as (name, value); the value is "" for a switch.
     sbatch: tuple[tuple[str, str], ...] = ()
+    #: The partitions in which Slurm refused the job when the run was planned.
+    refused: tuple[str, ...] = ()
 
 
 def parse_needs(values: Mapping[str, Any], where: Where) -> Needs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from hpckit.model.accounting import Accounting
 from hpckit.model.profile import Profile
 from hpckit.model.reservations import Reservation
 
@@ -49,6 +50,8 @@ class Hardware:
     memory: int
     gres: tuple[Gres, ...] = ()
     features: tuple[str, ...] = ()
+    #: How many of `cpus` are one core.
+    threads: int = 1
 
     def count(self, name: str = "gpu", model: str | None = None) -> int:
         return sum(gres.count for gres in self.gres if gres.name == name and model in (None, gres.model))
@@ -67,6 +70,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Partition:
+    #: "" at a site that hides its partitions. A job then names none.
     name: str
     nodes: tuple[str, ...]
     default: bool = False
@@ -89,6 +93,16 @@ class Partition:
     is_down: bool = False
     #: It is used only where it is named.
     is_hidden: bool = False
+    #: It is closed to everyone, as for maintenance, and is likely to open again.
+    is_suspended: bool = False
+    #: The QOS whose limits hold for all its jobs.
+    qos: str = ""
+    #: Each is empty where it allows all, or denies none.
+    allowed_accounts: tuple[str, ...] = ()
+    denied_accounts: tuple[str, ...] = ()
+    allowed_qos: tuple[str, ...] = ()
+    denied_qos: tuple[str, ...] = ()
+    needs_reservation: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,14 +117,22 @@ class Site:
     partitions: tuple[Partition, ...] = ()
     topologies: Mapping[str, Topology] = field(default_factory=dict)
     max_array: int = 1000
-    #: How many jobs the user may have queued at once, if there is a limit.
+    #: How many jobs the user may have queued in all, if the profile says. `accounting` has Slurm's own caps.
     max_jobs: int | None = None
     max_switch_wait: int = 300
     counts_memory: bool = True
     reservations: tuple[Reservation, ...] = ()
+    accounting: Accounting = field(default_factory=Accounting)
+    #: Whether a submit filter may give a job another partition, QOS or account than it asks for.
+    has_filter: bool = False
+    #: Whether the site hides its nodes, so that `nodes` is worked out from its partitions' totals or the profile.
+    hides_nodes: bool = False
+    #: Whether it hides its partitions, so that `partitions` has only the profile's, each with every node.
+    hides_partitions: bool = False
 
     def partition(self, name: str) -> Partition:
         return next(partition for partition in self.partitions if partition.name == name)
 
     def topology(self, partition: str | None = None) -> Topology:
-        return self.topologies.get(self.partition(partition).topology if partition else "", Topology())
+        name = next((own.topology for own in self.partitions if own.name == partition), "")
+        return self.topologies.get(name, Topology())

@@ -16,15 +16,18 @@ from typing import Any
 from hpckit.api.run import Run
 from hpckit.api.submit import Plan, plan, start
 from hpckit.backends import default_backend, open_backend
+from hpckit.backends.base import RefusedError
+from hpckit.backends.slurm.client import SlurmBackend
+from hpckit.engine.boosts import try_request
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.model.profile import SHIPPED, Profile, profile_folders, read_profile
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
-from hpckit.model.units import human_size, plural
+from hpckit.model.units import human_size, plural, slurm_size
 from hpckit.model.workflow import Step, Workflow
 from hpckit.placement.choose import route_of
-from hpckit.planning.directives import directives
-from hpckit.planning.place import Placement
+from hpckit.operations.learning import TRIAL_TIME, Trials, learn_dialect, learn_node_size, may_update_jobs
+from hpckit.planning.sizing import Fit
 from hpckit.planning.requests import helper_fit
 from hpckit.system.durable import atomic_write
 from hpckit.views.status import failure
@@ -50,26 +53,54 @@ class Check:
     learnt: Mapping[str, Any] = field(default_factory=dict)
 
 
-def examine(profile: Profile, timeout: float, watcher: Watcher) -> Iterator[Check]:
-    """It stops at a failure that the later checks depend on."""
-    if default_backend() != "slurm":
-        yield Check("slurm", "failed", "sbatch is not on PATH", "Run this on a login node. --local needs no Slurm.")
-        return
-    stage, run = "slurm", None
-    try:
-        site = open_backend("slurm", profile).site()
-        version = f"{site.version[0]}.{site.version[1]:02}" if site.version else "unknown"
-        yield Check(stage, "ok", f"{site.name} answers: Slurm {version}, {plural(len(site.nodes), 'node')}")
-        stage = "account"
-        # The site's own GPU check would end the job, and here it is one finding among others.
-        prepared = _plan(site, replace(profile, gpu_check=None))
-        partition = prepared.jobs[0].pack.fit.partition.name
-        yield Check(stage, "ok", f"a job is accepted on {partition}, for {profile.account or 'your default account'}")
-        stage, run = "job", start(prepared)
-        if run.wait(timeout, watcher=watcher) != "succeeded":
-            raise failure(run.observe())
-    except (HpckitError, TimeoutError) as error:
-        yield Check(stage, "failed", getattr(error, "cause", str(error)), _REMEDIES[stage])
+@dataclass
+class Examination:
+    """`profile` grows by what is learnt, so that each check tries what hpckit would submit once that is saved."""
+
+    profile: Profile
+    #: The latest snapshot; None if Slurm gave none.
+    site: Site | None = None
+
+    def checks(self, timeout: float, watcher: Watcher) -> Iterator[Check]:
+        """It stops at a failure that the later checks depend on."""
+        if default_backend() != "slurm":
+            yield Check("slurm", "failed", "sbatch is not on PATH", "Run this on a login node. --local needs no Slurm.")
+            return
+        stage, run = "slurm", None
+        try:
+            trials = self._look()
+            yield _slurm(trials.site)
+            stage = "account"
+            for make_check in (_account, _node_size, _sharing, _updating):
+                check = make_check(trials)
+                yield check
+                if check.learnt:
+                    self.profile = replace(self.profile, **check.learnt)
+                    trials = self._look()
+            helper, why_none = _helper(trials)
+            stage = "job"
+            prepared = _plan(trials, helper)
+            run = start(prepared)
+            if run.wait(timeout, watcher=watcher) != "succeeded":
+                raise failure(run.observe())
+        except (HpckitError, TimeoutError) as error:
+            yield Check(stage, "failed", getattr(error, "cause", str(error)), _REMEDIES[stage])
+        else:
+            found, partition = run.values()[0]["value"], prepared.jobs[0].pack.fit.partition.name
+            yield from (_python(found), _paths(found), _submitting(found, self.profile, helper, why_none))
+            yield from (_gpus(found, self.profile), *_network(found, trials.site, partition), _storage(found))
+        finally:
+            _tidy(run)
+
+    def _look(self) -> Trials:
+        backend = open_backend("slurm", self.profile)
+        assert isinstance(backend, SlurmBackend)
+        self.site = backend.site()
+        return Trials(self.site, backend)
+
+
+_SAVE = "`hpckit doctor --save` puts that into your profile."
+_REMEDIES[stage])
         return
     else:
         found = run.values()[0]["value"]
@@ -87,6 +118,12 @@ _REMEDIES = {
 }
 
 
+def mended(check: Check) -> Check:
+    """As it is once what it has learnt is saved."""
+    is_mended = check.learnt and (check.state == "failed" or check.remedy == _SAVE)
+    return replace(check, state="ok", remedy="") if is_mended else check
+
+
 def save(profile: Profile, learnt: Mapping[str, Any]) -> Path:
     """Into the profile, keeping its comments. If it is not the user's to change, into one of theirs that extends it."""
     own, current = profile_folders()[0] / "site.yaml", profile.file and Path(profile.file)
@@ -100,7 +137,8 @@ def save(profile: Profile, learnt: Mapping[str, Any]) -> Path:
     if text.lstrip().startswith("{"):
         text = "".join(f"{key}: {json.dumps(value)}\n" for key, value in _flow_keys(text).items())
     for key, value in learnt.items():
-        text = re.sub(rf"^{key}:.*\n?", "", text, flags=re.MULTILINE).rstrip("\n") + f"\n{key}: {json.dumps(value)}\n"
+        text = re.sub(rf"^{key}:.*\n?", "", text, flags=re.MULTILINE).rstrip("\n")
+        text += f"\n{key}: {_as_written(key, value)}\n"
     file.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(file) as draft:
         draft.write_text(text)
@@ -114,18 +152,96 @@ def _flow_keys(text: str) -> Mapping[str, Any]:
     return dict(parse_yaml(text, "profile")[0])
 
 
-def _plan(site: Site, profile: Profile) -> Plan:
+def _slurm(site: Site) -> Check:
+    version = f"{site.version[0]}.{site.version[1]:02}" if site.version else "unknown"
+    hidden = {"nodes": site.hides_nodes, "partitions": site.hides_partitions, "limits": not site.accounting.is_complete}
+    hides = " and ".join(what for what, is_hidden in hidden.items() if is_hidden)
+    message = f"{site.name} answers: Slurm {version}, {plural(len(site.nodes), 'node')}"
+    return Check("slurm", "ok", f"{message}; it hides its {hides}" if hides else message)
+
+
+def _account(trials: Trials) -> Check:
+    learnt = learn_dialect(trials)
+    changed = trials.under(learnt)
+    sized = changed.size(changed.smallest)
+    terms = changed.terms(sized)
+    partition = ",".join(terms.partitions) if terms else sized.partition.name
+    account = changed.site.profile.account or "your default account"
+    message = f"a job is accepted on {partition}, for {account}"
+    if sized.partition.name not in (partition, ""):
+        message += f"; the site moves it there from {sized.partition.name}"
+    others = {own.account for own in trials.site.accounting.associations} - {account}
+    if "account" in learnt and others:
+        message += f"; your other accounts are {', '.join(sorted(others))}"
+    if learnt:
+        return Check("account", "failed", f"with {_spelt(learnt)}, {message}", _SAVE, learnt=learnt)
+    return Check("account", "ok", message)
+
+
+def _node_size(trials: Trials) -> Check:
+    learnt = learn_node_size(trials)
+    if "cores_per_node" in learnt or "memory_per_node" in learnt:
+        message = f"a job may have less of a node than Slurm lists: {_spelt(learnt)}"
+        return Check("node size", "failed", message, _SAVE, learnt=learnt)
+    return Check("node size", "ok", "a job may have the CPUs and memory that go with its GPUs", learnt=learnt)
+
+
+def _sharing(trials: Trials) -> Check:
+    sized = trials.size(trials.smallest)
+    message = "a job gets whole nodes, and is counted so; a sweep's tasks share them"
+    if sized.partition.whole_nodes:
+        return Check("sharing", "ok", message)
+    if trials.gets_whole_nodes(sized):
+        message = "a job gets whole nodes, though its partition does not say so"
+        return Check("sharing", "failed", message, _SAVE, learnt={"whole_nodes": True})
+    return Check("sharing", "ok", "a job holds only what it asks for")
+
+
+def _updating(trials: Trials) -> Check:
+    allowed = may_update_jobs(trials)
+    if allowed is None:
+        return Check("updating", "skipped", "the queue has no room for a trial job")
+    learnt = {} if allowed == trials.site.profile.update_jobs else {"update_jobs": allowed}
+    if allowed:
+        return Check("updating", "ok", "a waiting job may be changed, so its pool can be renewed", learnt=learnt)
+    message = "a waiting job may not be changed, so only one that starts at once gets a pool"
+    return Check("updating", "warning" if learnt else "ok", message, _SAVE if learnt else "", learnt=learnt)
+
+
+def _spelt(learnt: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}: {_as_written(key, value)}" for key, value in learnt.items())
+
+
+def _as_written(key: str, value: object) -> str:
+    return slurm_size(value) if key == "memory_per_node" and isinstance(value, int) else json.dumps(value)
+
+
+def _helper(trials: Trials) -> tuple[Fit | None, str]:
+    """One that the site takes from here, or why there is none."""
+    site = trials.under({"submit_from_nodes": True}).site
+    helper = helper_fit(site, Needs())
+    if helper is None:
+        return None, "no partition takes a small job without billing a whole node"
+    try:
+        try_request(trials.request(helper), helper, site, trials.backend.estimate)
+    except RefusedError as error:
+        return None, error.cause
+    return helper, ""
+
+
+def _plan(trials: Trials, helper: Fit | None) -> Plan:
     """The largest of these that Slurm accepts. Three nodes can show a link within a switch and one across."""
-    helper = helper_fit(replace(site, profile=replace(profile, submit_from_nodes=True)), Needs())
-    trial = (
-        [f"--{d.name}{f'={d.value}' * bool(d.value)}" for d in directives(helper, Placement(), site)] if helper else []
-    )
-    paths = [path for path in (str(Path.home()), os.getcwd(), profile.container) if path and os.path.exists(path)]
-    args = {"paths": paths, "trial": trial or ["--nodes=1", "--time=1"], "gpu_check": site.profile.gpu_check}
+    site = trials.site
+    tried = trials.request(helper or trials.size(trials.smallest))
+    flags = [f"--{own.name}={own.value}" if own.value else f"--{own.name}" for own in tried.directives]
+    paths = [path for path in (str(Path.home()), os.getcwd(), site.profile.container) if path and os.path.exists(path)]
+    args = {"paths": paths, "trial": flags, "gpu_check": site.profile.gpu_check}
+    # The site's own GPU check would end the job, and here it is one finding among others.
+    profile = replace(site.profile, gpu_check=None)
     errors = []
     healthy = sum(node.open for node in site.nodes.values())
     for gpus, nodes in itertools.product((1, None), dict.fromkeys(min(n, healthy or 1) for n in (3, 2, 1))):
-        resources: dict[str, Any] = {"nodes": nodes, "gpus_per_node": gpus, "cpus": 1, "memory": "1G", "time": "5m"}
+        resources: dict[str, Any] = {"nodes": nodes, "gpus_per_node": gpus, "time": TRIAL_TIME}
         for extra in ([{"sbatch": {"nodelist": trio}}] if nodes == 3 and (trio := _trio(site)) else []) + [{}]:
             step = Step(
                 call="hpckit.operations.probe:probe",
@@ -169,14 +285,19 @@ def _paths(found: Findings) -> Check:
     return Check("paths", "ok", "the nodes share your home, this directory and the runs")
 
 
-def _submitting(found: Findings, site: Site) -> Check:
+def _submitting(found: Findings, profile: Profile, helper: Fit | None, why_none: str) -> Check:
     if said := found[0]["submit"]:
-        state = "failed" if site.profile.submit_from_nodes else "ok"
+        state = "failed" if profile.submit_from_nodes else "ok"
         remedy = "Set submit_from_nodes: false, and let `hpckit wait` or `hpckit tick` submit retries."
         learnt: dict[str, Any] = {"submit_from_nodes": False}
         return Check("submitting", state, f"a node may not submit: {said}", remedy * (state != "ok"), learnt=learnt)
-    helper = helper_fit(replace(site, profile=replace(site.profile, submit_from_nodes=True)), Needs())
-    learnt = {"submit_from_nodes": True, **({"service_partition": helper.partition.name} if helper else {})}
+    learnt = {"submit_from_nodes": True}
+    if helper is None:
+        message = f"a node may submit jobs, but there can be no helper job: {why_none}"
+        remedy = "Set service_partition or service_qos, or let `hpckit wait` or `hpckit tick` retry a killed job."
+        return Check("submitting", "warning", message, remedy, learnt=learnt)
+    if helper.partition.name:
+        learnt["service_partition"] = helper.partition.name
     return Check("submitting", "ok", "a node may submit jobs, so runs recover by themselves", learnt=learnt)
 
 

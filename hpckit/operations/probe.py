@@ -15,7 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hpckit.backends.slurm.client import clean_environment
+from hpckit.backends.base import BusyError, EarlyError
+from hpckit.backends.slurm.commands import clean_environment
+from hpckit.backends.slurm.refusals import refusal
 from hpckit.node import gauges, hardware, health
 from hpckit.shim.context import Context
 from hpckit.system import durable
@@ -129,7 +131,10 @@ def _try_sbatch(flags: list[str]) -> str:
         done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True, timeout=60, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-    return " ".join(f"{done.stderr} {done.stdout}".split()) or "no reason given" if done.returncode else ""
+    said = f"{done.stderr} {done.stdout}".strip()
+    if not done.returncode or isinstance(refusal(said), BusyError | EarlyError):
+        return ""  # this job itself may take up the last of the user's room
+    return " ".join(said.split()) or "no reason given"
 
 
 def _check_gpus(check: str | None, ctx: Context) -> dict[str, Any]:

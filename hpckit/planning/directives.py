@@ -9,6 +9,7 @@ from hpckit.model.site import Site
 from hpckit.model.units import slurm_size, slurm_time
 from hpckit.placement import hostlist
 from hpckit.planning.place import Placement
+from hpckit.planning.policy import flags_of
 from hpckit.planning.sizing import Fit
 
 
@@ -17,12 +18,13 @@ def directives(fit: Fit, placement: Placement, site: Site, *extra: Directive) ->
     per_node = shape.processes_per_node * shape.slots
     named = {"account": needs.account, "qos": needs.qos, "licenses": needs.licenses}
     found = [
-        Directive("partition", shape.partition, why.get("partition", "")),
+        *([Directive("partition", fit.partitions, why.get("partition", ""))] if shape.partition else []),
         *(Directive(name, value) for name, value in named.items() if value),
         Directive("nodes", str(shape.nodes), why.get("nodes", "")),
         *_gpus(fit, site),
         Directive("ntasks-per-node", str(per_node), _why_processes(fit)),
         Directive("cpus-per-task", str(shape.cpus), why.get("cpus", "")),
+        *_threads(fit, site),
         *_memory(fit, site, per_node),
         Directive("time", slurm_time(-(-shape.time // 60) * 60), why.get("time", "")),
         *([Directive("exclusive")] if needs.exclusive else []),
@@ -30,7 +32,7 @@ def directives(fit: Fit, placement: Placement, site: Site, *extra: Directive) ->
         *placement.directives,
         *extra,
     ]
-    own = dict((*site.profile.sbatch, *needs.sbatch))
+    own = dict(flags_of(site, needs))
     if exclude := excluded(fit, placement, site):
         reason = (
             "; ".join(placement.notes) if placement.exclude else "an earlier attempt failed there" * bool(fit.avoid)
@@ -44,7 +46,7 @@ def directives(fit: Fit, placement: Placement, site: Site, *extra: Directive) ->
 
 
 def excluded(fit: Fit, placement: Placement, site: Site) -> str:
-    users = dict((*site.profile.sbatch, *fit.needs.sbatch)).get("exclude", "")
+    users = flags_of(site, fit.needs).get("exclude", "")
     return ",".join(filter(None, (hostlist.describe({*placement.exclude, *fit.avoid}), users)))
 
 
@@ -56,15 +58,20 @@ def _why_processes(fit: Fit) -> str:
     return f"one {'Dask worker' if fit.shape.launch == 'dask' else 'rank'} for each GPU"
 
 
+def _threads(fit: Fit, site: Site) -> list[Directive]:
+    """sbatch takes either this or a hint."""
+    if fit.threads_per_core is None or "hint" in flags_of(site, fit.needs):
+        return []
+    return [Directive("threads-per-core", str(fit.threads_per_core), "so that each of those CPUs is a core")]
+
+
 def _gpus(fit: Fit, site: Site) -> list[Directive]:
     offer, flag = fit.offer, site.profile.gpu_flag
     if offer is None or flag == "none":
         return []
-    nodes = (site.nodes[name].hardware for name in fit.partition.nodes if name in site.nodes)
-    models = {gres.model for hardware in nodes for gres in hardware.gres if gres.name == offer.gres and gres.count}
     # Naming the model keeps one job on one kind of GPU, wherever a site's filter sends it. Some sites refuse that, so
     # it is left out where the user has not asked for a model and there is only one.
-    is_named = offer.model and (fit.needs.gpu_type or len(models) > 1)
+    is_named = offer.model and (fit.needs.gpu_type or len(fit.gpu_models(site)) > 1)
     count = fit.shape.gpus_per_node * fit.shape.slots * offer.units
     value = f"{offer.model}:{count}" if is_named else str(count)
     reason = fit.reasons.get("gpus", "")

@@ -9,10 +9,11 @@ from dataclasses import replace
 from hpckit.model.errors import InputError, suggest
 from hpckit.model.resources import Needs
 from hpckit.model.site import Hardware, Partition, Site
-from hpckit.model.units import human_size, human_time
+from hpckit.model.units import human_size
 from hpckit.model.where import Where
 from hpckit.planning.constraint import satisfies
 from hpckit.planning.gpus import GpuOffer, offers
+from hpckit.planning.policy import flags_of, policy_of
 from hpckit.planning.sizing import MAX_SLOTS, Boost, Fit, Sizer, UnfitError
 from hpckit.records.batch import Shape
 
@@ -21,23 +22,76 @@ LOCAL_PROCESSES = 8
 
 
 def fit(needs: Needs, launch: str, site: Site, where: Where, boost: Boost | None = None) -> Fit:
-    """The best way to meet `needs`. Raises InputError if no partition ever can."""
+    """The best way to meet `needs`. Raises InputError if no partition ever can.
+
+    Where hpckit's picture of the site says so and may be wrong, the result has a `doubt` for Slurm to settle.
+    """
     needs = _complete(needs, launch, site, where)
     if site.profile.allocation:
         return _fit_within(needs, launch, site, where)
     if site.backend == "local":
         return _fit_locally(needs, launch, site)
-    fits: list[Fit] = []
+    partitions, unknown = _partitions(needs, site, where)
+    options: list[Fit] = []
     problems: list[tuple[str, str, str]] = []
-    for partition in _partitions(needs, site, where):
+    for partition in partitions:
         try:
-            fits += _fits(needs, launch, partition, site, boost or Boost())
+            found = _fits(needs, launch, partition, site, boost or Boost())
         except UnfitError as error:
             problems.append((partition.name, error.args[0], error.args[1]))
+            continue
+        options += found
+        if found[0].breach and all(option.breach for option in found):
+            problems.append((partition.name, *found[0].breach))
+    allowed = [option for option in options if option.breach is None]
+    fits = allowed or [option for option in options if _may_be_wrong(option, site)]
     if not fits:
-        raise _impossible(problems, launch, where)
+        raise unknown or _impossible(problems, launch, where)
     best = min(fits, key=lambda option: _merit(option, site))
-    return replace(best, reasons={**best.reasons, "partition": _why_partition(best, fits, site)})
+    doubt = unknown or (None if allowed else _impossible(problems, launch, where))
+    return _chosen(best, fits, site, doubt)
+
+
+def _chosen(best: Fit, fits: Sequence[Fit], site: Site, doubt: InputError | None) -> Fit:
+    """With the others of a list of partitions in which the same job would be right too."""
+    listed = [option for option in fits if best.needs.partition and _takes_the_same(option, best, site)]
+    others = {option.partition.name: option for option in listed if option.partition.name != best.partition.name}
+    times = [option.partition.max_time for option in (best, *others.values())]
+    why = "whichever of these can start it first" if others else _why_partition(best, fits, site)
+    own = best.side_by_side
+    return replace(
+        best,
+        partition=replace(best.partition, max_time=min(filter(None, times), default=None)),
+        room=min(option.room for option in (best, *others.values())),
+        reasons={**best.reasons, "partition": why},
+        caps=() if doubt else tuple(dict.fromkeys(cap for option in (best, *others.values()) for cap in option.caps)),
+        doubt=doubt,
+        also_in=tuple(others),
+        side_by_side=own and _chosen(own, [option.side_by_side for option in fits if option.side_by_side], site, doubt),
+    )
+
+
+def _takes_the_same(option: Fit, best: Fit, site: Site) -> bool:
+    """Whether the option's partition has nodes for the job as it is sized for the best one."""
+    shape, offer = best.shape, best.offer
+    if option.partition.whole_nodes != best.partition.whole_nodes or option.shape.nodes != shape.nodes:
+        return False
+    # The script names the model if the user asked for one, or if its partition has several.
+    is_particular = best.needs.gpu_type or best.needs.gpu_memory or best.needs.gpu_share
+    if option.offer != offer and (is_particular or len(best.gpu_models(site)) > 1):
+        return False
+    cpus = shape.cpus * shape.processes_per_node
+    return shape.time <= (option.partition.max_time or shape.time) and any(
+        kind.cpus // (kind.threads if best.threads_per_core else 1) >= cpus and kind.memory >= (shape.memory or 0)
+        for kind in option.hardware
+    )
+
+
+def _may_be_wrong(option: Fit, site: Site) -> bool:
+    partition = option.partition
+    if partition.closed:
+        return partition.is_suspended or option.needs.partition is not None
+    return site.has_filter or not site.accounting.is_complete
 
 
 def _complete(needs: Needs, launch: str, site: Site, where: Where) -> Needs:
@@ -109,33 +163,45 @@ def _fit_within(needs: Needs, launch: str, site: Site, where: Where) -> Fit:
     return Fit(needs, shape, site.partitions[0])
 
 
-def _partitions(needs: Needs, site: Site, where: Where) -> list[Partition]:
+def _partitions(needs: Needs, site: Site, where: Where) -> tuple[list[Partition], InputError | None]:
+    """Those to choose from, and the error for a name that the site does not show. Its filter may still know that."""
     known = {partition.name: partition for partition in site.partitions}
     wanted = needs.partition.split(",") if needs.partition else site.profile.partitions
-    for name in wanted:
-        if name not in known:
-            key = "transfer_partition" if needs.partition else "partitions"
-            is_own = needs.partition not in (None, site.profile.transfer_partition)
-            at = where / "partition" if is_own else Where(site.profile.file or "", (key,))
-            raise at.error(f"there is no partition '{name}'", suggest(name, known))
-    return [known[name] for name in wanted] or [own for own in site.partitions if own.default or not own.is_hidden]
+    unknown = next((name for name in wanted if name not in known), None)
+    if unknown is not None:
+        key = "transfer_partition" if needs.partition else "partitions"
+        is_own = needs.partition not in (None, site.profile.transfer_partition)
+        at = where / "partition" if is_own else Where(site.profile.file or "", (key,))
+        error = at.error(f"there is no partition '{unknown}'", suggest(unknown, filter(None, known)))
+        if not (site.has_filter or site.hides_partitions):
+            raise error
+        return [Partition(unknown, tuple(site.nodes))], error
+    shown = [own for own in site.partitions if own.default or not own.is_hidden or _is_reserved(own, needs, site)]
+    found = [known[name] for name in wanted] or [own for own in shown if _is_reserved(own, needs, site)] or shown
+    return [own for own in found if own.name not in needs.refused] or found, None
+
+
+def _is_reserved(partition: Partition, needs: Needs, site: Site) -> bool:
+    """Whether the job's reservation lies in this partition."""
+    name = flags_of(site, needs).get("reservation")
+    reservation = next((own for own in site.reservations if own.name == name), None)
+    if reservation is None or reservation.partition:
+        return reservation is not None and reservation.partition == partition.name
+    return not set(reservation.nodes).isdisjoint(partition.nodes)
 
 
 def _fits(needs: Needs, launch: str, partition: Partition, site: Site, boost: Boost) -> list[Fit]:
-    if partition.closed:
-        raise UnfitError("partition", partition.closed)
-    if needs.time and partition.max_time and needs.time > partition.max_time:
-        raise UnfitError("time", f"it allows {human_time(partition.max_time)}, not {human_time(needs.time)}")
     kinds = Counter(site.nodes[name].hardware for name in partition.nodes if name in site.nodes)
     if not kinds:
         raise UnfitError("partition", "it has no nodes that you can see")
-    matching = {kind: n for kind, n in kinds.items() if satisfies(kind.features, needs.constraint or "")}
+    constraint = "" if site.hides_nodes else needs.constraint or ""
+    matching = {kind: n for kind, n in kinds.items() if satisfies(kind.features, constraint)}
     if not matching:
         raise UnfitError("constraint", f"no node meets the constraint {needs.constraint}")
-    fits, problems = [], []
+    fits, problems, policy = [], [], policy_of(site, partition, needs)
     for offer in _offers(needs, matching, site):
         try:
-            fits.append(Sizer(needs, launch, partition, site, offer, matching, boost).best())
+            fits.append(Sizer(needs, launch, partition, site, offer, matching, boost, policy).best())
         except UnfitError as error:
             problems.append(error)
     if not fits:
@@ -146,6 +212,8 @@ def _fits(needs: Needs, launch: str, partition: Partition, site: Site, boost: Bo
 def _offers(needs: Needs, kinds: Mapping[Hardware, int], site: Site) -> Sequence[GpuOffer | None]:
     if not needs.gpus:
         return [None]
+    if site.hides_nodes and any(kind.count() for kind in kinds):
+        return [GpuOffer(model=needs.gpu_type or "")]  # only Slurm knows their models
     if found := list(dict.fromkeys(offer for kind in kinds for offer in offers(kind, needs, site.profile))):
         return found
     models = sorted(
@@ -179,6 +247,8 @@ def _merit(option: Fit, site: Site) -> tuple[object, ...]:
 def _why_partition(best: Fit, fits: Sequence[Fit], site: Site) -> str:
     if best.needs.partition == best.partition.name:
         return ""
+    if best.needs.refused:
+        return f"Slurm refuses the job in {', '.join(best.needs.refused)}"
     if len({option.partition.name for option in fits}) == 1:
         return "the only partition that fits"
     if best.partition.name in site.profile.partitions:
@@ -190,7 +260,7 @@ def _impossible(problems: Sequence[tuple[str, str, str]], launch: str, where: Wh
     # A partition that has GPUs of the right kind says more about what is wrong than one that has none.
     telling = sorted(problems, key=lambda problem: problem[1] == "partition" or problem[2] == "it has no GPUs")
     key, why = telling[0][1:] if telling else ("partition", "")
-    details = "".join(f"\n    {name}: {reason}" for name, _, reason in telling[:8])
+    details = "".join(f"\n    {name or 'the default one'}: {reason}" for name, _, reason in telling[:8])
     remedy = f"Change {key}; `hpckit site show` lists what the site has."
     if launch == "single" and key == "gpus" and "at most" in why:
         remedy = "launch: single stays on one node. Add launch: ranks, torch or dask to the step, or ask for fewer."

@@ -64,7 +64,8 @@ class GpuOffer:
     def held_by(self, hardware: Hardware) -> int:
         if self.feature and self.feature not in hardware.features:
             return 0
-        return hardware.count(self.gres, self.model) // self.units
+        is_named = any(gres.model for gres in hardware.gres)
+        return hardware.count(self.gres, self.model if is_named else None) // self.units
 
 
 def offers(hardware: Hardware, needs: Needs, profile: Profile) -> Iterator[GpuOffer]:
@@ -80,7 +81,9 @@ def offers(hardware: Hardware, needs: Needs, profile: Profile) -> Iterator[GpuOf
         memory = gpu_memory(model, hardware, profile)
         if needs.gpu_memory and (memory or 0) < needs.gpu_memory:
             continue
-        if needs.gpu_memory and not gres.model and not feature:
+        # Nodes of one model may differ in memory, which only a feature then tells.
+        by_model = gpu_memory(gres.model, Hardware(0, 0), profile) or 0
+        if needs.gpu_memory and by_model < needs.gpu_memory and not feature:
             telling = (word for word in hardware.features if gpu_memory(word, Hardware(0, 0), profile) == memory)
             feature = next(telling, "")
         if gres.name != "gpu":
@@ -99,6 +102,8 @@ def gpu_memory(model: str, hardware: Hardware, profile: Profile) -> int | None:
         if any(_names(word, name) for word in (model, *hardware.features)):
             return size
     for word in (model, *hardware.features):
+        if named := re.fullmatch(r"hbm(\d+)g", word.lower()):
+            return int(named[1]) * GIB
         stated = re.findall(r"(?<![a-z0-9])(\d+)gb(?![a-z0-9])", word.lower())
         # A feature such as 512gb is the node's own memory.
         if stated and (word == model or int(stated[-1]) * GIB < hardware.memory / 2):

@@ -96,9 +96,9 @@ def _on_common_terms(steps: Sequence[StepPlan], site: Site, where: WhereOf) -> l
     ]
     sized.sort(key=lambda own: (own.shape.gpus_per_node, own.shape.nodes, own.shape.memory or 0), reverse=True)
     errors = []
-    for partition in dict.fromkeys(own.partition.name for own in sized):
+    for partition in dict.fromkeys(own.partitions for own in sized):
         try:
-            return [_moved(step, {**common, "partition": partition}, site, where) for step in steps]
+            return [_moved(step, {**common, "partition": partition or None}, site, where) for step in steps]
         except InputError as error:
             errors.append(error)
     cause = f"the steps of the group {steps[0].group} share one job, and for this one {errors[0].cause}"

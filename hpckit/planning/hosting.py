@@ -10,6 +10,7 @@ from hpckit.model.site import Site
 from hpckit.model.units import MIB
 from hpckit.model.where import Where
 from hpckit.planning.fit import fit
+from hpckit.planning.policy import flags_of
 from hpckit.planning.sizing import Boost, Fit
 from hpckit.records.batch import Shape
 
@@ -89,8 +90,11 @@ def fit_host(loads: Sequence[Load], site: Site, where: Where, avoid: tuple[str, 
         gpus_per_node=None,
         cpus=most.cpus,
         memory=max(most.memory, MIB),
-        time=None,
+        time=max(load.fit.needs.time or 0 for load in loads) or None,
     )
+    threads = next((load.fit.threads_per_core for load in loads if load.fit.threads_per_core), None)
+    if threads and flags_of(site, needs).keys().isdisjoint(("hint", "threads-per-core")):
+        needs = replace(needs, sbatch=(*needs.sbatch, ("threads-per-core", str(threads))))
     sized = fit(needs, "ranks" if nodes > 1 else "single", site, where, Boost(avoid=avoid))
     wanted = total_time(loads, sized.shape)
     time = min(wanted, sized.partition.max_time or wanted)

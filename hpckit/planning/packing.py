@@ -38,6 +38,11 @@ class Pack:
 
 
 def divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Iterator[Pack]:
+    tasks = min(len(indices), step.max_running or len(indices))
+    if step.is_fed:
+        tasks = step.max_running or 1
+    if fit.side_by_side and tasks > 1 and step.pack != 1 and _can_pack(step, fit.needs, fit.shape.launch):
+        fit = fit.side_by_side
     for pack in _divide(step, indices, replace(fit, room=min(fit.room, step.max_running or fit.room)), site):
         at_once = (step.max_running or len(indices)) // pack.fit.shape.slots
         yield replace(pack, throttle=at_once) if step.max_running and at_once < pack.jobs else pack
@@ -63,7 +68,9 @@ def _divide(step: StepPlan, indices: Sequence[int], fit: Fit, site: Site) -> Ite
     if step.folds or (count > 1 and not follows_each_parent and is_pulled(step, fit.needs, shape.launch, site.backend)):
         yield _pull(indices, fit, site)
         return
-    share = min(step.pack or 1, count) if can_pack else 1
+    # A task with a job of its own would be billed a whole node. In a group it is the host that shares the node out.
+    fills_node = fit.partition.whole_nodes and not step.group
+    share = min(step.pack or (fit.room if fills_node else 1), count) if can_pack else 1
     if share > 1:
         fit = _packed(fit, min(fit.room, share), share)
     placed = not step.group and shape.nodes > 1 and fit.needs.placement != "any" and count <= PLACED_JOBS
@@ -83,7 +90,7 @@ def narrow(pack: Pack, jobs: int) -> Pack:
 def _pull(indices: Sequence[int], fit: Fit, site: Site) -> Pack:
     count = len(indices)
     jobs = 1 if site.backend == "local" else min(PACK_JOBS, count, site.max_array)
-    slots = min(fit.room, -(-count // jobs))
+    slots = min(fit.room, count if fit.partition.whole_nodes else -(-count // jobs))
     jobs = min(jobs, -(-count // slots))
     if fit.needs.time and site.backend != "local":
         longest = min(LONGEST_PACK, fit.partition.max_time or LONGEST_PACK)

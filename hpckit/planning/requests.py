@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -74,15 +75,27 @@ def helper_fit(site: Site, like: Needs, borrow: bool = False) -> Fit | None:
     profile = site.profile
     if site.backend == "local" or not profile.submit_from_nodes:
         return None
-    needs = Needs(cpus=1, memory=512 * MIB, time=300, account=like.account, partition=profile.service_partition)
+    # It must be on the cluster of the jobs that it waits for.
+    kept = ("clusters", "reservation", "wckey", "comment") if borrow else ("clusters",)
+    flags = tuple(flag for flag in like.sbatch if flag[0] in kept)
+    needs = Needs(cpus=1, memory=512 * MIB, time=300, account=like.account, sbatch=flags)
     if borrow:
-        flags = tuple(flag for flag in like.sbatch if flag[0] in ("reservation", "wckey", "comment", "clusters"))
-        needs = replace(needs, qos=like.qos, constraint=like.constraint, licenses=like.licenses, sbatch=flags)
-    shared = tuple(partition for partition in site.partitions if not partition.whole_nodes)
-    try:
-        return fit(needs, "single", site if profile.service_partition else replace(site, partitions=shared), Where())
-    except InputError:
-        return None
+        needs = replace(needs, qos=like.qos, constraint=like.constraint, licenses=like.licenses)
+    if profile.service_qos or profile.service_constraint:
+        profile = replace(profile, qos=profile.service_qos, constraint=profile.service_constraint)
+        needs = replace(needs, qos=None, constraint=None)
+    if profile.service_partition:
+        choices = [replace(site, profile=profile)]
+    else:
+        shared = tuple(partition for partition in site.partitions if not partition.whole_nodes)
+        listed = tuple(name for name in profile.partitions if any(own.name == name for own in shared))
+        choices = [replace(site, partitions=shared, profile=replace(profile, partitions=own)) for own in (listed, ())]
+    for choice in choices:
+        with contextlib.suppress(InputError):
+            sized = fit(replace(needs, partition=profile.service_partition), "single", choice, Where())
+            if sized.breach is None:
+                return sized
+    return None
 
 
 def helper_request(run: RunDir, plan: RunPlan, helper: Fit, site: Site, delay: int = 0, due: float = 0) -> JobRequest:

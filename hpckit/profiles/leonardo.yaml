@@ -1,5 +1,6 @@
 # Leonardo's Booster, at CINECA. NOT TRIED on that machine: check it with `hpckit doctor`.
-# From docs.hpc.cineca.it (Leonardo). Add your account, and run_root: $CINECA_SCRATCH/hpckit.
+# Source: an undated copy of docs.hpc.cineca.it (Leonardo), read in December 2026.
+# Add your account, and run_root: $CINECA_SCRATCH/hpckit.
 version: 1
 partitions: [boost_usr_prod]
 service_partition: lrd_all_serial

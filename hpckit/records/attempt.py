@@ -47,6 +47,8 @@ class Reason(StrEnum):
     OUTDATED = "outdated"
     #: Its end record is empty, torn or missing.
     DAMAGED = "damaged"
+    #: Slurm took its job, which is over a limit and could never have started.
+    OVER_LIMIT = "over_limit"
     UNKNOWN = "unknown"
 
 

@@ -26,6 +26,14 @@ class Dependency(StrEnum):
 
 
 @dataclass(frozen=True)
+class Held:
+    """Of each node."""
+
+    gpus: int
+    cpus: int
+
+
+@dataclass(frozen=True)
 class Shape:
     """What each job of a batch holds. `memory` is bytes on each node; `cpus` is for each process."""
 
@@ -45,6 +53,16 @@ class Shape:
     #: The best spans that the hardware allows, top level first; empty where placement plays no part.
     aim: tuple[int, ...] = ()
     preemptible: bool = False
+    #: What a job with whole nodes is given, and is billed for, whatever it asks for.
+    held: Held | None = None
+
+    @property
+    def gpus_held(self) -> int:
+        return self.nodes * max(self.gpus_per_node * self.slots, self.held.gpus if self.held else 0)
+
+    @property
+    def cpus_held(self) -> int:
+        return self.nodes * (self.held.cpus if self.held else self.cpus * self.processes_per_node * self.slots)
 
     @property
     def processes_per_node(self) -> int:
@@ -222,6 +240,8 @@ class Receipt:
     job: str | None
     problem: str = ""
     time: float = 0.0
+    #: Whether Slurm said that it did not take the job, so that there is certainly none.
+    refused: bool = False
 
 
 @dataclass(frozen=True)
@@ -238,6 +258,15 @@ class Pool:
 @dataclass(frozen=True)
 class Helper:
     job: str
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """Says that the run has work which is due and could not be queued. Each job that ends then advances the run."""
+
+    why: str
+    #: The helper job that will try again.
+    helper: str | None = None
 
 
 def attempt_name(number: int, position: int) -> str:

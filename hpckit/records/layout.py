@@ -200,6 +200,10 @@ class RunDir:
         return self.path / "queue.json"
 
     @property
+    def backlog(self) -> Path:
+        return self.path / "backlog.json"
+
+    @property
     def feed(self) -> Path:
         return self.path / "feed.json"
 

@@ -44,10 +44,18 @@ class Job:
     start: str = ""
     #: The log that says why it never ran, if that is not its own.
     log: str = ""
+    #: One that waits may have several, with commas between them.
+    partition: str = ""
+    #: It waits at a limit that it is over by itself, so it can never start.
+    is_stuck: bool = False
 
     @property
     def alive(self) -> bool:
         return self.state in (JobState.PENDING, JobState.RUNNING)
+
+    @property
+    def may_run(self) -> bool:
+        return self.alive and not self.is_stuck
 
 
 @dataclass(frozen=True)

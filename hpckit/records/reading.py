@@ -12,6 +12,7 @@ from typing import Any
 from hpckit.model.profile import Profile
 from hpckit.records import feed, files, folding, format1, ledger, results, revisions
 from hpckit.records.attempt import VALUE_FILE
+from hpckit.records.batch import Backlog
 from hpckit.records.entry import Entry
 from hpckit.records.files import DamagedRecordError
 from hpckit.records.layout import RunDir
@@ -42,6 +43,7 @@ class Records:
     #: Steps of more tasks than this are folded, if they can be.
     fold_above: int | None = None
     focus: Collection[int] = ()
+    backlog: Backlog | None = None
     #: That of the run's own records; see `all_damage`.
     damage: list[DamagedRecordError] = field(default_factory=list)
 
@@ -93,6 +95,7 @@ def read_records(
         records.steps = {name: children_first[name] for name in names}
         if revisions.last_revision(run) <= records.head.revision:
             break
+    records.backlog = files.read_intact(run.backlog, Backlog)
     if records.plan.is_fed:
         _add_fed_tasks(records)
     known = {entry.batch.token: entry for entry in earlier.entries()} if earlier else {}

@@ -97,6 +97,7 @@ def leave(task: Task, job: int) -> bool:
         task.dir.left(job).touch()
     # An edit may have put work behind this batch since it was submitted.
     followup = task.batch.followup or revisions.last_revision(task.run) > task.batch.revision
+    followup = followup or task.run.backlog.exists()
     if task.plan.backend == "local" or not (task.plan.profile.submit_from_nodes or followup):
         return False
     if task.step.is_fed:
@@ -169,7 +170,7 @@ def describe_start(task: Task, allocation: Allocation, backend: Backend) -> Star
         return Start(0, allocation.index, _UNCHOSEN, tuple(ordered[: task.batch.shape.nodes]))
     if len(allocation.nodes) > 1:
         with contextlib.suppress(HpckitError):  # the job can run in Slurm's own order
-            topology = backend.site().topology(task.batch.shape.partition)
+            topology = backend.site().topology(os.environ.get("SLURM_JOB_PARTITION", task.batch.shape.partition))
             routed = route_of(topology, allocation.nodes)
             nodes = tuple(rank_order(allocation.nodes, routed))
             return Start(0, allocation.index, _UNCHOSEN, nodes, spans(routed.values()), topology.kind)

@@ -22,6 +22,8 @@ from hpckit.runtime.task import Task
 
 #: Seconds between looks at whether a task was cancelled, in a job that must go on for its other tasks.
 GIVEN_UP_POLL = 2
+#: A look that comes so many seconds late means that Slurm had suspended the job.
+SUSPENSION = 2
 
 
 @dataclass
@@ -68,6 +70,11 @@ def warning_time(task: Task, deadline: float | None) -> float | None:
     return deadline - min((task.step.checkpoint or Checkpointing()).lead, (deadline - time.time()) / 3)
 
 
+def time_suspended(due: float | None, now: float) -> float:
+    """For a look that was `due` at that time."""
+    return now - due if due and now - due > SUSPENSION else 0.0
+
+
 def watch(task: Task, pid: int, limits: Limits) -> Exit:
     """Wait for the process that leads the task's group."""
     signals, deadline = limits.signals, limits.deadline
@@ -77,8 +84,12 @@ def watch(task: Task, pid: int, limits: Limits) -> Exit:
     ended, is_stopping = Exit(), False
     # This process tells the task's whole group itself, and warns it first.
     child = Children([pid], signals, spared=[pid])
+    next_look = None
     while child.running:
         now = time.time()
+        # Slurm does not count the time for which a job was suspended, so neither does a task's own limit.
+        if stop_at and warn_at and (paused := time_suspended(next_look, now)):
+            stop_at, warn_at = stop_at + paused, warn_at + paused
         if not ended.warned and (signals.stopped or limits.preemption.has_begun or (warn_at and now >= warn_at)):
             ended.warned = True
             ended.lacking = tuple(path for path in task.scope.outputs().values() if not os.path.exists(path))
@@ -96,7 +107,8 @@ def watch(task: Task, pid: int, limits: Limits) -> Exit:
             coming.append(now + GIVEN_UP_POLL)
         if limits.preemption.is_possible and not ended.warned:
             coming.append(now + preemption.POLL)
-        ended.code = child.wait(min(coming) - now if coming else None).get(pid, 0)
+        next_look = min(coming, default=None)
+        ended.code = child.wait(next_look - now if next_look else None).get(pid, 0)
     send(-pid, signal.SIGKILL)  # whatever the task left in the background
     return ended
 

@@ -23,7 +23,7 @@ from hpckit.runtime import call, roles
 from hpckit.runtime.books import GivenUpWatch
 from hpckit.runtime.secrets import open_log
 from hpckit.runtime.slot import Slot
-from hpckit.runtime.supervisor import Exit, warning_time
+from hpckit.runtime.supervisor import Exit, time_suspended, warning_time
 from hpckit.runtime.task import MADE_FOLDER, Task
 from hpckit.shim import context
 from hpckit.shim.secrets import held_secrets
@@ -126,12 +126,19 @@ def _watch(slot: Slot, pid: int) -> Exit:
     warn_at = warning_time(template, slot.deadline)
     task_time = template.batch.shape.task_time if slot.deadline else None
     given_up = GivenUpWatch(template.dir)
+    next_look = None
+    #: When the job went on after each suspension, and how long that was.
+    suspensions: dict[float, float] = {}
     while child.running:
         now, running = time.time(), _read_journal(template, journal).running
+        if warn_at and (paused := time_suspended(next_look, now)):
+            suspensions[now], warn_at = paused, warn_at + paused
+        next_look = now + _WATCH_INTERVAL
+        paused = sum(length for end, length in suspensions.items() if running and end > running[2])
         if not ended.warned and (signals.stopped or slot.preemption.has_begun or (warn_at and now >= warn_at)):
             ended.warned = True
             template.ask_to_stop()
-        is_overdue = bool(running and task_time and now > running[2] + task_time)
+        is_overdue = bool(running and task_time and now > running[2] + task_time + paused)
         is_slow = bool(running and now > running[2] + _WATCH_INTERVAL)
         if kill_at is None and (signals.stopped or is_overdue or (is_slow and given_up.has(running[1]))):
             ended.overdue, kill_at = not signals.stopped, now + KILL_WAIT - 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 
 from hpckit.engine import retention
@@ -11,13 +12,13 @@ from hpckit.engine.resuming import describe_checkpoint
 from hpckit.engine.secrets import missing_secret
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState
+from hpckit.model.accounting import Cap
 from hpckit.model.params import is_url
 from hpckit.model.secrets import markers_in
 from hpckit.model.units import plural
 from hpckit.planning.kernels import device_note
 from hpckit.planning.packing import SHORT
 from hpckit.planning.scope import Scope
-from hpckit.views.groups import count_jobs
 
 #: From so many short steps in a row, a group is suggested.
 LONG_CHAIN = 3
@@ -29,11 +30,15 @@ def plan_notes(plan: Proposal) -> list[str]:
 
 
 def _on_jobs(plan: Proposal) -> Iterator[str]:
-    site, state = plan.site, plan.state
+    state = plan.state
     if plan.helperless:
         yield f"{plan.helperless}, so a retry may wait for the next `hpckit wait`, `submit` or `tick`"
-    if site.max_jobs and count_jobs(plan)[0] >= site.max_jobs:
-        yield f"you may queue {plural(site.max_jobs, 'job')} at once; the rest follow as these end"
+    counted: Counter[Cap] = Counter()
+    for job in (job for job in plan.jobs if not job.group):
+        counted.update(dict.fromkeys(job.pack.fit.caps, job.pack.jobs))
+    tightest = min((cap for cap, jobs in counted.items() if jobs >= cap.limit), key=lambda cap: cap.limit, default=None)
+    if tightest:
+        yield f"{tightest}; the rest follow as these end"
     chain = _chain_of_short_steps(plan)
     if len(chain) >= LONG_CHAIN:
         yield f"{', '.join(chain)} are short, and each waits in the queue; with `group` or --together they wait once"

@@ -117,7 +117,7 @@ def _job_json(plan: Proposal, job: Draft) -> dict[str, Any]:
     return {
         "tasks": len(job.pack.indices),
         "jobs": job.pack.jobs,
-        "partition": shape.partition,
+        "partition": job.pack.fit.partitions,
         "nodes": shape.nodes,
         "gpus_per_node": shape.gpus_per_node * shape.slots,
         "processes": shape.processes * shape.slots,
@@ -147,7 +147,8 @@ def _summary(plan: Proposal, job: Draft) -> str:
     if job.group:
         tasks = plural(len(job.pack.indices), "task")
         return f"{tasks} in the job of the group {job.group}: {nodes}, up to {human_time(shape.time)}"
-    return f"{plural(job.pack.jobs, 'job')}{packed} on {shape.partition}: {nodes}, up to {human_time(shape.time)}"
+    partition = job.pack.fit.partitions or "the default partition"
+    return f"{plural(job.pack.jobs, 'job')}{packed} on {partition}: {nodes}, up to {human_time(shape.time)}"
 
 
 def _explanation(plan: Proposal, job: Draft) -> list[str]:

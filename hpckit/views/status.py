@@ -44,8 +44,9 @@ _WAITING = {
     "Licenses": "waits for a licence",
     "Reservation": "waits for its reservation",
     "PartitionDown": "waits because its partition is down",
-    "PartitionTimeLimit": "asks for more time than its partition allows, and will not start",
-    "PartitionNodeLimit": "asks for more nodes than its partition allows, and will not start",
+    "PartitionTimeLimit": "asks for more time than one of its partitions allows",
+    "PartitionNodeLimit": "asks for more nodes than one of its partitions allows",
+    "PartitionInactive": "waits because its partition is closed",
     "ReqNodeNotAvail": "waits for nodes that are down, drained or reserved",
     "Nodes required": "waits for nodes that are down, drained or reserved",
     "QOS": "waits at a limit of its QOS",
@@ -270,6 +271,8 @@ def explain(state: RunState, step: StepPlan, task: TaskState) -> str:
         return f"its job has completed, but its record does not show: {end_record(last)}"
     if task.state is State.UNKNOWN:
         return "it is not yet known whether its submission reached the queue"
+    if task.due and state.records.backlog:
+        return f"waits to be queued: {state.records.backlog.why}"
     if task.due:
         problem = (
             f" ({last.entry.receipt.problem})" if last and last.entry.receipt and last.entry.receipt.problem else ""

@@ -26,18 +26,31 @@ rules["account"] = function(job)
     if not (job.features or ""):find("gpu") then return refuse("give --constraint=gpu") end
 end
 
--- A filter that gives jobs names of its own.
+-- A filter that gives jobs names of its own, and sends the short ones to another partition.
 rules["renaming"] = function(job)
     job.name = "science-" .. job.user_id
+    if job.time_limit <= 30 then job.partition = "short" end
+end
+
+-- As on Frontier and LUMI, a job gets one thread of each core. slurm/rules/apply reserves two cores of each node.
+rules["reserved-cores"] = function(job)
+    if job.threads_per_core == slurm.NO_VAL16 then job.threads_per_core = 1 end
+end
+
+local function current()
+    local file = io.open("/etc/slurm/rules")
+    if not file then return nil end
+    local name = file:read("*l")
+    file:close()
+    return name
 end
 
 function slurm_job_submit(job)
-    local file = io.open("/etc/slurm/rules")
-    local rule = file and rules[file:read("*l")]
-    if file then file:close() end
+    local rule = rules[current() or "none"]
     return rule and rule(job) or slurm.SUCCESS
 end
 
-function slurm_job_modify()
+function slurm_job_modify(_, _, _, user)
+    if current() == "private" and user ~= 0 then return refuse("jobs may not be changed") end
     return slurm.SUCCESS
 end

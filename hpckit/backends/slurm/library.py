@@ -15,9 +15,10 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any
 
-from hpckit.backends.base import JobRequest, Submission
+from hpckit.backends.base import DeniedError, JobRequest, Submission
 from hpckit.backends.slurm import parse
-from hpckit.backends.slurm.client import SlurmBackend, clean_environment, dependency
+from hpckit.backends.slurm.client import SlurmBackend, dependency
+from hpckit.backends.slurm.commands import clean_environment
 from hpckit.backends.slurm.refusals import refusal
 from hpckit.backends.slurm.script import directives_of, render
 from hpckit.model.errors import InputError, UnreachableError
@@ -180,6 +181,8 @@ class PyslurmBackend(SlurmBackend):
         try:
             yield
         except api.RPCError as error:
+            if "Access/permission denied" in str(error):
+                raise DeniedError(f"this site hides that: {error}") from None
             raise UnreachableError(f"Slurm did not answer: {error}", "Try again later.") from None
 
 
@@ -200,9 +203,8 @@ def _ending(job: Any) -> str:
 
 def _queue_line(job: Any) -> str:
     start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(job.start_time)) if job.start_time else ""
-    return "|".join(
-        (_number(job), _index(job), job.state, job.allocated_nodes or "", start, job.state_reason, job.name)
-    )
+    nodes = job.allocated_nodes or ""
+    return "|".join((_number(job), _index(job), job.state, nodes, start, job.partition, job.state_reason, job.name))
 
 
 def _line(keys: Mapping[str, Any]) -> str:
@@ -224,6 +226,9 @@ def _node_line(node: Any) -> str:
             "NodeName": node.name,
             "CPUAlloc": node.allocated_cpus,
             "CPUEfctv": node.effective_cpus,
+            "CPUTot": node.total_cpus,
+            "Sockets": node.sockets,
+            "CoresPerSocket": node.cores_per_socket,
             "AvailableFeatures": node.available_features,
             "Gres": [f"{name}:{count}" for name, count in node.configured_gres.items()],
             "RealMemory": node.real_memory,
@@ -242,6 +247,9 @@ def _partition_line(own: Any) -> str:
             "AllowGroups": own.allowed_groups,
             "AllowAccounts": own.allowed_accounts,
             "AllowQos": own.allowed_qos,
+            "DenyAccounts": own.denied_accounts,
+            "DenyQos": own.denied_qos,
+            "QoS": own.qos,
             "Default": bool(own.is_default),
             "MaxNodes": own.max_nodes,
             "MinNodes": own.min_nodes,

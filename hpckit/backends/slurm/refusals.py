@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import re
 
-from hpckit.backends.base import BusyError, DependencyError, NodesUnavailableError, RefusedError
+from hpckit.backends.base import (
+    BusyError,
+    DependencyError,
+    EarlyError,
+    NodesUnavailableError,
+    RefusedError,
+    UserCapError,
+)
 from hpckit.model.errors import HpckitError, UnreachableError
 
 #: The request or its answer was lost, so the job may exist.
@@ -41,8 +48,18 @@ _FOR_NOW = (
     "Required ports are in use",
     "Rate limit exceeded",
     "System submissions disabled",
+    "Required partition not available",  # it is drained or inactive
 )
-_SUBMIT_LIMIT = re.compile(r"\b(QOS|Assoc)?(Max|Grp)Submit\w*")
+#: sbatch says this when the controller holds all the jobs that it can, and then tries again for two minutes.
+RETRYING = "sleeping and retrying"
+_USER_CAP = re.compile(r"\b(QOSMaxSubmitJobPerUserLimit|AssocMaxSubmitJobLimit)\b")
+_SHARED_CAP = re.compile(r"\b(QOS|Assoc)?(Max|Grp)Submit\w*")
+#: The reasons of a waiting job that no other job's end can change, from `src/common/job_state_reason.c`. For the
+#: partition's allow lists Slurm gives a sentence instead, in which scontrol puts underscores for the spaces.
+_STUCK = re.compile(
+    r"(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?$|QOSMin|Partition(Time|Node)Limit|(QOS|Account)NotAllowed|MaxMemPerLimit"
+    r"|.*permitted[ _]to[ _]use[ _]this[ _]partition"
+)
 _NO_NODES = (
     "Requested node configuration is not available",
     "Requested topology configuration is not available",
@@ -58,15 +75,25 @@ def is_outage(said: str) -> bool:
     return _says(said, _OUTAGES)
 
 
+def is_stuck(reason: str, partitions: str) -> bool:
+    """Whether a waiting job can never start. With several partitions, the reason may be true of one alone."""
+    return "," not in partitions and _STUCK.match(reason) is not None
+
+
 def refusal(said: str) -> HpckitError:
     """What Slurm's words about a submission mean."""
     if is_outage(said):
         return UnreachableError(f"Slurm did not answer: {said}", "Try again later.")
     cause = f"Slurm refuses the job: {'; '.join(said.splitlines())}"
-    remedy = "Change the resources or the site profile; `hpckit plan --scripts` shows what is asked for."
+    remedy = "Change the resources or the site profile, which `hpckit doctor --save` can write."
+    remedy += " `hpckit plan --scripts` shows what is asked for."
     if _says(said, ("Job dependency problem",)):
         return DependencyError(cause)
-    if _says(said, _FOR_NOW) or _SUBMIT_LIMIT.search(said):
+    if _says(said, ("Invalid time specified",)):
+        return EarlyError(cause, remedy)
+    if _USER_CAP.search(said):
+        return UserCapError(cause)
+    if _says(said, _FOR_NOW) or _SHARED_CAP.search(said):
         return BusyError(cause)
     if _says(said, _NO_NODES):
         return NodesUnavailableError(cause, remedy)

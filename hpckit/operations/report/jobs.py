@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpckit.engine.state import RunState
 from hpckit.records import files, groups, ledger
@@ -48,11 +48,16 @@ class JobUse:
 
     @property
     def gpus(self) -> int:
-        return self.shape.gpus_per_node * self.shape.slots * self.shape.nodes
+        return self._own.gpus_held
 
     @property
     def cpus(self) -> int:
-        return self.shape.cpus * self.shape.processes_per_node * self.shape.slots * self.shape.nodes
+        return self._own.cpus_held
+
+    @property
+    def _own(self) -> Shape:
+        """In a group it is the host that holds whole nodes."""
+        return replace(self.shape, held=None) if self.host else self.shape
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ def holdings(run: RunDir, jobs: Sequence[JobUse]) -> list[Holding]:
         if host and tenure and job:
             ended = max([tenure.seen, *(inner.ended for inner in jobs if inner.host == job)])
             nodes, hours = host.shape.nodes, (ended - tenure.began) / 3600
-            found.append(Holding(host.shape.gpus_per_node * nodes, host.shape.cpus * nodes, nodes, hours))
+            found.append(Holding(host.shape.gpus_held, host.shape.cpus_held, nodes, hours))
             counted.add(job)
     return [*found, *(holding_of(job) for job in jobs if job.host not in counted)]
 

@@ -44,7 +44,7 @@ OVERDUE = 300
 #: What a schedule keeps of the user's environment.
 _KEPT = re.compile(
     r"(PATH|LD_LIBRARY_PATH|PYTHONPATH|VIRTUAL_ENV|CONDA_PREFIX|MODULE(PATH|SHOME)|LANG|LC_\w+|SLURM_CONF(_SERVER)?"
-    r"|SBATCH_(ACCOUNT|QOS)|XDG_CONFIG_HOME|(https?|no)_proxy)"
+    r"|SLURM_CLUSTERS|SBATCH_(ACCOUNT|QOS)|XDG_CONFIG_HOME|(https?|no)_proxy)"
 )
 
 

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 
-from hpckit.backends.slurm.client import clean_environment
+from hpckit.backends.slurm.commands import clean_environment
 from hpckit.model.errors import HpckitError, InputError, UnreachableError
 
 COMMANDS = {"cron": "crontab", "scrontab": "scrontab"}

@@ -1,0 +1,2 @@
+extends: ../etc/site.yaml
+update_jobs: false

@@ -1,0 +1,2 @@
+extends: ../etc/site.yaml
+threads_per_core: 1

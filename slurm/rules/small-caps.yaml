@@ -1,0 +1,2 @@
+extends: ../etc/site.yaml
+account: science
