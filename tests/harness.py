@@ -110,7 +110,7 @@ class MiniProject(Project):
 
     def __init__(self):
         self.dir = f"/shared/test-{os.urandom(3).hex()} é"
-        self.undo = []
+        self.undo, self.rules = [], None
         run([CLUSTER, "exec", "mkdir", self.dir])
 
     def command(self, script):
@@ -142,6 +142,11 @@ class MiniProject(Project):
             self.undo.append((host, undo))
         return root(host, script)
 
+    def follow_rules(self, name):
+        """Until the test ends."""
+        self.rules = name
+        run([CLUSTER, "rules", name])
+
     def drain(self, nodes):
         self.root(
             "controller",
@@ -158,11 +163,13 @@ class MiniProject(Project):
         self.root("controller", f"{added}; {reload}", f"cat /tmp/slurm.conf > /etc/slurm/slurm.conf; {reload}")
 
     def queue(self, fields="%j"):
-        return self.sh(f"/usr/bin/squeue -h -r -o {shlex.quote(fields)}").stdout.splitlines()
+        return self.sh(f"/usr/bin/squeue -a -h -r -o {shlex.quote(fields)}").stdout.splitlines()
 
     def jobs(self, fields="Name"):
         """Every job that was submitted from this project, and that the controller still knows."""
-        listed = self.sh(f"/usr/bin/squeue -h -t all -S i -O {shlex.quote(f'WorkDir:|,{fields}:')}").stdout.splitlines()
+        listed = self.sh(
+            f"/usr/bin/squeue -a -h -t all -S i -O {shlex.quote(f'WorkDir:|,{fields}:')}"
+        ).stdout.splitlines()
         return [line.partition("|")[2] for line in listed if line.startswith(self.dir)]
 
     def unattended(self, timeout=120):
@@ -179,6 +186,8 @@ class MiniProject(Project):
             root(host, script, check=None)
         root(
             "login",
-            'until [ -z "$(squeue -h)" ]; do scancel -f -s KILL $(squeue -h -o %F); scancel $(squeue -h -o %F); sleep 0.3; done',
+            'until jobs=$(/usr/bin/squeue -ah -o %F); [ -z "$jobs" ]; do scancel -f -s KILL $jobs; scancel $jobs; sleep 0.3; done',
         )
+        if self.rules:
+            run([CLUSTER, "rules", "none"])
         self.resume_nodes()

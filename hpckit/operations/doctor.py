@@ -25,10 +25,10 @@ from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.units import human_size, plural, slurm_size
 from hpckit.model.workflow import Step, Workflow
-from hpckit.placement.choose import route_of
 from hpckit.operations.learning import TRIAL_TIME, Trials, learn_dialect, learn_node_size, may_update_jobs
-from hpckit.planning.sizing import Fit
+from hpckit.placement.choose import route_of
 from hpckit.planning.requests import helper_fit
+from hpckit.planning.sizing import Fit
 from hpckit.system.durable import atomic_write
 from hpckit.views.status import failure
 from hpckit.views.watching import Watcher
@@ -100,16 +100,6 @@ class Examination:
 
 
 _SAVE = "`hpckit doctor --save` puts that into your profile."
-_REMEDIES[stage])
-        return
-    else:
-        found = run.values()[0]["value"]
-        yield from (_python(found), _paths(found), _submitting(found, site), _gpus(found, profile))
-        yield from (*_network(found, site, partition), _storage(found))
-    finally:
-        _tidy(run)
-
-
 _REMEDIES = {
     "slurm": "Try `sinfo`; if that works, check `partitions` and `topology_file` in the site profile.",
     "account": "Set account, qos or constraint in the site profile; `sacctmgr show assoc user=$USER` lists yours.",

@@ -109,10 +109,9 @@ def learn_dialect(trials: Trials) -> Changes:
 def _judge(trials: Trials, changes: Changes) -> InputError | None:
     changed = trials.under(changes)
     refusal = changed.refusal(changed.smallest)
-    if refusal is None and changes.get("gpu_flag") == "none":
-        if not changed.gets_whole_nodes(changed.size(changed.smallest)):
-            return InputError("a job that asks for no GPU gets none")
-    return refusal
+    if refusal or changes.get("gpu_flag") != "none" or changed.gets_whole_nodes(changed.size(changed.smallest)):
+        return refusal
+    return InputError("a job that asks for no GPU gets none")
 
 
 def _fewest(trials: Trials, changes: Changes) -> Changes:

@@ -13,7 +13,7 @@ from hpckit.model.accounting import Cap, Limit
 from hpckit.model.profile import Profile
 from hpckit.model.site import Hardware, Partition, Site
 
-#: The profile's keys whose values are numbers, flags or hpckit's own words. Of the others it tells only that they are set.
+#: The profile's keys that hold numbers, flags or hpckit's own words. Of the others it tells only that they are set.
 _PLAIN_KEYS = (
     *("default_time", "max_jobs", "submit_from_nodes", "client", "gpus_per_node", "gpu_flag", "memory_flag"),
     *("dask_worker", "simulated_gpus", "schedule_via", "poll_interval", "whole_nodes", "threads_per_core"),

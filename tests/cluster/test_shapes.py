@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import CLUSTER, run, states
+from tests.harness import states
 from tests.workflows.test_shapes import TOOLS, values
 
 CAMPAIGN = """
@@ -39,8 +39,7 @@ CAMPAIGN = """
 def test_a_late_fan_out_an_empty_one_a_skip_and_a_loop_end_unattended(mini, rules):
     words = []
     if rules != "none":
-        mini.undo.append(("controller", "/opt/hpckit/slurm/rules/apply none"))
-        run([CLUSTER, "rules", rules])
+        mini.follow_rules(rules)
         words = ["--site", f"/opt/hpckit/slurm/rules/{rules}.yaml"]
     mini.write("tools.py", TOOLS)
     mini.write("flow.yaml", CAMPAIGN)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import CLUSTER, only, run, until
+from tests.harness import only, until
 
 WAVE = ("/opt/hpckit/workflows/wave.yaml", "-p", "grid=32", "-p", "timesteps=40", "-p", "gpus=4")
 
@@ -16,8 +16,7 @@ WAVE = ("/opt/hpckit/workflows/wave.yaml", "-p", "grid=32", "-p", "timesteps=40"
     ],
 )
 def test_the_profile_alone_takes_the_wave_through_a_centre_s_rules(mini, rules, refusal):
-    mini.undo.append(("controller", "/opt/hpckit/slurm/rules/apply none"))
-    run([CLUSTER, "rules", rules])
+    mini.follow_rules(rules)
     assert refusal in mini.hpckit("submit", *WAVE, check=2).stderr
     mini.hpckit("submit", *WAVE, "--site", f"/opt/hpckit/slurm/rules/{rules}.yaml")
     status = mini.unattended()
@@ -33,8 +32,7 @@ def test_the_profile_alone_takes_the_wave_through_a_centre_s_rules(mini, rules, 
 @pytest.mark.parametrize("site", ["renaming", "caching"])
 def test_jobs_that_squeue_does_not_show_as_submitted_are_submitted_once_and_cancelled(mini, site, group):
     if site == "renaming":
-        mini.undo.append(("controller", "/opt/hpckit/slurm/rules/apply none"))
-        run([CLUSTER, "rules", site])
+        mini.follow_rules(site)
     else:
         mini.wrap("squeue", "true")  # its answer is from before the submission
     step = "sweep: {i: [0, 1, 2]}, pack: false, max_running: 1, run: 'echo >> ran; sleep 600'"

@@ -9,7 +9,10 @@ from click.testing import CliRunner
 
 import hpckit
 from hpckit.cli import cli
+from hpckit.engine.runaway import MAX_VAIN_REPEATS
+from hpckit.engine.submitter import MAX_LOST
 from hpckit.engine.task import State
+from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.records import files
 from tests.engine import actors
 from tests.engine.world import FOREVER, World
@@ -60,3 +63,16 @@ def test_clean_reads_each_run_s_records_a_fixed_number_of_times(world, monkeypat
         return load.call_count
 
     assert 0 < reads_to_clean(20) < 12 * reads_to_clean(2)
+
+
+def test_a_run_whose_jobs_all_vanish_stops_with_the_cause_and_goes_on_at_the_next_submit(world):
+    world.backend.losses += ["request"] * 1000
+    with pytest.raises(UnreachableError):
+        run_alone(world.submit())
+    with pytest.raises(HpckitError, match=r"submissions in a row came to nothing.*Slurm did not answer"):
+        run_alone(world.command("wait"))
+    assert 1000 - len(world.backend.losses) <= MAX_VAIN_REPEATS + MAX_LOST
+    world.backend.losses.clear()
+    world.submit()
+    world.drain()
+    assert world.look().state is State.SUCCEEDED

@@ -2,7 +2,15 @@ import re
 
 import pytest
 
-from hpckit.backends.base import BusyError, DependencyError, NodesUnavailableError, RefusedError, token_of, with_tokens
+from hpckit.backends.base import (
+    BusyError,
+    DependencyError,
+    NodesUnavailableError,
+    RefusedError,
+    UserCapError,
+    token_of,
+    with_tokens,
+)
 from hpckit.backends.slurm import parse
 from hpckit.backends.slurm.refusals import refusal
 from hpckit.model.errors import UnreachableError
@@ -71,7 +79,9 @@ def test_job_ids(text, job):
 
 
 def test_queue_and_accounting_rows():
-    queue = parse.parse_queue("CLUSTER: b\n7|2|COMPLETING|n1|N/A|None|a|b.tok\n8|N/A|OUT_OF_MEMORY|n1|N/A|x|c\n", "b")
+    queue = parse.parse_queue(
+        "CLUSTER: b\n7|2|COMPLETING|n1|N/A|p|None|a|b.tok\n8|N/A|OUT_OF_MEMORY|n1|N/A|p|x|c\n", "b"
+    )
     assert [(j.id, j.index, j.state, j.name) for j in queue] == [
         ("7;b", 2, "running", "a|b.tok"),
         ("8;b", 0, "out_of_memory", "c"),
@@ -89,7 +99,7 @@ def test_queue_and_accounting_rows():
     [("0-14:2", [0, 2, 4, 6, 8, 10, 12, 14]), ("1,4-6,9%2", [1, 4, 5, 6, 9]), ("3-9:3%1", [3, 6, 9]), ("N/A", [0])],
 )
 def test_every_waiting_job_of_an_array_is_listed(text, indices):
-    assert [job.index for job in parse.parse_queue(f"7|{text}|PENDING||N/A|None|a")] == indices
+    assert [job.index for job in parse.parse_queue(f"7|{text}|PENDING||N/A|p|None|a")] == indices
 
 
 @pytest.mark.parametrize(
@@ -108,7 +118,9 @@ def test_a_partition_of_whole_nodes_in_each_release_s_spelling(keys, is_whole):
         ("", "Socket timed out on send/recv operation", UnreachableError),
         ("", "Connection timed out reading", UnreachableError),
         ("", "Rate limit exceeded, please retry later", BusyError),
-        ("QOSMaxSubmitJobPerUserLimit", "Job violates accounting/QOS policy (job submit limit, ...)", BusyError),
+        ("QOSMaxSubmitJobPerUserLimit", "Job violates accounting/QOS policy (job submit limit, ...)", UserCapError),
+        ("AssocGrpSubmitJobsLimit", "Job violates accounting/QOS policy (job submit limit, ...)", BusyError),
+        ("", "Required partition not available (inactive or drain)", BusyError),
         ("", "Job dependency problem", DependencyError),
         ("", "Requested node configuration is not available", NodesUnavailableError),
     ],
@@ -142,4 +154,66 @@ def test_last_words(ending, state):
     assert (
         parse.parse_last_words(f"x\nslurmstepd: error: *** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00{ending}")
         == state
+    )
+
+
+@pytest.mark.parametrize(
+    ("partition", "reason", "is_stuck"),
+    [
+        ("gpu", "QOSMaxWallDurationPerJobLimit", True),
+        ("gpu", "AssocMaxGRESPerJob", True),
+        ("gpu", "QOSMinGRES", True),
+        ("gpu", "PartitionTimeLimit", True),
+        ("gpu", "Job's QOS not permitted to use this partition (gpu allows a not b)", True),
+        ("gpu,long", "PartitionTimeLimit", False),
+        ("gpu", "QOSMaxJobsPerUserLimit", False),
+        ("gpu", "QOSMaxGRESPerUser", False),
+        ("gpu", "AssocGrpGRESMinutes", False),
+        ("gpu", "PartitionDown", False),
+    ],
+)
+def test_a_job_is_stuck_only_at_a_limit_that_it_is_over_by_itself(partition, reason, is_stuck):
+    (job,) = parse.parse_queue(f"7|N/A|PENDING||N/A|{partition}|{reason}|a")
+    assert job.is_stuck == is_stuck and job.alive
+
+
+def test_a_federation_s_revoked_copy_is_no_end():
+    revoked, real = "7|N/A|REVOKED||N/A|p|None|a\n", "7|N/A|COMPLETED|n1|N/A|p|None|a\n"
+    assert [job.state for job in parse.parse_queue(revoked)] == ["running"]
+    assert [job.state for job in parse.parse_queue(revoked + real)] == ["completed"]
+    assert parse.parse_accounting("7|REVOKED|None assigned|None|a") == []
+
+
+def test_a_job_that_over_memory_kill_has_cancelled_ran_out_of_memory():
+    log = "slurmstepd: error: Exceeded job memory limit\nslurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01 ***"
+    assert parse.parse_last_words(log) == "out_of_memory"
+
+
+def test_a_job_s_gpus_are_found_where_accounting_does_not_track_them():
+    shown = "JobId=7 JobName=a\n Partition=p\n NodeList=n[1-2]\n AllocTRES=cpu=8,mem=4G,node=2\n JOB_GRES=gpu:a100:4\n"
+    _, names, hardware = parse.parse_grant(shown)
+    assert (names, hardware.cpus, hardware.count()) == (("n1", "n2"), 4, 2)
+
+
+@pytest.mark.parametrize(("total", "threads"), [(128, 2), (64, 1)])
+def test_a_node_s_threads_count_only_where_slurm_counts_them_as_cpus(total, threads):
+    shown = f"NodeName=n1 CoresPerSocket=64 CPUTot={total} Sockets=1 ThreadsPerCore=2 State=IDLE"
+    assert parse.parse_nodes(shown)["n1"].hardware.threads == threads
+
+
+@pytest.mark.parametrize(
+    ("users", "accounts", "is_usable"),
+    [("ana", "(null)", True), ("bo", "(null)", False), ("-bo", "lab", True), ("-ana", "lab", False), ("(null)", "other", False)],
+)  # fmt: skip
+def test_a_reservation_is_usable_by_those_whom_it_admits(users, accounts, is_usable):
+    shown = (
+        "ReservationName=r StartTime=2026-01-01T08:00:00 EndTime=2026-01-01T10:00:00 Nodes=n[1-2] PartitionName=(null)"
+        f" Users={users} Groups=(null) Accounts={accounts}"
+    )
+    (found,) = parse.parse_reservations(shown, "ana", ["staff"], ["lab"])
+    assert (found.nodes, found.end - found.start, found.partition, found.is_usable) == (
+        ("n1", "n2"),
+        7200,
+        "",
+        is_usable,
     )

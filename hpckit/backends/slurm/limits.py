@@ -97,7 +97,7 @@ def _qos(name: str, line: str, row: list[str] | None, user: str, accounts: list[
 
     def cap(whose: str, limit: str, heading: str, key: str) -> Cap | None:
         found = _cap(holder, whose, limit)
-        own = re.search(rf" {heading}=\{{[^}}]*{key}=(\S+)", line)
+        own = re.search(rf" {heading}=\{{[^}}]*{key}=([^ }}]+)", line)
         return found and replace(found, used=_used(own[1]) if own else 0)
 
     account_caps = {
