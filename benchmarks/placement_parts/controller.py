@@ -24,7 +24,7 @@ EPOCH = 47_482 * DAY + STEP // 2
 SETTINGS = f"""\
 SchedulerType=sched/backfill
 SchedulerParameters=sched_interval={STEP - 10},batch_sched_delay={STEP},sched_min_interval=0,bf_interval={STEP},\
-bf_window=2880,bf_resolution=300,bf_continue,max_switch_wait=86400
+bf_window=2880,bf_resolution=300,bf_continue,bf_running_job_reserve,max_switch_wait=86400
 MinJobAge=300
 """
 #: All jobs take whole nodes, and backfill is several times quicker where it has no GPUs and few cores to count.

@@ -26,6 +26,7 @@ class Choice:
     spans: tuple[int, ...]
     #: Every node of the chosen leaves. Any nodes from this pool have these spans, or better.
     pool: tuple[str, ...]
+    #: The ones that the job is expected to get; none where that cannot be told.
     nodes: tuple[str, ...]
 
 

@@ -72,6 +72,8 @@ def parse_topologies(text: str, file: str) -> list[Topology]:
     """Every topology in the text, the default one first."""
     if re.search(r"^\s*-?\s*topology\s*:", text, re.MULTILINE):
         return _from_yaml(text, file)
+    if re.search(r"^\s*(Ring|Torus)Name\s*=", text, re.MULTILINE | re.IGNORECASE):
+        return [Topology()]  # Slurm gives each job a contiguous part of these, and hpckit has nothing to add
     return [_from_lines(text, file)]
 
 
@@ -236,7 +238,7 @@ def _from_yaml(text: str, file: str) -> list[Topology]:
     lists = _HostLists()
     for index, item in enumerate(data):
         at = where / index
-        keys = at.mapping(item, ("topology", "cluster_default", "tree", "block", "flat"))
+        keys = at.mapping(item, ("topology", "cluster_default", "tree", "block", "flat", "ring", "torus3d"))
         if keys.get("tree"):
             tree = (at / "tree").mapping(keys["tree"], ("switches",))
             topology = _tree(_yaml_entries(tree.get("switches"), "switch", at / "tree" / "switches", lists))
