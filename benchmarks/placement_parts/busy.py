@@ -17,6 +17,8 @@ from benchmarks.placement_parts.controller import STEP, Controller, Listed
 from benchmarks.placement_parts.machine import network, switches_of_nodes
 from benchmarks.placement_parts.stream import HOUR, WARM_UP, Arrival, arrivals
 from hpckit.placement import hostlist
+from hpckit.records import files
+from hpckit.records.batch import Pool
 
 USER = "researcher"
 SWITCHES_WAIT = "01:00:00"
@@ -47,6 +49,9 @@ class Replay:
         self.coming = deque(arrivals(seed, len(self.nodes), jobs))
         self.unstarted = jobs
         self.jobs: dict[str, Submitted] = {}
+        #: The run of each of hpckit's jobs.
+        self.runs: dict[str, str] = {}
+        self.dismissed: set[str] = set()
         self.helpers_run = 0
         #: Busy nodes and waiting jobs at each step after the warm-up.
         self.samples: list[tuple[int, int]] = []
@@ -84,7 +89,7 @@ class Replay:
 
     def _run_helpers(self, queue: list[Listed]) -> None:
         for job in queue:
-            if job.partition == "service" and job.nodes:
+            if job.partition == "service" and job.nodes and job.id not in self.dismissed:
                 script = self.controller.run(USER, "scontrol", "write", "batch_script", job.id, "-")
                 self.controller.run(USER, "env", f"SLURM_JOB_ID={job.id}", "bash", "-c", script)
                 self.controller.run(USER, "scancel", job.id)
@@ -109,7 +114,17 @@ class Replay:
         params = (f"-pnodes={arrival.nodes}", f"-ptime={minutes}m", f"-pplacement={self.way}")
         label = f"--label=job-{len(self.coming)}-{len(self.jobs)}"
         status = json.loads(self.controller.run(USER, "hpckit", "submit", "flow.yaml", "--json", label, *params))
-        return str(status["steps"]["job"]["tasks"][0]["job"])
+        job = str(status["steps"]["job"]["tasks"][0]["job"])
+        self.runs[job] = status["run"]
+        return job
+
+    def _dismiss_helper(self, job: str) -> None:
+        """As hpckit's job does when it starts."""
+        for record in Path(".hpckit", self.runs[job]).rglob("pool.json"):
+            helper = files.read_existing(record, Pool).helper
+            if helper:
+                self.controller.run(USER, "scancel", helper)
+                self.dismissed.add(helper)
 
     def _fewest_leaves(self, arrival: Arrival) -> int:
         sizes = sorted(Counter(self.switches[-1][node] for node in self.nodes).values(), reverse=True)
@@ -132,6 +147,8 @@ class Replay:
             if job is None or job.start is not None or not listed.nodes:
                 continue
             job.start = self.controller.now
+            if listed.id in self.runs:
+                self._dismiss_helper(listed.id)
             if job.arrival.is_measured:
                 nodes = hostlist.expand(listed.nodes)
                 assert len(nodes) == job.arrival.nodes

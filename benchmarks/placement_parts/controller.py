@@ -69,13 +69,18 @@ class Controller:
         subprocess.run(["/opt/hpckit/slurm/boot", "replay"], env=os.environ | replay, check=True)
         # Each command would take a quarter of a second to read the lines of thousands of nodes, and needs none.
         lines = Path("/etc/slurm/slurm.conf").read_text().splitlines(keepends=True)
-        CLIENT_CONFIG.write_text("".join(line for line in lines if not line.startswith(("Node", "Partition", "Topo"))))
+        CLIENT_CONFIG.write_text("".join(line for line in lines if not line.startswith(("Node", "Partition"))))
         for _ in range(2):
             self._pacer = self.submit("stranger", "--partition=pacer", "--exclusive")
         self._synchronise()
 
     def run(self, user: str, *command: str) -> str:
-        env = os.environ | {"LD_PRELOAD": LIBRARY, "SLURM_CONF": str(CLIENT_CONFIG), "USER": user, "HOME": f"/home/{user}"}
+        env = os.environ | {
+            "LD_PRELOAD": LIBRARY,
+            "SLURM_CONF": str(CLIENT_CONFIG),
+            "USER": user,
+            "HOME": f"/home/{user}",
+        }
         other = None if user == "root" else user
         result = subprocess.run(command, env=env, user=other, capture_output=True, text=True, check=False)
         if result.returncode:

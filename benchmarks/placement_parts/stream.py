@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 HOUR = 3600
 #: The work that arrives, as a part of what the machine can do. A backlog of so much is there from the start.
-LOAD = 0.935
+LOAD = 0.91
 BACKLOG = 1 * HOUR
 #: Other users' jobs. Each size is three quarters as common as the one before.
 SIZES = tuple(2**power for power in range(10))

@@ -22,7 +22,7 @@ FIRST_WAIT = 1200
 USUAL_WAIT = 3600
 LONGEST_WAIT = 4 * 3600
 #: The pool's whole groups have this part of the supply, times the square root of the job's part of the machine.
-SHARE = 2.0
+SHARE = 2.5
 #: A running job's nodes in any other group count if they are this part of the geometric mean of our job and a group.
 PIECE = 0.1
 #: The whole groups hold at least so many times the job's nodes, so that a few long jobs cannot block it.
