@@ -62,8 +62,11 @@ class Poster:
         return inner_id(job, 0) if job else None
 
     def _is_open(self, folder: HostDir, host: Host, job: str) -> bool:
-        is_queued = any(own.alive for own in self.state.queue.jobs.get(host.token, ()))
-        is_alive = is_queued or job in self.submitted or folder == self.within
+        """A host may run on after Slurm has given it up, as on a node that is cut off. It then takes no more."""
+        queue = self.state.queue.jobs
+        # At a site that renames jobs, it is found only by its id.
+        listed = queue.get(host.token) or [own for jobs in queue.values() for own in jobs if own.id == job]
+        is_alive = any(own.alive for own in listed) if listed else job in self.submitted or folder == self.within
         return is_alive and CLOSING not in groups.read_postings(folder)
 
     def _takes(self, host: Host, job: str, draft: Draft, awaited: Collection[str]) -> bool:

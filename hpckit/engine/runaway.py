@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Collection, Iterable
 
 from hpckit.engine.state import RunState
 from hpckit.model.errors import HpckitError
-from hpckit.records.attempt import Outcome, Reason
+from hpckit.records.attempt import Outcome
 from hpckit.records.entry import Entry
 
 #: So many submissions in a row may repeat one that came to nothing. Each task has a cap of its own too.
@@ -14,24 +14,38 @@ MAX_VAIN_REPEATS = 10
 
 
 def check_for_runaway(state: RunState) -> None:
-    """Raises HpckitError. The count starts anew when a task starts, and at each `submit` or `retry`."""
+    """Raises HpckitError. The count starts anew when a task ends, and at each `submit` or `retry`."""
     own = [entry for entry in state.records.entries() if entry.batch.revision == state.head.revision]
-    own.sort(key=lambda entry: entry.batch.created, reverse=True)
-    latest = itertools.takewhile(lambda entry: not entry.started, own)
-    vain = {entry: why for entry in latest if (why := _why_in_vain(entry))}
-    # One fault, such as a controller that has lost its jobs, may hit any number of batches once.
-    firsts = {(entry.batch.step, next(iter(entry.batch.keys), "")) for entry in vain}
-    if len(vain) - len(firsts) >= MAX_VAIN_REPEATS:
-        cause = f"{len(vain)} submissions in a row came to nothing, so no more are made. The last: "
-        remedy = "Mend that, and submit again. `hpckit doctor` checks the site."
-        raise HpckitError(cause + next(iter(vain.values())), remedy, state.run.name)
+    vain = [entry for entry in own if _came_to_nothing(entry)]
+    if _repeats(vain) < MAX_VAIN_REPEATS:
+        return
+    since = _last_progress(state.records.entries())
+    vain = [entry for entry in vain if entry.batch.created > since]
+    if _repeats(vain) >= MAX_VAIN_REPEATS:
+        last = _why(max(vain, key=lambda entry: entry.batch.created))
+        cause = f"{len(vain)} submissions in a row came to nothing, so no more are made. The last: {last}"
+        raise HpckitError(cause, "Mend that, and submit again. `hpckit doctor` checks the site.", state.run.name)
 
 
-def _why_in_vain(entry: Entry) -> str:
+def _came_to_nothing(entry: Entry) -> bool:
     """A refusal made no job. Any other void submission may have."""
     if entry.receipt and entry.void:
-        return "" if entry.receipt.refused else entry.receipt.problem
-    for end in (attempt.end for attempt in entry.attempts() if entry.finished):
-        if end and end.outcome is Outcome.RELEASED and end.reason is not Reason.NONE:
-            return end.message
-    return ""
+        return not entry.receipt.refused
+    return bool(entry.batch.keys) and all(attempt.outcome is Outcome.RELEASED for attempt in entry.attempts())
+
+
+def _repeats(entries: Collection[Entry]) -> int:
+    """One fault, such as a controller that has lost its jobs, may hit any number of batches once."""
+    return len(entries) - len({(entry.batch.step, next(iter(entry.batch.keys), "")) for entry in entries})
+
+
+def _last_progress(entries: Iterable[Entry]) -> float:
+    ends = (attempt.end for entry in entries for attempt in entry.attempts())
+    return max((end.time for end in ends if end and end.outcome is not Outcome.RELEASED), default=0.0)
+
+
+def _why(entry: Entry) -> str:
+    if entry.receipt and entry.void:
+        return entry.receipt.problem
+    end = next(entry.attempts()).end
+    return end.message if end and end.message else f"job {entry.job} ended before its tasks began"

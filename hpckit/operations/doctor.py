@@ -18,6 +18,7 @@ from hpckit.api.submit import Plan, plan, start
 from hpckit.backends import default_backend, open_backend
 from hpckit.backends.base import RefusedError
 from hpckit.backends.slurm.client import SlurmBackend
+from hpckit.backends.slurm.discovery import HiddenSiteError
 from hpckit.engine.boosts import try_request
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.model.profile import SHIPPED, Profile, profile_folders, read_profile
@@ -25,7 +26,15 @@ from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.units import human_size, plural, slurm_size
 from hpckit.model.workflow import Step, Workflow
-from hpckit.operations.learning import TRIAL_TIME, Trials, learn_dialect, learn_node_size, may_update_jobs
+from hpckit.operations.learning import (
+    LARGEST_NODE,
+    TRIAL_TIME,
+    Trials,
+    learn_dialect,
+    learn_hidden_nodes,
+    learn_node_size,
+    may_update_jobs,
+)
 from hpckit.placement.choose import route_of
 from hpckit.planning.requests import helper_fit
 from hpckit.planning.sizing import Fit
@@ -68,10 +77,14 @@ class Examination:
             return
         stage, run = "slurm", None
         try:
-            trials = self._look()
+            try:
+                trials, size_check = self._look(), _node_size
+            except HiddenSiteError:
+                self.profile = replace(self.profile, **LARGEST_NODE)
+                trials, size_check = self._look(), _hidden_node_size
             yield _slurm(trials.site)
             stage = "account"
-            for make_check in (_account, _node_size, _sharing, _updating):
+            for make_check in (_account, size_check, _sharing, _updating):
                 check = make_check(trials)
                 yield check
                 if check.learnt:
@@ -146,7 +159,9 @@ def _slurm(site: Site) -> Check:
     version = f"{site.version[0]}.{site.version[1]:02}" if site.version else "unknown"
     hidden = {"nodes": site.hides_nodes, "partitions": site.hides_partitions, "limits": not site.accounting.is_complete}
     hides = " and ".join(what for what, is_hidden in hidden.items() if is_hidden)
-    message = f"{site.name} answers: Slurm {version}, {plural(len(site.nodes), 'node')}"
+    message = f"{site.name} answers: Slurm {version}"
+    if not site.hides_partitions:
+        message += f", {plural(len(site.nodes), 'node')}"
     return Check("slurm", "ok", f"{message}; it hides its {hides}" if hides else message)
 
 
@@ -174,6 +189,11 @@ def _node_size(trials: Trials) -> Check:
         message = f"a job may have less of a node than Slurm lists: {_spelt(learnt)}"
         return Check("node size", "failed", message, _SAVE, learnt=learnt)
     return Check("node size", "ok", "a job may have the CPUs and memory that go with its GPUs", learnt=learnt)
+
+
+def _hidden_node_size(trials: Trials) -> Check:
+    learnt = learn_hidden_nodes(trials)
+    return Check("node size", "failed", f"by trials, a job may have {_spelt(learnt)}", _SAVE, learnt=learnt)
 
 
 def _sharing(trials: Trials) -> Check:

@@ -38,6 +38,8 @@ _WORDS = {
     "drop": ("partition",),
 }
 _UNHINTED_COST = 3
+#: Where the search begins at a site that hides its nodes and partitions.
+LARGEST_NODE: Mapping[str, Any] = {"gpus_per_node": 16, "cores_per_node": 1024, "memory_per_node": 8192 * GIB}
 
 Changes = Mapping[str, Any]
 
@@ -180,6 +182,23 @@ def learn_node_size(trials: Trials) -> Changes:
         takes_threads = not trials.refusal(replace(least, cpus=cores + 1))
         learnt["threads_per_core"] = kind.threads if takes_threads else 1
     return learnt
+
+
+def learn_hidden_nodes(trials: Trials) -> Changes:
+    """For a site that shows nothing of them, and is being tried as if it had the LARGEST_NODE."""
+
+    def largest(key: str, most: int, unit: int = 1) -> int:
+        def is_accepted(amount: int) -> bool:
+            changes: dict[str, Any] = {key: amount * unit}
+            return not trials.refusal(replace(trials.smallest, **changes))
+
+        return _largest(most // unit, is_accepted) * unit
+
+    return {
+        "gpus_per_node": largest("gpus", LARGEST_NODE["gpus_per_node"]),
+        "cores_per_node": largest("cpus", LARGEST_NODE["cores_per_node"]),
+        "memory_per_node": largest("memory", LARGEST_NODE["memory_per_node"], GIB),
+    }
 
 
 def _largest(most: int, is_accepted: Callable[[int], bool]) -> int:

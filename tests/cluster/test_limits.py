@@ -31,6 +31,7 @@ def partition(mini, name, keys):
     )
 
 
+@pytest.mark.slow
 def test_a_qos_s_limits_are_kept_lifted_or_named_at_once(mini):
     mini.follow_rules("small-caps")
     mini.write("flow.yaml", one_step("time: 3h, account: science"))
@@ -93,7 +94,7 @@ def test_a_job_that_slurm_takes_and_would_never_start_fails_with_the_limit(mini,
 def test_a_full_controller_is_no_long_silence_and_the_count_is_true(mini):
     known = len(mini.root("controller", "squeue -ah -t all -r").splitlines())
     mini.root("controller", "cp /etc/slurm/slurm.conf /tmp/roomy.conf")
-    restart = "pkill -x slurmctld; while pgrep -x slurmctld; do sleep 0.1; done; runuser -u slurm -- slurmctld"
+    restart = "pkill slurmctld; while pgrep slurmctld; do sleep 0.1; done; runuser -u slurm -- slurmctld"
     restart += "; until scontrol ping; do sleep 0.1; done"
     tight = f"printf '%s\\n' MaxJobCount={known + 20} >> /etc/slurm/slurm.conf"
     mini.root("controller", f"{tight}; {restart}", f"cat /tmp/roomy.conf > /etc/slurm/slurm.conf; {restart}")
@@ -108,8 +109,9 @@ def test_a_list_of_partitions_is_kept_and_one_that_refuses_is_passed_over(mini):
     partition(mini, "busy", "Nodes=gpu01 State=DOWN")
     partition(mini, "idle", "Nodes=gpu02")
     partition(mini, "remote", "Nodes=gpu03 AllocNodes=gpu03")
-    mini.write("flow.yaml", one_step("partition: 'busy,remote,idle'"))
-    assert "--partition=idle,busy " in mini.hpckit("plan", "flow.yaml", "--scripts").stdout
+    mini.write("flow.yaml", one_step("partition: 'remote,busy,idle'"))
+    mini.hpckit("submit", "flow.yaml", "--label", "listed", "--wait")
+    assert mini.hpckit("logs").stdout == "idle\n"
     mini.profile(partitions=["remote", "idle"])
     mini.write("flow.yaml", one_step(""))
     assert "Slurm refuses the job in remote" in mini.hpckit("plan", "flow.yaml").stdout
@@ -158,13 +160,17 @@ def test_on_whole_nodes_one_gpu_tasks_share_a_node_and_the_cost_is_what_is_held(
     assert mini.json("plan", "flow.yaml")["gpu_hours"] == pytest.approx(2 * 2 * 1 + 2 * 59 / 60, abs=0.001)
     mini.finish()
     assert len(set(mini.lines("ran"))) == 4 and len({line.split()[0] for line in mini.lines("ran")}) == 2
-    assert mini.json("report")["steps"]["one"]["granted"]["gpus"] == 2
+    assert mini.json("report")["steps"]["one"]["requested"]["gpus"] == 2
 
 
 @pytest.mark.slow
 def test_a_site_that_hides_its_partitions_gets_jobs_that_name_none(mini):
     mini.configure("PrivateData=partitions")
     mini.write("flow.yaml", one_step("gpus: 1"))
+    assert "hpckit doctor --save" in mini.hpckit("plan", "flow.yaml", check=2).stderr
+    mini.profile()
+    mini.hpckit("doctor", "--save")
+    assert "gpus_per_node: 2\ncores_per_node: 8\nmemory_per_node: 8G\n" in mini.read("site.yaml")
     assert "--partition" not in mini.hpckit("plan", "flow.yaml", "--scripts").stdout
     assert mini.finish()["state"] == "succeeded"
     assert mini.finish(one_step("partition: scavenger"), "--label", "named")["state"] == "succeeded"

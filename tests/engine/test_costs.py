@@ -12,7 +12,7 @@ from hpckit.cli import cli
 from hpckit.engine.runaway import MAX_VAIN_REPEATS
 from hpckit.engine.submitter import MAX_LOST
 from hpckit.engine.task import State
-from hpckit.model.errors import HpckitError, UnreachableError
+from hpckit.model.errors import HpckitError
 from hpckit.records import files
 from tests.engine import actors
 from tests.engine.world import FOREVER, World
@@ -67,10 +67,10 @@ def test_clean_reads_each_run_s_records_a_fixed_number_of_times(world, monkeypat
 
 def test_a_run_whose_jobs_all_vanish_stops_with_the_cause_and_goes_on_at_the_next_submit(world):
     world.backend.losses += ["request"] * 1000
-    with pytest.raises(UnreachableError):
-        run_alone(world.submit())
+    run_alone(world.submit())
+    run_alone(world.command("wait"))
     with pytest.raises(HpckitError, match=r"submissions in a row came to nothing.*Slurm did not answer"):
-        run_alone(world.command("wait"))
+        hpckit.Run(world.run).advance()
     assert 1000 - len(world.backend.losses) <= MAX_VAIN_REPEATS + MAX_LOST
     world.backend.losses.clear()
     world.submit()

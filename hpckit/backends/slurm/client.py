@@ -59,6 +59,8 @@ class SlurmBackend:
         )
 
     def estimate(self, request: JobRequest) -> Estimate | None:
+        # Slurm finds no nodes for a job that is held.
+        request = replace(request, directives=tuple(own for own in request.directives if own.name != "hold"))
         try:
             result = self._sbatch(["--test-only"], request, {}, self.profile.query_timeout, stdin=render(request))
         except EarlyError:

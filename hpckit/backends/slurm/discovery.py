@@ -27,6 +27,10 @@ _ACCOUNTING_TIMEOUT = 5
 _UNKNOWN_NODES = 1024
 
 
+class HiddenSiteError(InputError):
+    """Neither Slurm nor the profile says what the nodes have."""
+
+
 @dataclass(frozen=True)
 class Discovery:
     profile: Profile
@@ -91,8 +95,8 @@ class Discovery:
     def _nodes_of_the_profile(self) -> dict[str, Node]:
         cores, memory = self.profile.cores_per_node, self.profile.memory_per_node
         if not (cores and memory):
-            remedy = "Set cores_per_node, memory_per_node and gpus_per_node in the site profile, from the site's guide."
-            raise InputError("this site hides its nodes and partitions, so hpckit cannot size a job", remedy)
+            remedy = "`hpckit doctor --save` finds cores_per_node, memory_per_node and gpus_per_node for your profile."
+            raise HiddenSiteError("this site hides its nodes and partitions, so hpckit cannot size a job", remedy)
         hardware = Hardware(cores, memory)
         return {f"node{index}": Node(f"node{index}", hardware, used=hardware) for index in range(_UNKNOWN_NODES)}
 
