@@ -13,28 +13,19 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable '.[apps,cuda,nvidia,dev]'
 	touch $@
 
-# For the tests of workflows/md.yaml. It lies in the checkout, which the mini cluster's nodes mount.
+# These lie in the checkout, which the mini cluster's nodes mount. GROMACS is for the tests of workflows/md.yaml, and
+# PyTorch for those of workflows/train.yaml and for benchmarks/training.py.
 gromacs: .gromacs/installed
-
-.gromacs/installed:
-ifeq ($(CONDA),)
-	@echo "GROMACS needs micromamba, mamba or conda to install it; its tests will be skipped" >&2
-else
-	rm -rf .gromacs
-	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.gromacs" --override-channels --channel conda-forge 'gromacs=*=nompi_h*'
-	touch $@
-endif
-
-# For the tests of workflows/train.yaml, and for benchmarks/training.py.
 pytorch: .pytorch/installed
 
-.pytorch/installed:
+.gromacs/installed: PACKAGES := 'gromacs=*=nompi_h*'
+.pytorch/installed: PACKAGES := python=3.12 pytorch-cpu lightning zarr py-spy
+.gromacs/installed .pytorch/installed:
 ifeq ($(CONDA),)
-	@echo "PyTorch needs micromamba, mamba or conda to install it; its tests will be skipped" >&2
+	@echo "$(@D) needs micromamba, mamba or conda to install it; its tests will be skipped" >&2
 else
-	rm -rf .pytorch
-	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.pytorch" --override-channels --channel conda-forge \
-	  python=3.12 pytorch-cpu lightning zarr py-spy
+	rm -rf $(@D)
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge $(PACKAGES)
 	touch $@
 endif
 
@@ -53,11 +44,13 @@ demo: install
 test: install .cpython-tests
 	$(PYTEST)
 
+EACH_RELEASE := cluster and (each_release or not slow)
+
 test-full: install gromacs pytorch .cpython-tests
 	$(PYTEST) -m ''
 	$(MAKE) test-oldest
-	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m cluster
-	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m cluster
+	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m '$(EACH_RELEASE)'
+	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m '$(EACH_RELEASE)'
 
 # The oldest releases that setup.cfg allows, and the newest test tools that go with them. They need Python 3.11.
 # The oldest xarray cannot write the strings of pandas 3.

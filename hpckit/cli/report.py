@@ -49,7 +49,8 @@ def _describe(figures: words.Figures) -> str:
         if not (jobs := step["jobs"]):
             continue
         nodes = hostlist.abridge({node for job in jobs for node in job["nodes"]})
-        lines[-1] += f", {plural(len(jobs), 'job')} on {nodes}, queued for up to {human_time(words.queued(step))}"
+        count = len({job["id"] for job in jobs})  # a group's tasks share one
+        lines[-1] += f", {plural(count, 'job')} on {nodes}, queued for up to {human_time(words.queued(step))}"
         rows = [
             (f"  {what}", f"{used} of {asked}", "" if share is None or what == "GPUs" else f"{share:.0%}")
             for what, used, asked, share in words.use_against_request(step)

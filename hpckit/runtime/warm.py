@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import signal
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -112,10 +113,19 @@ class _Caller:
     def _call(self, task: Task) -> Exit:
         code = roles.play("warm_call", task)
         flush_all()
+        _reopen_streams()
         if context.asked_for and task.reports is not None:
             context.asked_for.clear()
             task.reports[MADE_FOLDER] = True
         return Exit(code)
+
+
+def _reopen_streams() -> None:
+    """A task may have closed them, as `with open(path) if path else sys.stdout` does. Their descriptors stay open."""
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        if getattr(getattr(sys, name), "closed", False):
+            stream = os.fdopen(descriptor, "w", buffering=1, errors="backslashreplace", closefd=False)
+            setattr(sys, name, stream)
 
 
 def _watch(slot: Slot, pid: int) -> Exit:

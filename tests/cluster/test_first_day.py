@@ -57,6 +57,7 @@ def first_day(mini, rules):
 
 
 @pytest.mark.slow
+@pytest.mark.each_release
 @pytest.mark.parametrize("rules", LESSONS)
 def test_after_the_doctor_every_kind_of_work_runs(mini, rules):
     first_day(mini, rules)

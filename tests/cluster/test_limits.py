@@ -6,6 +6,8 @@ import pytest
 
 from tests.harness import only, states, until
 
+pytestmark = pytest.mark.each_release
+
 SWEEP = "steps: {a: {run: 'echo {{ i }} >> ran', sweep: {i: {range: 9}}, pack: false}}"
 
 

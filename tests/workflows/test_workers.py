@@ -88,6 +88,16 @@ def test_a_warm_python_that_cannot_start_fails_its_tasks_and_says_why(local):
     assert all(task["state"] == "failed" and "cannot start /no/python" in task["log_tail"] for task in tasks)
 
 
+def test_a_warm_task_that_closes_its_output_fails_no_later_one(local):
+    local.write(
+        "work.py", "import sys\ndef show(i):\n    with sys.stdout as file:\n        print('task', i, file=file)\n"
+    )
+    local.finish(
+        "steps: {a: {sweep: {i: {range: 4}}, call: 'work:show', args: {i: '{{ i }}'}, warm: true, max_running: 1}}"
+    )
+    assert local.hpckit("logs", "a", "--task", "3").stdout == "task 3\n"
+
+
 def test_a_warm_task_s_secret_stays_out_of_its_log_and_value(local):
     local.write("key", "sesame-123")
     local.write("work.py", "def show(key):\n    print(key)\n    return key\n")

@@ -27,3 +27,6 @@ class Launcher(Protocol):
 
     def warn(self, task: Task, pid: int, number: int) -> None:
         """Pass the warning on to the command that the process `pid` runs."""
+
+    def terminate(self, task: Task, pid: int) -> None:
+        """Tell the program that the process `pid` runs to end."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import signal
 
 from hpckit.node.children import supervise
-from hpckit.node.signals import fork
+from hpckit.node.signals import fork, send
 from hpckit.runtime import launch
 from hpckit.runtime.launchers.single import Single
 from hpckit.runtime.task import Task
@@ -31,3 +32,7 @@ class Dask(Single):
 
     def warn(self, task: Task, pid: int, number: int) -> None:
         """A command watches for the stop file."""
+
+    def terminate(self, task: Task, pid: int) -> None:
+        """Its first process ends the others in order."""
+        send(pid, signal.SIGTERM)

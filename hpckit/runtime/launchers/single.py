@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Sequence
 
 from hpckit.node.signals import adopt_orphans
@@ -31,3 +32,8 @@ class Single:
         from hpckit.node import processes
 
         processes.warn(pid, number)
+
+    def terminate(self, task: Task, pid: int) -> None:
+        from hpckit.node import processes
+
+        processes.warn(pid, signal.SIGTERM)

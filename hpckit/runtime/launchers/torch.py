@@ -7,6 +7,7 @@ name and not by switch.
 from __future__ import annotations
 
 import os
+import signal
 
 from hpckit.model.ranks import torchrun_variables
 from hpckit.node import network
@@ -36,3 +37,10 @@ class Torch(Ranks):
         from hpckit.node import processes
 
         processes.warn(pid, number, with_helpers=False)
+
+    def terminate(self, task: Task, pid: int) -> None:
+        """A rank that saves needs its data loader's workers until it has."""
+        if task.step.checkpoint:
+            self.warn(task, pid, signal.SIGTERM)
+        else:
+            super().terminate(task, pid)

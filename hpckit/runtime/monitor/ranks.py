@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from hpckit.model.units import human_time
-from hpckit.node import processes
 from hpckit.node.children import describe_exit
-from hpckit.node.signals import Signals, send
+from hpckit.node.signals import Signals
 from hpckit.node.stacks import PY_SPY_TIMEOUT
 from hpckit.records.attempt import End, Outcome, Reason
 from hpckit.runtime import checkpoints, launch
@@ -60,10 +59,7 @@ def be_agent(task: Task, play: launch.Play) -> int:
         if signal.SIGTERM in has_signalled:
             return
         has_signalled.add(signal.SIGTERM)
-        if task.batch.shape.launch == "dask":
-            send(pid, signal.SIGTERM)
-        else:
-            processes.warn(pid, signal.SIGTERM, with_helpers=not step.checkpoint or task.batch.shape.launch != "torch")
+        launcher.terminate(task, pid)
 
     output = Output("", None)
     if len(launcher.hosts(task)) > 1:
