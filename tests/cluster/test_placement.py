@@ -20,6 +20,12 @@ def occupy(mini, *nodes):
     until(lambda: mini.queue("%j %T").count("other RUNNING") == len(nodes), "the other jobs")
 
 
+def reserve(mini, user, nodes):
+    create = f"scontrol create reservation=course users={user} nodes={nodes} starttime=now duration=120"
+    mini.root("controller", create, "scancel -R course; until scontrol delete reservation=course; do sleep 0.2; done")
+    until(lambda: mini.sh("sinfo -h -t resv -o %N").stdout.strip() == nodes, "the reservation to begin")
+
+
 def planned(mini, resources):
     mini.write("flow.yaml", flow(resources))
     return mini.json("plan", "flow.yaml", "--label", "never-run")["steps"]["a"]["jobs"][0]
@@ -120,6 +126,46 @@ def test_the_tasks_of_a_sweep_get_different_pools(mini):
         "gpu[01,03]",
         "gpu[02,04]",
     ]
+
+
+@pytest.mark.parametrize("how", ["exclude", "reservation"])
+def test_switches_does_not_fail_the_trial_when_a_node_of_each_leaf_is_out_of_reach(mini, how):
+    resources = "gpus: 4, patience: 2s"
+    if how == "exclude":
+        resources += ", sbatch: {exclude: 'gpu[01-02]'}"
+    else:
+        reserve(mini, "stranger", "gpu[01-02]")
+    assert "--switches=2@" in planned(mini, resources)["script"]
+    assert only(mini.finish(), "a")["nodes"] == ["gpu03", "gpu04"]
+
+
+def test_a_count_of_switches_that_cannot_be_met_is_only_waited_for(mini):
+    task = only(mini.finish(flow("gpus: 8, sbatch: {switches: '1@00:00:02'}")), "a")
+    assert (task["state"], len(task["nodes"])) == ("succeeded", 4)
+
+
+def test_strict_builds_its_pool_inside_the_users_reservation(mini):
+    reserve(mini, "researcher", "gpu[02-04]")
+    assert planned(mini, "gpus: 4, placement: strict, sbatch: {reservation: course}")["pool"] == "gpu[02,04]"
+    assert only(mini.finish(), "a")["nodes"] == ["gpu02", "gpu04"]
+
+
+def test_a_pool_that_the_site_does_not_let_be_released_stalls_nothing(mini):
+    mini.wrap("scontrol", '[ "$1" != update ] || { echo "Access/permission denied" >&2; exit 1; }; real "$@"')
+    mini.wrap("sbatch", 'if [[ $* == *job-name=flow.a* ]]; then real --hold "$@"; else real "$@"; fi')
+    mini.write("flow.yaml", flow("gpus: 4, patience: 2s"))
+    job = only(mini.json("submit", "flow.yaml"), "a")["job"]
+    until(lambda: "stays as it is" in mini.sh("cat .hpckit/*/helper.log", check=None).stdout, "the helper")
+    mini.sh(f"/usr/bin/scontrol release {job}")
+    assert only(mini.json("wait"), "a")["state"] == "succeeded"
+
+
+def test_the_running_jobs_of_other_users_are_read(mini):
+    mini.root("login", "runuser -u stranger -- sbatch -D /tmp -o /dev/null -w gpu02 -t 90 --wrap 'sleep 600'")
+    until(lambda: mini.queue("%T") == ["RUNNING"], "the stranger's job")
+    code = "from hpckit.backends.slurm.occupancy import running_jobs; (job,) = running_jobs(30); print(*job.nodes, job.remaining)"
+    node, remaining = mini.sh(f"python -c '{code}'").stdout.split()
+    assert node == "gpu02" and 3600 < float(remaining) <= 5400
 
 
 def test_a_replayed_machine_allocates_the_fewest_cells(cluster, tmp_path):

@@ -1,13 +1,19 @@
 import itertools
 import re
 from dataclasses import replace
+from subprocess import CompletedProcess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hpckit import InputError
-from hpckit.backends.base import Estimate
+from hpckit.backends.base import Directive, Estimate, JobRequest
+from hpckit.backends.slurm import commands
+from hpckit.backends.slurm.client import SlurmBackend
+from hpckit.backends.slurm.discovery import Discovery
+from hpckit.model.profile import Profile
+from hpckit.model.reservations import Reservation
 from hpckit.model.resources import parse_needs
 from hpckit.model.site import Hardware, Node, Partition, Site
 from hpckit.model.where import Where
@@ -99,16 +105,22 @@ SwitchName=top Switches=c[1-2]
 BLOCKS = "\n".join(f"BlockName=b{i} Nodes=n[{4 * i + 1:02}-{4 * i + 4:02}]" for i in range(4))
 
 
-def placed(network, busy="", down="", pool=True, version=(24, 11), **resources):
+NOW = 1000
+
+
+def placed(network, busy="", down="", pool=True, version=(24, 11), reservations=(), **resources):
     hardware, names = Hardware(8, 2**33), hostlist.expand("n[01-16]")
     nodes = {name: Node(name, hardware) for name in names}
     nodes |= {name: Node(name, hardware, hardware) for name in hostlist.expand(busy)}
     nodes |= {name: Node(name, hardware, healthy=False, open=False) for name in hostlist.expand(down)}
+    for name in (name for own in reservations if own.start <= NOW < own.end for name in own.nodes):
+        nodes[name] = replace(nodes[name], open=False)
     site = Site(
         "slurm", "t", version=version, nodes=nodes, partitions=(Partition("p", tuple(names)),), topologies={"": network}
     )
+    site = replace(site, reservations=reservations)
     sized = fit(parse_needs(resources, Where()), "ranks", site, Where())
-    return place(sized, site, pool), sized, site
+    return place(sized, site, pool, now=NOW), sized, site
 
 
 def summary(placement):
@@ -140,6 +152,97 @@ def summary(placement):
 )
 def test_pools_and_switches_on_a_tree(options, pool, hints):
     assert summary(placed(topology(TWO_CELLS), **options)[0]) == (pool, hints)
+
+
+def reserved(nodes, start=0, end=10**6):
+    return (Reservation("course", tuple(hostlist.expand(nodes)), start, end),)
+
+
+ONE_OF_EACH_LEAF = "n01,n05,n09,n13"
+OWN = {"sbatch": {"reservation": "course"}}
+
+
+@pytest.mark.parametrize(
+    ("options", "pool", "leaves"),
+    [
+        ({"pool": False, "sbatch": {"exclude": ONE_OF_EACH_LEAF}}, None, 2),
+        ({"sbatch": {"exclude": "n[01-05],n09"}}, "n[13-16]", 1),
+        ({"sbatch": {"exclude": "/a/file["}, "busy": "n[01-12]"}, "n[13-16]", 1),
+        ({"pool": False, "reservations": reserved(ONE_OF_EACH_LEAF)}, None, 2),
+        ({"pool": False, "reservations": reserved(ONE_OF_EACH_LEAF, start=NOW + 600), "time": "1h"}, None, 2),
+        ({"pool": False, "reservations": reserved(ONE_OF_EACH_LEAF, start=NOW + 600), "time": "5m"}, None, 1),
+        ({"pool": False, "reservations": reserved(ONE_OF_EACH_LEAF, end=NOW)}, None, 1),
+        ({"placement": "strict", "reservations": reserved("n[01-12]"), "busy": "n13"}, "n[13-16]", 1),
+        ({"placement": "strict", "reservations": reserved("n[01-16]"), "down": "n01,n05,n09"}, "n[13-16]", 1),
+        ({"placement": "strict", "reservations": reserved("n[11-14]"), **OWN}, "n[09-16]", 2),
+        ({"placement": "strict", "reservations": reserved("n[04-08]", start=NOW + 600), **OWN}, "n[05-08]", 1),
+        ({"reservations": reserved("n[05-12]"), "busy": "n05", **OWN}, "n[09-12]", 1),
+        ({"reservations": reserved("n[05-12]", start=NOW + 600), **OWN}, None, 1),
+    ],
+)
+def test_only_the_nodes_that_the_job_may_have_count(options, pool, leaves):
+    assert summary(placed(topology(TWO_CELLS), nodes=4, **options)[0]) == (pool, {"switches": f"{leaves}@00:05:00"})
+
+
+def test_a_job_whose_reservation_is_not_shown_is_left_to_slurm():
+    assert summary(placed(topology(TWO_CELLS), nodes=4, placement="strict", **OWN)[0]) == (None, {})
+
+
+@pytest.mark.parametrize("switches", ["2@00:05:00", "2"])
+def test_a_trial_does_not_wait_for_switches(monkeypatch, switches):
+    scripts = []
+
+    def sbatch(command, timeout, env, stdin, *rest, **options):
+        scripts.append(stdin)
+        return CompletedProcess(command, 0, "", "Job 1 to start at 2030-01-01T00:00:00 using 2 processors on nodes n1")
+
+    monkeypatch.setattr(commands, "run", sbatch)
+    request = JobRequest("a", ("true",), (Directive("nodes", "2"), Directive("switches", switches)))
+    assert SlurmBackend(Profile()).estimate(request).nodes == ("n1",)
+    assert "--nodes=2\n#SBATCH --switches=2@0\n" in scripts[0]
+
+
+@pytest.mark.parametrize(("nodes", "segment"), [(6, "3"), (8, None), (9, "3"), (12, "3"), (4, "2")])
+def test_a_segment_is_never_larger_than_a_base_block_with_spare_nodes(nodes, segment):
+    spare = topology(f"{BLOCKS}\nBlockSizes=3")
+    assert summary(placed(spare, nodes=nodes, pool=False)[0])[1].get("segment") == segment
+
+
+def test_a_pool_of_blocks_with_spare_nodes_gets_no_segments_that_it_cannot_hold():
+    spare = topology(f"{BLOCKS}\nBlockSizes=3")
+    assert summary(placed(spare, nodes=12, busy="n01")[0]) == ("n[05-16]", {})
+
+
+RING = "RingName=ring0 Nodes=n[01-08] RingSize=8\nRingName=ring1 Nodes=n[09-16] RingSize=8\n"
+TORUS = "TorusName=pod1 Dims=4x2x2 Nodes=n[01-16]\n  TorusName=pod1 PlacementDims=2x2x1(4) Anchors=4\n"
+
+
+@pytest.mark.parametrize("shown", [RING, TORUS])
+def test_a_ring_or_a_torus_is_left_to_slurm(shown):
+    assert summary(placed(topology(shown), nodes=4)[0]) == (None, {})
+
+
+def test_a_topology_yaml_may_hold_rings_and_toruses_beside_its_default():
+    text = """
+- topology: round
+  ring: {rings: [{ring: ring0, nodes: "n[1-4]"}]}
+- topology: cube
+  torus3d: {toruses: [{name: pod1, dims: {x: 2, y: 2, z: 1}, nodes: "n[1-4]"}]}
+- topology: fat
+  cluster_default: true
+  tree: {switches: [{switch: s1, nodes: "n[1-4]"}]}
+"""
+    found = parse_topologies(text, "topology.yaml")
+    assert [(own.name, own.kind) for own in found] == [("fat", "tree"), ("round", "flat"), ("cube", "flat")]
+
+
+@pytest.mark.parametrize(("version", "kind"), [("25.05.0", "tree"), ("24.11.5", "flat")])
+def test_the_default_of_a_topology_yaml_is_found_although_the_plugin_reads_flat(monkeypatch, version, kind):
+    answers = {"config": f"SLURM_VERSION = {version}\nTopologyPlugin = topology/flat\n", "topology": TWO_CELLS}
+    monkeypatch.setattr(commands, "ask", lambda command, timeout: answers.get(command[-1], ""))
+    nodes = {"n01": Node("n01", Hardware(1, 1))}
+    site = Discovery(Profile(), lambda: nodes, lambda: "PartitionName=p Nodes=n01 State=UP").site()
+    assert site.topology("p").kind == kind
 
 
 def test_a_pool_is_dropped_if_slurm_expects_it_to_cost_time_or_spans():
