@@ -18,13 +18,13 @@ from dataclasses import dataclass
 from hpckit.placement.choose import Route
 
 #: Seconds of waiting before a job gets a wide pool, at which the two sizes below hold, and at which it stops narrowing.
-FIRST_WAIT = 1200
+FIRST_WAIT = 600
 USUAL_WAIT = 3600
 LONGEST_WAIT = 4 * 3600
 #: The pool's whole groups have this part of the supply, times the square root of the job's part of the machine.
-SHARE = 2.5
+SHARE = 2.0
 #: A running job's nodes in any other group count if they are this part of the geometric mean of our job and a group.
-PIECE = 0.1
+PIECE = 0.14
 #: The whole groups hold at least so many times the job's nodes, so that a few long jobs cannot block it.
 LEAST_ROOM = 2
 #: The supply is the nodes that are expected to come free in so many seconds.

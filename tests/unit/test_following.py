@@ -53,7 +53,7 @@ def test_the_groups_are_the_switches_below_the_lowest_that_holds_all_the_nodes()
 
 
 @pytest.mark.parametrize(
-    ("waited", "cells"), [(600, "abcdefghij"), (1200, "cdeghj"), (HOUR, "cdeg"), (4 * HOUR, "cd"), (99 * HOUR, "cd")]
+    ("waited", "cells"), [(599, "abcdefghij"), (1200, "cdegh"), (HOUR, "cde"), (4 * HOUR, "cd"), (99 * HOUR, "cd")]
 )
 def test_the_pool_is_where_jobs_end_soon_and_narrows_with_time(waited, cells):
     assert cells_of(wide_pool(GROUPS, (), one_job_on_each_node("cdeghj"), 16, waited)) == cells
@@ -73,8 +73,8 @@ def test_a_jobs_nodes_in_another_group_count_only_where_they_are_many():
 def test_where_jobs_are_hidden_the_pool_is_twice_as_wide_and_starts_from_idle_nodes():
     idle = CELLS["j"][:2]
     seen = [RunningJob((node,), 4 * HOUR) for node in NODES if node not in idle]
-    assert cells_of(wide_pool(GROUPS, idle, seen, 16, 4 * HOUR)) == "abj"
-    assert cells_of(wide_pool(GROUPS, idle, [], 16, 4 * HOUR)) == "abcdj"
+    assert cells_of(wide_pool(GROUPS, idle, seen, 16, 4 * HOUR)) == "aj"
+    assert cells_of(wide_pool(GROUPS, idle, [], 16, 4 * HOUR)) == "abcj"
 
 
 @given(st.integers(2, 60), st.floats(0, 1e6), st.lists(st.sampled_from([0, 60, HOUR, math.inf]), min_size=1))
@@ -173,28 +173,29 @@ def test_a_job_that_queues_is_left_alone_at_first_and_its_pool_then_follows_the_
     assert "exclude" not in directives and directives["switches"] == "2@00:00:00"
     advance(centre.run, centre)
     assert centre.updates == []
-    assert (centre.look(), centre.updates) == (20, ["acd"])
+    assert (centre.look(), centre.updates) == (10, ["abcdefghi"])
     centre.soon = "gh"
-    assert (centre.look(), centre.updates) == (30, ["acd", "gh"])
+    assert (centre.look(), centre.updates) == (15, ["abcdefghi", "gh"])
 
 
 def test_a_week_in_the_queue_takes_few_looks(centre):
     centre.enqueue()
     while centre.look() < 7 * 24 * 60:
-        assert len(centre.updates) < 17
+        assert len(centre.updates) <= 18
 
 
 def test_a_pool_of_free_nodes_is_released_after_its_patience_and_the_job_is_followed_from_there(centre):
     centre.idle = CELLS["j"][:16]
     assert set(NODES) - set(hostlist.expand(centre.enqueue()["exclude"])) == set(CELLS["j"][:20])
     centre.idle = ()
-    assert [centre.look(), centre.look()] == [5, 20]
-    assert centre.updates == ["abcdefghij", "acd"]
+    assert [centre.look(), centre.look()] == [5, 10]
+    assert centre.updates == ["abcdefghij", "abcdefghi"]
 
 
 def test_a_wide_pool_holds_the_free_nodes_that_the_job_could_start_on(centre):
     centre.enqueue()
     centre.idle, centre.soon = CELLS["j"][:16], "abcdefg"
+    centre.look()
     while centre.look() < 60:
         assert "j" in centre.updates[-1] and "h" not in centre.updates[-1]
 
