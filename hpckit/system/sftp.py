@@ -50,7 +50,7 @@ def _raise_unless_absent(error: OSError) -> None:
 
 class _Refuse(paramiko.MissingHostKeyPolicy):  # type: ignore[misc]
     def missing_host_key(self, client: Any, hostname: str, key: Any) -> None:
-        raise PermissionError(f"{hostname} is not in ~/.ssh/known_hosts, as StrictHostKeyChecking demands")
+        raise PermissionError(f"{hostname} is not in ~/.ssh/known_hosts; log in to it once with ssh")
 
 
 class Sftp(SFTPFileSystem):  # type: ignore[misc]
@@ -86,10 +86,12 @@ class Sftp(SFTPFileSystem):  # type: ignore[misc]
         if any(settings.get(key) not in (None, "none") for key in ("proxyjump", "proxycommand")):
             raise PermissionError(f"hpckit cannot use the proxy that ~/.ssh/config gives {self.host}; use `ssh -L`")
         self.client.close()
-        if (folder / "known_hosts").exists():
-            self.client.load_system_host_keys(folder / "known_hosts")
-        is_strict = settings.get("stricthostkeychecking") == "yes"
-        self.client.set_missing_host_key_policy(_Refuse() if is_strict else paramiko.AutoAddPolicy())
+        for known_hosts in (Path("/etc/ssh/ssh_known_hosts"), folder / "known_hosts"):
+            if known_hosts.exists():
+                self.client.load_system_host_keys(known_hosts)
+        # ssh would ask, and a job has nobody to ask.
+        is_trusting = settings.get("stricthostkeychecking") in ("no", "off", "accept-new")
+        self.client.set_missing_host_key_policy(paramiko.AutoAddPolicy() if is_trusting else _Refuse())
         try:
             self.client.connect(
                 settings.get("hostname", self.host),

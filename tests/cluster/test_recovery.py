@@ -324,7 +324,7 @@ def test_a_program_may_save_between_slurm_s_term_and_its_kill(mini, launch):
     mini.sh("test -e .hpckit/*/checkpoints/a/*/saved")
 
 
-def test_a_retry_whose_boost_is_refused_runs_with_what_is_allowed(mini, limits):
+def test_a_retry_whose_boost_is_over_a_limit_runs_with_what_is_allowed(mini, limits):
     mini.root(
         "controller",
         "sacctmgr -i modify qos normal set MaxTRES=mem=150 Flags=DenyOnLimit",
@@ -333,7 +333,7 @@ def test_a_retry_whose_boost_is_refused_runs_with_what_is_allowed(mini, limits):
     until(lambda: mini.sh("sbatch --test-only --mem=200 --wrap true", check=None).returncode, "the limit")
     body = f"echo $SLURM_MEM_PER_NODE; test -e once || {{ touch once; {EAT} 2>/dev/null; }}"
     mini.finish(f"steps:\n  a:\n    resources: {{memory: 100M}}\n    retries: 1\n    run: |\n      {body}")
-    assert [line for line in mini.hpckit("logs").stdout.splitlines() if line.isdecimal()] == ["100", "100"]
+    assert [line for line in mini.hpckit("logs").stdout.splitlines() if line.isdecimal()] == ["100", "150"]
 
 
 def test_the_rest_of_a_killed_pack_runs_unattended(mini):

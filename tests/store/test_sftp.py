@@ -18,6 +18,8 @@ from tests.store.servers import LOGIN, Link, serving, sftp_server
 from tests.store.test_remote import ARRAY, WRITERS
 from tests.store.tools import flip_a_bit, saved, values
 
+TRUSTING = "StrictHostKeyChecking accept-new\n"
+
 
 @pytest.fixture
 def _rclone(tmp_path_factory):
@@ -35,6 +37,7 @@ def far(_rclone, tmp_path, monkeypatch):
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     monkeypatch.setattr(sftp, "_OPENED", {})
     Path(".ssh").mkdir()
+    Path(".ssh/config").write_text(TRUSTING)
     shutil.copyfile(keys / "id", ".ssh/id_ecdsa")
     (folder := keys / "data" / tmp_path.name).mkdir()
     with serving(Link(port)) as link:
@@ -77,7 +80,7 @@ def test_a_pattern_goes_in_and_a_store_goes_out(far):
 def test_the_user_s_ssh_config_serves_a_stage_and_the_check_for_new_files(far):
     os.rename(".ssh/id_ecdsa", ".ssh/archive")
     Path(".ssh/config").write_text(
-        f"Host localhost\nHostName 127.0.0.1\nUser {far.user}\nIdentityFile ~/.ssh/archive\n"
+        TRUSTING + f"Host localhost\nHostName 127.0.0.1\nUser {far.user}\nIdentityFile ~/.ssh/archive\n"
     )
     Path(".ssh/known_hosts").write_text(f"[127.0.0.1]:{far.port} {(far.keys / 'host.pub').read_text()}")
     saved(ARRAY[0], far.folder / "1.npy")
@@ -101,7 +104,7 @@ def test_what_goes_wrong_is_named(far):
     assert "accepts none of your keys" in refusal(f"{far.url}/*.npy")
     assert "nothing at this URL" in refusal(f"{far.url}/a.npy".replace("@", f":{quote(LOGIN[1], safe='')}@"))
     assert "sftp://user@host:22/absolute/path" in refusal("sftp://127.0.0.1:data/a.npy")
-    Path(".ssh/config").write_text("StrictHostKeyChecking yes\n")
+    Path(".ssh/config").unlink()
     assert "is not in ~/.ssh/known_hosts" in refusal(far.url.replace("@", ":another@"))
     Path(".ssh/known_hosts").write_text(f"[127.0.0.1]:{far.port} {(far.keys / 'id.pub').read_text()}")
     assert "host key of 127.0.0.1 is not the one" in refusal(far.url.replace("sftp", "ssh").replace("@", ":other@"))
