@@ -61,7 +61,7 @@ def test_an_impossible_last_step_stops_the_first_from_being_submitted(mini, reso
     mini.write("flow.yaml", f"steps:\n  a: {{run: 'true'}}\n  b:\n    run: 'true'\n    resources: {{{resources}}}\n")
     error = mini.hpckit("submit", "flow.yaml", check=2).stderr
     assert "flow.yaml:5" in error and cause in error
-    assert not mini.jobs() and not mini.exists(".hpckit")
+    assert set(mini.jobs()) <= {"hpckit-trial"} and not mini.queue() and not mini.exists(".hpckit")
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])

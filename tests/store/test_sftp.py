@@ -80,7 +80,7 @@ def test_a_pattern_goes_in_and_a_store_goes_out(far):
 def test_the_user_s_ssh_config_serves_a_stage_and_the_check_for_new_files(far):
     os.rename(".ssh/id_ecdsa", ".ssh/archive")
     Path(".ssh/config").write_text(
-        TRUSTING + f"Host localhost\nHostName 127.0.0.1\nUser {far.user}\nIdentityFile ~/.ssh/archive\n"
+        f"Host localhost\nHostName 127.0.0.1\nUser {far.user}\nIdentityFile ~/.ssh/archive\n"
     )
     Path(".ssh/known_hosts").write_text(f"[127.0.0.1]:{far.port} {(far.keys / 'host.pub').read_text()}")
     saved(ARRAY[0], far.folder / "1.npy")
