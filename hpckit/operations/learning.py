@@ -179,7 +179,8 @@ def learn_node_size(trials: Trials) -> Changes:
             cores, lambda cpus: not trials.refusal(replace(by_cores, cpus=cpus))
         )
     if kind.threads > 1 and not trials.site.profile.threads_per_core:
-        takes_threads = not trials.refusal(replace(least, cpus=cores + 1))
+        cores = min(cores, trials.size(replace(least, cpus=None)).shape.cpus)  # a QOS may allow fewer
+        takes_threads = not trials.refusal(replace(least, cpus=cores * kind.threads))
         learnt["threads_per_core"] = kind.threads if takes_threads else 1
     return learnt
 

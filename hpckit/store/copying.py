@@ -111,8 +111,7 @@ def _write_block(job: _Job, block: tuple[int, Region, list[Index]]) -> tuple[lis
             if len(unsynced) > _OPEN_FILES:
                 records.append(job.draft.commit(unsynced.pop(0)))
     except BaseException:
-        for written in unsynced:
-            written.discard()
+        _discard(unsynced)
         raise
     return records, unsynced, _size(copy.plan, shards)
 
@@ -122,5 +121,11 @@ def _commit_block(job: _Job, result: tuple[list[FileRecord], list[Unsynced], int
     try:
         return [*records, *map(job.draft.commit, unsynced)], size
     finally:
+        _discard(unsynced)
+
+
+def _discard(unsynced: Sequence[Unsynced]) -> None:
+    """Each of them, even if one cannot be."""
+    with contextlib.ExitStack() as stack:
         for written in unsynced:
-            written.discard()
+            stack.callback(written.discard)

@@ -44,7 +44,7 @@ def test_a_qos_s_limits_are_kept_lifted_or_named_at_once(mini):
     mini.profile(account="science")
     mini.write("flow.yaml", SWEEP)
     said = mini.hpckit("submit", "flow.yaml").stderr
-    assert "3 tasks submitted, and 6 to follow: the QOS partition lets you queue 4 jobs at once" in said
+    assert "3 tasks submitted, and 6 to follow: the QOS partition lets the account science queue 4 jobs at once" in said
     assert states(mini.unattended(), "a") == ["succeeded"] * 9 and len(mini.lines("ran")) == 9
 
 
@@ -97,7 +97,7 @@ def test_a_full_controller_is_no_long_silence_and_the_count_is_true(mini):
     known = len(mini.root("controller", "squeue -ah -t all -r").splitlines())
     mini.root("controller", "cp /etc/slurm/slurm.conf /tmp/roomy.conf")
     restart = "pkill slurmctld; while pgrep slurmctld; do sleep 0.1; done; runuser -u slurm -- slurmctld"
-    restart += "; until scontrol ping; do sleep 0.1; done"
+    restart += "; until [ $(sinfo -h -p gpu -N -t idle | wc -l) = 4 ]; do sleep 0.1; done"
     tight = f"printf '%s\\n' MaxJobCount={known + 20} >> /etc/slurm/slurm.conf"
     mini.root("controller", f"{tight}; {restart}", f"cat /tmp/roomy.conf > /etc/slurm/slurm.conf; {restart}")
     step = "run: 'true', sweep: {i: {range: 900}}, pack: false, resources: {sbatch: {hold: true}}"

@@ -160,7 +160,7 @@ def test_a_worker_reads_any_region_and_a_store_is_repaired(sample):
             np.testing.assert_array_equal(read(region), CUBE[region])
     store = hpckit.stage(file, "a.zarr")
     flip_a_bit(store / variable / "c/0/0/0")
-    flip_a_bit(store / "zarr.json")
+    os.truncate(store / "zarr.json", 100)  # a flipped bit that leaves it valid would count as an edit
     assert len(hpckit.repair(store)) == 2 and hpckit.verify(store) == []
     np.testing.assert_array_equal(values(store, variable), CUBE)
 
