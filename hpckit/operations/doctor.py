@@ -251,7 +251,7 @@ def _plan(trials: Trials, helper: Fit | None) -> Plan:
     errors = []
     healthy = sum(node.open for node in site.nodes.values())
     for gpus, nodes in itertools.product((1, None), dict.fromkeys(min(n, healthy or 1) for n in (3, 2, 1))):
-        resources: dict[str, Any] = {"nodes": nodes, "gpus_per_node": gpus, "time": TRIAL_TIME}
+        resources: dict[str, Any] = {"nodes": nodes, "gpus_per_node": gpus, "time": f"{TRIAL_TIME}s"}
         for extra in ([{"sbatch": {"nodelist": trio}}] if nodes == 3 and (trio := _trio(site)) else []) + [{}]:
             step = Step(
                 call="hpckit.operations.probe:probe",
