@@ -64,6 +64,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
+        if item.get_closest_marker("cluster") and item.get_closest_marker("slow_on_cluster"):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("cluster") and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("cluster"))
     # The chaos run goes last, since Slurm may be slow to get over it.

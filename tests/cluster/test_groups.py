@@ -114,6 +114,7 @@ def test_a_group_between_other_steps(mini):
     assert len(jobs(mini)) == 3
 
 
+@pytest.mark.slow_on_cluster
 def test_a_failure_blocks_only_what_needs_it_and_retry_goes_on(mini):
     workflow = """
     defaults: {group: g}

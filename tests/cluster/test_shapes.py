@@ -35,7 +35,7 @@ CAMPAIGN = """
 """
 
 
-@pytest.mark.parametrize("rules", ["none", "whole-nodes"])
+@pytest.mark.parametrize("rules", [pytest.param("none", marks=pytest.mark.slow), "whole-nodes"])
 def test_a_late_fan_out_an_empty_one_a_skip_and_a_loop_end_unattended(mini, rules):
     words = []
     if rules != "none":

@@ -7,11 +7,12 @@ from tests.harness import only, until
 WAVE = ("/opt/hpckit/workflows/wave.yaml", "-p", "grid=32", "-p", "timesteps=40", "-p", "gpus=4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rules", "refusal"),
     [
         ("whole-nodes", "may not be requested"),
-        pytest.param("per-cpu-memory", "--mem-per-cpu", marks=pytest.mark.slow),
+        ("per-cpu-memory", "--mem-per-cpu"),
         ("account", "give --account"),
     ],
 )

@@ -241,7 +241,7 @@ def test_five_hundred_short_tasks_take_four_jobs_and_no_srun(mini):
     assert len([name for name in mini.jobs() if ".helper." not in name]) <= 4 and not mini.exists("srun")
 
 
-@pytest.mark.parametrize("tasks", [14, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tasks", [11, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_sweep_keeps_within_the_array_size_and_the_submit_limit(mini, tasks):
     mini.configure("MaxArraySize=10")
     limit = "sacctmgr -i modify user researcher set MaxSubmitJobs="

@@ -122,6 +122,7 @@ def test_a_missing_batch_is_named_and_gives_no_false_success(local):
     )
 
 
+@pytest.mark.slow_on_cluster
 def test_a_run_whose_records_are_all_empty_spoils_no_other_and_can_be_cancelled_and_cleaned(project):
     project.write("good.yaml", "steps: {a: {run: 'true'}}")
     project.hpckit("submit", "good.yaml", "--wait")

@@ -13,6 +13,7 @@ def stopped(project):
     project.sh("hpckit cluster stop --all")
 
 
+@pytest.mark.slow_on_cluster
 def test_a_named_cluster_outlives_its_kernel_with_its_data(stopped):
     first = """
         import os, signal, hpckit

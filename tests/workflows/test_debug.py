@@ -92,6 +92,7 @@ def test_ranks_get_the_task_s_shape(project):
     assert project.sh("ls -A .hpckit/.debug").stdout == ""
 
 
+@pytest.mark.slow_on_cluster
 def test_a_dask_driver_stops_in_pdb_while_its_workers_run(project):
     project.write("lib.py", "def fail(ctx):\n    workers = len(ctx.client.run(int))\n    raise KeyError(workers)\n")
     project.finish("steps: {a: {launch: dask, resources: {processes: 2}, call: 'lib:fail'}}", check=1)

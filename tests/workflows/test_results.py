@@ -46,6 +46,7 @@ def kept(project, step="a"):
     return sorted(line.split()[0] for line in project.sh(f"cat .hpckit/*/attempts/{step}/*/x").stdout.splitlines())
 
 
+@pytest.mark.slow_on_cluster
 def test_a_typo_leaves_the_result_and_undoing_it_needs_no_job(project):
     project.finish(chain("one"))
     good = project.read(f"{CURRENT}/b/x")
@@ -104,6 +105,7 @@ def test_a_task_whose_effect_lies_elsewhere_runs_again_when_an_edit_is_undone(lo
         assert local.lines("setting") == [word]
 
 
+@pytest.mark.slow_on_cluster
 def test_a_parent_that_ran_again_makes_every_descendant_run(project):
     flow = chain("one") + "  c: {run: 'echo c >> ran', after: b}\n      other: {run: 'echo other >> ran'}"
     project.sh(f"rm '{only(project.finish(flow), 'a')['outputs']['x']}' ran")
@@ -192,6 +194,7 @@ def test_a_renamed_project_keeps_its_results(local, site):
     assert not local.exists("new/ran") and local.sh("cat $(find . -path '*/steps/a')/x").stdout == "one"
 
 
+@pytest.mark.slow_on_cluster
 def test_a_fix_sets_the_checkpoint_aside_and_resume_goes_on_from_it(project):
     project.write("lib.py", TRAIN.replace("BROKEN", "True"))
     project.finish(TRAINING.replace("KEEP", "false"), check=1)

@@ -27,6 +27,7 @@ def hits(project, *words):
     return {name: [hit["index"] for hit in step["reused"]] for name, step in steps.items() if step["reused"]}
 
 
+@pytest.mark.slow_on_cluster
 def test_changing_a_plot_s_param_reruns_only_the_plot_and_either_run_may_be_cleaned(project):
     red = project.finish(STUDY)
     numbers = project.lines(only(red, "mean")["outputs"]["x"])

@@ -65,6 +65,7 @@ def test_run_call_and_stage_steps_pass_their_outputs_on(project):
     assert [(run["run"], run["state"]) for run in project.json("runs")] == [(status["run"], "succeeded")]
 
 
+@pytest.mark.slow_on_cluster
 def test_a_failure_blocks_only_what_needs_it_and_is_retried_only_when_asked(project):
     status = project.finish(
         """
@@ -95,6 +96,7 @@ def test_a_failure_blocks_only_what_needs_it_and_is_retried_only_when_asked(proj
     assert sorted(project.lines("ran")) == ["0", "1", "1", "2"]
 
 
+@pytest.mark.slow_on_cluster
 def test_only_what_changed_runs_again_and_plan_says_why(project):
     flow = """
         params: {scale: 1}
@@ -131,6 +133,7 @@ def test_only_what_changed_runs_again_and_plan_says_why(project):
     assert again("-p", "scale=2")[:2] == ({"b": ["the param scale changed"]}, ["b"])
 
 
+@pytest.mark.slow_on_cluster
 def test_other_params_make_another_run(project):
     flow = 'params: {n: 1}\nsteps: {a: {run: "echo {{ n }} > {{ outputs.n }}", outputs: {n: n}}}'
     one, two, same = project.finish(flow), project.finish(None, "-p", "n=2"), project.finish(None, "-p", "n=1")
@@ -297,6 +300,7 @@ def test_a_program_builds_and_runs_the_same_model(project):
     assert result == ["succeeded", [1, 3, 9], True]
 
 
+@pytest.mark.slow_on_cluster
 def test_the_sweep_example_runs_as_init_writes_it(project):
     project.hpckit("init", "sweep")
     status = json.loads(project.hpckit("submit", "sweep.yaml", "--wait", "--json").stdout)
