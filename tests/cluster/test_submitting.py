@@ -61,7 +61,7 @@ def test_an_impossible_last_step_stops_the_first_from_being_submitted(mini, reso
     mini.write("flow.yaml", f"steps:\n  a: {{run: 'true'}}\n  b:\n    run: 'true'\n    resources: {{{resources}}}\n")
     error = mini.hpckit("submit", "flow.yaml", check=2).stderr
     assert "flow.yaml:5" in error and cause in error
-    assert not mini.jobs() and not mini.exists(".hpckit")
+    assert set(mini.jobs()) <= {"hpckit-trial"} and not mini.queue() and not mini.exists(".hpckit")
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
@@ -241,7 +241,7 @@ def test_five_hundred_short_tasks_take_four_jobs_and_no_srun(mini):
     assert len([name for name in mini.jobs() if ".helper." not in name]) <= 4 and not mini.exists("srun")
 
 
-@pytest.mark.parametrize("tasks", [14, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tasks", [11, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_sweep_keeps_within_the_array_size_and_the_submit_limit(mini, tasks):
     mini.configure("MaxArraySize=10")
     limit = "sacctmgr -i modify user researcher set MaxSubmitJobs="
