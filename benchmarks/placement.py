@@ -65,7 +65,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("captures", nargs="*", type=Path)
     parser.add_argument("--only", choices=("quiet", "busy"))
-    parser.add_argument("--seeds", type=int, default=1, help="streams of jobs for the busy machine")
+    parser.add_argument("--seeds", type=int, default=2, help="streams of jobs for the busy machine")
     parser.add_argument("--jobs", type=int, default=60, help="measured jobs in each stream")
     parser.add_argument("--plot", type=Path, default=HERE / ".peers/placement.png", help="busy adds -busy to its name")
     options = parser.parse_args()

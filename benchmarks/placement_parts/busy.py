@@ -63,7 +63,7 @@ class Replay:
         controller = self.controller
         queue: list[Listed] = []
         while self.unstarted:
-            if not self.coming:
+            if not self.coming and all(job.start is None for job in self.jobs.values()):
                 raise RuntimeError(f"{self.unstarted} jobs never started under {self.way}")
             controller.approach_next_step()
             # Users see a machine whose free nodes the schedulers have dealt with, as they nearly always do.

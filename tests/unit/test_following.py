@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpckit
+from hpckit.api.submit import start
 from hpckit.backends.base import DeniedError, NodesUnavailableError, RefusedError
 from hpckit.backends.slurm import commands
 from hpckit.backends.slurm.occupancy import parse_running_jobs, running_jobs
 from hpckit.engine.advance import advance
-from hpckit.api.submit import start
 from hpckit.model.profile import Profile
 from hpckit.model.site import Hardware, Node, Partition, Site
 from hpckit.placement import hostlist
