@@ -58,7 +58,9 @@ def plot_busy(outcomes: Mapping[str, Outcome], file: Path) -> None:
                 by_size.annotate(size, point, xytext=(5, 3), textcoords="offset points", color=colour, fontsize=8)
     for axes, title in ((overall, "all jobs"), (by_size, "by nodes in the job")):
         axes.set(title=title, xlabel="minutes waited (geometric mean)", ylabel="top-level groups (geometric mean)")
-        axes.set(xscale="log", ylim=(0, 1.05 * axes.get_ylim()[1]))
+        axes.set_xscale("log")
+        axes.margins(x=0.1)
+        axes.set(ylim=(0, 1.05 * axes.get_ylim()[1]))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.tick_params(which="minor", labelbottom=False)
         axes.grid(alpha=0.2)
