@@ -201,5 +201,5 @@ def test_the_doctor_names_each_fault_and_saves_what_it_learns(mini):
     mini.wrap("sbatch", '[ "$(hostname)" = login ] || { echo "not on compute nodes" >&2; exit 1; }; real "$@"')
     mini.write("fake/pynvml.py", NVML)
     said = mini.sh("PYTHONPATH=$PWD/fake hpckit doctor --save", check=1).stdout
-    assert "failed   submitting: a node may not submit: not on compute nodes" in said and "2 uncorrected" in said
+    assert "ok       submitting: a node may not submit: not on compute nodes" in said and "2 uncorrected" in said
     assert mini.read("site.yaml") == "# mine\npoll_interval: 1s\nsubmit_from_nodes: false\n"

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.harness import only, states, until
 
 AWKWARD = """it's "$(touch pwned)" `touch pwned`; * \\ {{ n }} é"""
