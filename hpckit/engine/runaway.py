@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from hpckit.engine.state import RunState
 from hpckit.model.errors import HpckitError
+from hpckit.records import files
 from hpckit.records.attempt import Outcome
+from hpckit.records.batch import Backlog
 from hpckit.records.entry import Entry
 
-#: So many submissions in a row may repeat one that came to nothing. Each task has a cap of its own too.
-MAX_VAIN_REPEATS = 10
+#: How often in a row the same tasks may be submitted in vain, and how many such repeats a run may make in all.
+MAX_VAIN_ROUNDS = 10
+MAX_VAIN_REPEATS = 100
 
 
 def check_for_runaway(state: RunState) -> None:
     """Raises HpckitError. The count starts anew when a task ends, and at each `submit` or `retry`."""
     own = [entry for entry in state.records.entries() if entry.batch.revision == state.head.revision]
     vain = [entry for entry in own if _came_to_nothing(entry)]
-    if _repeats(vain) < MAX_VAIN_REPEATS:
+    if not _are_too_many(vain):
         return
     since = _last_progress(state.records.entries())
     vain = [entry for entry in vain if entry.batch.created > since]
-    if _repeats(vain) >= MAX_VAIN_REPEATS:
+    if _are_too_many(vain):
         last = _why(max(vain, key=lambda entry: entry.batch.created))
         cause = f"{len(vain)} submissions in a row came to nothing, so no more are made. The last: {last}"
+        files.publish(state.run.backlog, Backlog(f"{cause}; submit again to go on"), sync=False)
         raise HpckitError(cause, "Mend that, and submit again. `hpckit doctor` checks the site.", state.run.name)
 
 
@@ -34,9 +39,10 @@ def _came_to_nothing(entry: Entry) -> bool:
     return bool(entry.batch.keys) and all(attempt.outcome is Outcome.RELEASED for attempt in entry.attempts())
 
 
-def _repeats(entries: Collection[Entry]) -> int:
+def _are_too_many(entries: Collection[Entry]) -> bool:
     """One fault, such as a controller that has lost its jobs, may hit any number of batches once."""
-    return len(entries) - len({(entry.batch.step, next(iter(entry.batch.keys), "")) for entry in entries})
+    rounds = Counter((entry.batch.step, next(iter(entry.batch.keys), "")) for entry in entries)
+    return max(rounds.values(), default=0) >= MAX_VAIN_ROUNDS or len(entries) - len(rounds) >= MAX_VAIN_REPEATS
 
 
 def _last_progress(entries: Iterable[Entry]) -> float:

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import hpckit
 from hpckit.cli import cli
-from hpckit.engine.runaway import MAX_VAIN_REPEATS
+from hpckit.engine.runaway import MAX_VAIN_ROUNDS
 from hpckit.engine.submitter import MAX_LOST
 from hpckit.engine.task import State
 from hpckit.model.errors import HpckitError
@@ -71,7 +71,8 @@ def test_a_run_whose_jobs_all_vanish_stops_with_the_cause_and_goes_on_at_the_nex
     run_alone(world.command("wait"))
     with pytest.raises(HpckitError, match=r"submissions in a row came to nothing.*Slurm did not answer"):
         hpckit.Run(world.run).advance()
-    assert 1000 - len(world.backend.losses) <= MAX_VAIN_REPEATS + MAX_LOST
+    assert 1000 - len(world.backend.losses) <= MAX_VAIN_ROUNDS + MAX_LOST
+    assert "came to nothing" in hpckit.Run(world.run).status()["steps"]["first"]["tasks"][0]["message"]
     world.backend.losses.clear()
     world.submit()
     world.drain()

@@ -51,6 +51,10 @@ class FoldedWorld(World):
         return Exit(0)
 
 
+def has_a_line_too_late(attempt):
+    return attempt.end is not None and attempt.end.given_up and attempt.position in attempt.entry.lines
+
+
 class Campaign(MachineWithFaults):
     @initialize(width=WIDTHS, together=st.sampled_from([(), (), ("first", "sweep")]), rounds=st.integers(0, 3))
     def first_submit(self, width, together, rounds):
@@ -96,8 +100,11 @@ class Campaign(MachineWithFaults):
         assert [(run.state, run.due, run.attempts) for run in runs for _ in range(run.size)] == facts, "states differ"
         values = [(task.index, task.state, task.success and task.success.value) for task in alone]
         assert list(each_value(folded, runs)) == values, "values differ"
-        logs = [logs_of(task) for task in alone if task.result]
-        assert [own for _, state, own in each_log(runs) if state is State.SUCCEEDED] == logs, "logs differ"
+        # A worker that was given up may still log a success. A folded batch keeps no line for that, so has no log of it.
+        late = {task.index for task in alone if any(map(has_a_line_too_late, task.own))}
+        logs = [logs_of(task)[-1 if task.index in late else 0 :] for task in alone if task.result]
+        found = [own[-1 if i in late else 0 :] for i, state, own in each_log(runs) if state is State.SUCCEEDED]
+        assert found == logs, "logs differ"
 
     def check_the_end(self):
         world = self.world
