@@ -216,7 +216,7 @@ def _pool_is_due(state: RunState, entry: Entry, now: float) -> bool:
     if batch.shape.placement == "any" or all(job.state is not JobState.PENDING for job in state.queue.jobs_of(entry)):
         return False
     if entry.pool is not None:
-        return bool(entry.pool.nodes) and now >= entry.pool.until
+        return 0 < entry.pool.until <= now
     if not batch.waits:
         # A job that waits for nothing gets its pool from its submitter, unless that died.
         return now - batch.created > state.plan.profile.submit_grace

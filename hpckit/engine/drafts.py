@@ -315,11 +315,13 @@ class Drafter:
         group = self.state.plan.steps[batch.step].group
         if group:
             return Draft(batch, pack, Placement(), request(Placement()), group=group)
-        placement, plain = place(pack.fit, self.site, is_ready and pack.jobs == 1, self._taken_nodes), None
+        placement = place(pack.fit, self.site, is_ready and pack.jobs == 1, self._taken_nodes, time.time())
+        plain = None
         if placement.mode == "compact" and placement.choice:
             plain, pooled = self._try(request(Placement())), self._try(request(placement))
-            # With no helper to release it, a pool is safe only for a job that starts at once.
-            if pooled and pooled.start > time.time() + ESTIMATE_SLACK and not helper_fit(self.site, pack.fit.needs):
+            # If nothing can release it, a pool is safe only for a job that starts at once.
+            can_release = self.site.profile.update_jobs and helper_fit(self.site, pack.fit.needs)
+            if pooled and pooled.start > time.time() + ESTIMATE_SLACK and not can_release:
                 pooled = None
             placement = settle(placement, pack.fit, self.site, pooled, plain)
         if placement.choice and is_ready:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -83,7 +84,8 @@ def _accepted(
     folder = groups.host_dir(state.run, group, number)
     longest = max(load.fit.shape.time for load in loads)
     while True:
-        request = host_request(state.run, state.plan, folder, sized, place(sized, site, pool=False), site)
+        placement = place(sized, site, pool=False, now=time.time())
+        request = host_request(state.run, state.plan, folder, sized, placement, site)
         try:
             return HostDraft(folder, tuple(loads), sized, request, try_request(request, sized, site, estimate))
         except RefusedError:

@@ -22,6 +22,7 @@ from hpckit.model.errors import InputError, UnreachableError
 from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.placement import hostlist
+from hpckit.planning.place import next_look
 from hpckit.planning.requests import helper_fit, helper_request
 from hpckit.records import files, ledger
 from hpckit.records.batch import Backlog, Dependency, Helper, Pool, Receipt
@@ -120,15 +121,15 @@ class Submitter:
                 self.backend.cancel([(job, None)])
 
     def record_pool(self, state: RunState, entry: Entry, draft: Draft) -> None:
-        """Note a job's pool, and have a helper look at it when the job's patience is over."""
+        """Note a job's pool, and have a helper look at it when that is due."""
         now, needs, choice = time.time(), draft.pack.fit.needs, draft.placement.choice
         pool = Pool("", now)
-        if choice:
-            # A strict job may wait for days, so each look at it waits as long as all before it.
-            since = entry.pool.since if entry.pool else now
-            delay = max(needs.patience, round(now - since), 1)
+        since = entry.pool.since if entry.pool else now
+        delay = next_look(draft.placement, draft.pack.fit, self.site, now - since)
+        if delay:
             helper = self._helper(state, needs, self.run.helper_token, delay=delay, due=now + delay + 1)
-            pool = Pool(hostlist.describe(choice.pool), since, now + delay, helper)
+            if choice or helper:
+                pool = Pool(hostlist.describe(choice.pool if choice else ()), since, now + delay, helper)
         recorded = True
         if entry.pool:
             files.publish(entry.dir.pool, pool)

@@ -25,6 +25,7 @@ from hpckit.backends.slurm.commands import Result, clean_environment, no_answer
 from hpckit.backends.slurm.discovery import Discovery
 from hpckit.backends.slurm.refusals import RETRYING, is_outage, refusal
 from hpckit.backends.slurm.script import render
+from hpckit.backends.slurm.switches import without_switch_wait
 from hpckit.model.accounting import Terms
 from hpckit.model.errors import HpckitError, UnreachableError
 from hpckit.model.profile import Profile
@@ -61,6 +62,7 @@ class SlurmBackend:
     def estimate(self, request: JobRequest) -> Estimate | None:
         # Slurm finds no nodes for a job that is held.
         request = replace(request, directives=tuple(own for own in request.directives if own.name != "hold"))
+        request = without_switch_wait(request)
         try:
             result = self._sbatch(["--test-only"], request, {}, self.profile.query_timeout, stdin=render(request))
         except EarlyError:

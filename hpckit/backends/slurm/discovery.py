@@ -136,7 +136,9 @@ class Discovery:
         found = {name: shown(name) for name in {partition.topology for partition in partitions} if name}
         # Asking a flat site for its topology could crash the controller before 24.05.
         has_plugin = config.get("TopologyPlugin", "").endswith(("tree", "block"))
-        found[""] = shown() if has_plugin or found else Topology()
+        # From 25.05 a topology.yaml may name the default one, and TopologyPlugin then says flat.
+        may_have_yaml = parse.parse_version(config.get("SLURM_VERSION", "")) >= (25, 5)
+        found[""] = shown() if has_plugin or may_have_yaml or found else Topology()
         if file := self.profile.topology_file:
             own = replace(parse_topologies(read_text(Path(file), 64 * MIB), file)[0], source="file")
         else:
