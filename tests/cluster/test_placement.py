@@ -155,7 +155,7 @@ def test_a_pool_that_the_site_does_not_let_be_released_stalls_nothing(mini):
     mini.wrap("sbatch", 'if [[ $* == *job-name=flow.a* ]]; then real --hold "$@"; else real "$@"; fi')
     mini.write("flow.yaml", flow("gpus: 4, patience: 2s"))
     job = only(mini.json("submit", "flow.yaml"), "a")["job"]
-    until(lambda: "stays as it is" in mini.sh("cat .hpckit/*/helper.log", check=None).stdout, "the helper")
+    until(lambda: "stays as it is" in mini.sh("cat .hpckit/*/helpers.log", check=None).stdout, "the helper")
     mini.sh(f"/usr/bin/scontrol release {job}")
     assert only(mini.json("wait"), "a")["state"] == "succeeded"
 
