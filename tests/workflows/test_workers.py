@@ -306,3 +306,13 @@ def test_logs_takes_several_tasks_and_says_why_one_that_was_killed_failed(local)
     local.finish("steps: {a: {sweep: {i: [0, 1, 2]}, run: 'echo {{ i }}; [ {{ i }} != 1 ] || kill -9 $$'}}", check=1)
     assert local.hpckit("logs", "--task", "0", "--task", "2").stdout == "0\n2\n"
     assert "a[1] failed: killed by SIGKILL" in local.hpckit("logs", "--failed").stderr
+
+
+def test_a_damaged_line_amid_a_journal_fails_its_task_alone_and_a_submit_runs_that_again(local):
+    local.finish("steps: {a: {sweep: {i: {range: 5}}, run: 'echo {{ i }} >> ran', max_running: 1}}")
+    local.sh(
+        """rm -f .hpckit/*/batches/a/1/summary.json; sed -i 's/^\\["o",1,/["o",0,1.5,&/' .hpckit/*/batches/a/1/*.journal"""
+    )
+    tasks = local.json("status", check=None)["steps"]["a"]["tasks"]
+    assert [task.get("reason") for task in tasks] == [None, "damaged", None, None, None]
+    assert local.finish()["state"] == "succeeded" and local.lines("ran") == ["0", "1", "2", "3", "4", "1"]
