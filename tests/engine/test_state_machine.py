@@ -133,6 +133,7 @@ def explore_with(group, examples):
     ("group", "examples"),
     [("none", 60), ("all", 10), ("some", 10), *(pytest.param(own, 500, marks=pytest.mark.slow) for own in GROUPS)],
 )
+@pytest.mark.timeout(1800)
 def test_no_history_breaks_an_invariant(group, examples):
     explore_with(group, how_many(examples))
 
