@@ -24,7 +24,7 @@ RUN cd /opt/hpckit && mkdir hpckit && touch hpckit/__init__.py README.md LICENSE
  && cat /etc/ssl/certs/ca-certificates.crt >> host-ca.crt \
  && echo 'import sys; sys.pycache_prefix = "/var/cache/python"' > "$(echo /opt/venv/lib/*/site-packages)/0-cache.pth" \
  && PIP_CERT=$PWD/host-ca.crt /opt/venv/bin/pip install --no-cache-dir --no-compile \
-      --config-settings editable_mode=compat -e '.[apps,nvidia,test]' mpi4py \
+      --config-settings editable_mode=compat -e '.[cuda13,mpi,nvidia,test]' \
  && (/opt/venv/bin/python -m compileall -qq -j0 -x '/tests?/' /opt/venv/lib /usr/lib/python3.* || true) \
  && chown -R researcher /var/cache/python && rm -rf /opt/hpckit/*
 
