@@ -19,7 +19,7 @@ from hpckit.model.schema import workflow_schema
 from hpckit.model.yamlfile import read_yaml
 from tests.harness import REPOSITORY
 
-PAGES = {page.name: page.read_text() for page in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))}
+PAGES = {page.name: page.read_text() for page in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md")))}
 
 
 def blocks(page, language):
@@ -40,8 +40,8 @@ def test_the_command_reference_is_the_help_and_every_verb_has_an_example():
         shown = command.get_help(click.Context(command, info_name=path, terminal_width=116, help_option_names=[]))
         text += f"\n## {path}\n\n```text\n{shown}\n```\n"
     if os.environ.get("HPCKIT_REWRITE_DOCS"):
-        (REPOSITORY / "docs/commands.md").write_text(text)
-    assert (REPOSITORY / "docs/commands.md").read_text() == text
+        (REPOSITORY / "docs/reference/commands.md").write_text(text)
+    assert (REPOSITORY / "docs/reference/commands.md").read_text() == text
 
 
 def test_every_key_and_name_is_documented_and_every_link_leads_somewhere():
@@ -91,7 +91,7 @@ def test_completion_offers_verbs_and_runs(local):
     assert local.sh("; ".join(['eval "$(hpckit completion bash)"', *asked])).stdout == "submit\nflow.default\n"
 
 
-@pytest.mark.parametrize("page", ["first-run.md", "schedules.md", "workflows.md", "clusters.md", "placement.md"])
+@pytest.mark.parametrize("page", ["switching.md", "schedules.md", "workflows.md", "clusters.md", "placement.md"])
 def test_a_page_s_examples_run_on_the_mini_cluster(mini, page):
     lines = [line[2:] for block in blocks(page, "console") for line in block.splitlines() if line.startswith("$ ")]
     assert lines or blocks(page, "python")

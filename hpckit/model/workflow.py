@@ -51,7 +51,7 @@ def _remembers_keywords(model: type[T]) -> type[T]:
 @_remembers_keywords
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One step. It has exactly one of `run`, `call`, `stage` and `use`; docs/workflows.md describes every key."""
+    """One step. It has exactly one of `run`, `call`, `stage` and `use`; docs/reference/workflows.md describes every key."""
 
     run: str | None = None
     call: str | Callable[..., Any] | None = None

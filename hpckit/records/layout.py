@@ -1,4 +1,4 @@
-"""Every path of a run directory. docs/formats.md describes what each holds."""
+"""Every path of a run directory. docs/reference/formats.md describes what each holds."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ class StageOptions(LayoutOptions, total=False):
 
 @dataclass(frozen=True)
 class Options:
-    """Once they are checked. docs/stores.md describes each. Sizes are bytes."""
+    """Once they are checked. docs/reference/stores.md describes each. Sizes are bytes."""
 
     variables: tuple[str, ...] = ()
     join: str | None = None

@@ -43,7 +43,7 @@ def stage(
         overwrite: Replace a store that exists, once the new one is whole.
         client: A Dask client, whose workers then write the shards.
         progress: Is called with the bytes done and the total.
-        options: Those of `hpckit stage`, such as `variables`, `append` and `memory`. docs/stores.md lists them.
+        options: Those of `hpckit stage`, such as `variables`, `append` and `memory`. docs/reference/stores.md lists them.
     """
 
     def warn(plan: StagePlan) -> None:

@@ -19,7 +19,7 @@ class _Record:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """docs/schedules.md describes each."""
+    """docs/reference/schedules.md describes each."""
 
     overlap: str = "skip"
     missed: str = "latest"
