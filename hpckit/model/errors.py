@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from hpckit.system.cuda_errors import is_node_fault
+
 
 class HpckitError(Exception):
     """The work failed."""
@@ -39,6 +41,16 @@ class CallError(HpckitError):
 
 class GpuError(HpckitError):
     """A granted GPU does not work. `place` is its node, which a retry then avoids."""
+
+    @staticmethod
+    def is_fault_of_node(code: int) -> bool:
+        """Whether an error of the CUDA driver blames the node, so that it deserves a `GpuError`.
+
+        Args:
+            code: A `CUresult`. A lost GPU or an uncorrectable memory error is the node's fault. A stub library, a
+                driver that is too old, a bad image or a bad argument is the software's, and would follow the task.
+        """
+        return is_node_fault(code)
 
 
 class UnreachableError(HpckitError):
