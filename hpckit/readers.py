@@ -1,4 +1,4 @@
-"""The names with which another package adds a file format to `hpckit stage`. docs/reference/sources.md has an example."""
+"""The names with which another package adds a file format. docs/reference/sources.md has an example."""
 
 from hpckit.store.sources.base import Dataset, Variable, held_variable
 from hpckit.store.sources.files import File

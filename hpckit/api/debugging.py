@@ -50,12 +50,21 @@ class Options:
 
 @dataclass(frozen=True)
 class Debugged:
-    """What came of `Run.debug`."""
+    """What came of `Run.debug`.
+
+    Args:
+        exit_code: the task's.
+        folder: the scratch folder, which is the caller's to delete. None if the task left no file there.
+        outputs: those that were written, by name.
+        value: the task's value, if it succeeded.
+
+    Example:
+        tried = run.debug("fit", 2)
+        print(tried.exit_code, tried.value)
+    """
 
     exit_code: int
-    #: The scratch folder, which is the caller's to delete. None if the task left no file there.
     folder: Path | None
-    #: The outputs that were written, and the task's value if it succeeded.
     outputs: Mapping[str, Path]
     value: Any = None
 

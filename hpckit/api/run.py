@@ -47,6 +47,18 @@ CANCEL_PATIENCE = 45
 
 
 class Run:
+    """A handle on a run, as `submit`, `open_run` and `runs` give it. The run goes on without it.
+
+    Args:
+        directory: the run's records. To open a path, use `open_run`.
+        secrets: the credentials that its submission found, by their markers.
+
+    Example:
+        run = hpckit.submit("sweep.yaml")
+        run.wait(check=True)
+        print(run.results("estimate"))
+    """
+
     def __init__(self, directory: RunDir, secrets: Mapping[str, str] | None = None) -> None:
         self._dir = directory
         self._secrets = secrets or {}
@@ -61,10 +73,12 @@ class Run:
 
     @property
     def name(self) -> str:
+        """Its workflow's name and its label, as in `wave.demo`."""
         return self._dir.name
 
     @property
     def dir(self) -> Path:
+        """The directory that holds its records and results."""
         return self._dir.path
 
     @property
@@ -80,10 +94,12 @@ class Run:
 
     @property
     def is_local(self) -> bool:
+        """Whether it runs on this machine, not on Slurm."""
         return read_request(self._dir).plan.backend == "local"
 
     @property
     def state(self) -> str:
+        """Its state now, such as `running`, `succeeded` or `failed`."""
         return self.glance().state.value
 
     @cached_property
@@ -104,6 +120,8 @@ class Run:
             earlier: what this gave before, which spares reading the records that cannot have changed.
             fold_above: in a step of more tasks than this, one may stand for a run of tasks that have fared alike.
             focus: the indices of tasks that stand for themselves even so.
+
+        :meta private:
         """
         if not self._dir.exists:
             raise HpckitError("this run was moved or removed", "Open it where it lies now.", str(self.dir))
@@ -115,28 +133,60 @@ class Run:
         return assess(records, queue, time.time(), patient=True)
 
     def glance(self, as_json: bool = False, shared: bool = False) -> RunState:
-        """As `observe`, at a cost that does not grow with a large sweep. JSON lists each of up to 200,000 tasks."""
+        """As `observe`, at a cost that does not grow with a large sweep.
+
+        Args:
+            as_json: list each of up to 200,000 tasks, as JSON does.
+            shared: as for `observe`.
+
+        :meta private:
+        """
         return self.observe(shared, fold_above=MAX_TASKS if as_json else FOLD_ABOVE)
 
     def focus_on(self, indices: Collection[int], shared: bool = False) -> RunState:
-        """As `observe`, for a caller that wants these tasks, and those that failed."""
+        """As `observe`, for a caller that wants certain tasks, and those that failed.
+
+        Args:
+            indices: those tasks.
+            shared: as for `observe`.
+
+        :meta private:
+        """
         return self.observe(shared, fold_above=FOLD_ABOVE, focus=indices)
 
     def status(self) -> dict[str, Any]:
-        """What `hpckit status --json` prints."""
+        """What `hpckit status --json` prints.
+
+        Example:
+            [task["state"] for task in run.status()["steps"]["train"]["tasks"]]
+        """
         return status_json(self.glance(as_json=True))
 
     def advance(self, site: Site | None = None, *, patient: bool = True) -> RunState:
-        """Submit whatever is due, once. If `patient`, it waits a few seconds for a submission that is in doubt."""
+        """Submit whatever is due, once.
+
+        Args:
+            site: a snapshot of the cluster, if the caller has a fresh one.
+            patient: wait a few seconds for a submission that is in doubt.
+
+        :meta private:
+        """
         from hpckit.engine.advance import advance
 
         return advance(self._dir, self._backend, self._secrets, site, patient=patient)
 
     def wait(self, timeout: float | None = None, *, check: bool = False, watcher: Watcher | None = None) -> str:
-        """Advance the run until it ends, and give its state. With `check`, any state but succeeded raises.
+        """Advance the run until it ends, and give its state. It shows live progress in a notebook or on a terminal.
 
-        It shows live progress in a notebook or on a terminal, unless a `watcher` is given to do that.
         A timeout or an interrupt leaves a Slurm run alone. It stops a local one, which this call carries out.
+
+        Args:
+            timeout: the most seconds to wait.
+            check: raise for any state but succeeded.
+            watcher: is called with each state that is seen, in place of the live progress.
+
+        Example:
+            run.wait(timeout=3600, check=True)
         """
         from hpckit.api.following import exiting_on_signals, follow
 
@@ -162,6 +212,9 @@ class Run:
         Args:
             steps: stop only these, and with them what needs them. The rest goes on, and `retry` undoes it.
             tasks: stop only the tasks with these indices.
+
+        Example:
+            run.cancel(["train"], tasks=[3])
         """
         if steps or tasks:
             return self._cancel_some(Choice(_names(steps), tasks))
@@ -204,6 +257,9 @@ class Run:
             steps: only those of these steps.
             resources: laid over their steps' own.
             tasks: only those with these indices.
+
+        Example:
+            run.retry(["train"], hpckit.Resources(memory="16G"))
         """
         from hpckit.engine import revise
 
@@ -218,13 +274,29 @@ class Run:
         return count
 
     def outputs(self, step: str) -> list[Mapping[str, Path]]:
-        """The outputs of each task of a step."""
+        """The outputs of each task of a step, as paths by name.
+
+        Args:
+            step: the step's name.
+
+        Example:
+            movie = run.outputs("render")[0]["movie"]
+        """
         state = self.glance(shared=True)
         of_tasks = (outputs_of(state, step, task) for task in state.tasks_of(step) for _ in range(task.size))
         return [{name: Path(path) for name, path in outputs.items()} for outputs in of_tasks]
 
     def open(self, step: str, output: str | None = None, index: int = 0) -> Any:
-        """One output: a store as an xarray Dataset, an MP4 as a movie that a notebook plays, else its path."""
+        """One output: a store as an xarray Dataset, an MP4 as a movie that a notebook plays, else its path.
+
+        Args:
+            step: the step's name.
+            output: the output's; by default the first store or movie, or else the first.
+            index: the task's number.
+
+        Example:
+            run.open("simulate", "field").pressure.max()
+        """
         from hpckit.views.pages import Movie
 
         task = self._task(step, index)
@@ -242,9 +314,15 @@ class Run:
         return Movie(path) if path.suffix == ".mp4" else path
 
     def values(self, step: str | None = None) -> list[dict[str, Any]]:
-        """A row for each task of the `call` steps: its step, state, params and value. `pandas.DataFrame` takes it.
+        """A row for each task that gives a value: its step, state, params and value. `results` gives flat rows.
 
         A value that is a mapping gives a column for each of its keys; `value.KEY` if another value has that name.
+
+        Args:
+            step: only this one; by default all that give values.
+
+        Example:
+            [row["value"] for row in run.values("estimate")]
         """
         from hpckit.views.results import steps_with_values
         from hpckit.views.unfolding import each_value
@@ -274,7 +352,15 @@ class Run:
             return [unspelled(row) for row in table.mappings()]
 
     def show(self, step: str, index: int | None = None) -> Account:
-        """What one task did or will do: by default the first that failed, or else task 0. It writes nothing."""
+        """What one task did or will do. It writes nothing.
+
+        Args:
+            step: the task's step.
+            index: the task; by default the first that failed, or else task 0.
+
+        Example:
+            print(run.show("fit", 2))
+        """
         from hpckit.runtime.recall import choose_task
         from hpckit.views.account import account_of_task
 
@@ -300,6 +386,9 @@ class Run:
             here: use this machine, although the run is on Slurm.
             as_submitted: run the run's copy of the code, and not the project's files as they are now.
             checkpoint: start from a copy of the task's last checkpoint.
+
+        Example:
+            assert run.debug("fit", 2, here=True).exit_code == 0
         """
         from hpckit.api.debugging import Options, debug
 
@@ -308,26 +397,57 @@ class Run:
         )
 
     def attach(self, step: str, index: int | None = None) -> int:
-        """Start a shell beside a running task, by default the first, in its job and software. Gives its exit code."""
+        """Start a shell beside a running task, in its job and software, and give the shell's exit code.
+
+        Args:
+            step: the task's step.
+            index: the task; by default the first that is running.
+
+        Example:
+            run.attach("train")
+        """
         from hpckit.api.debugging import attach
 
         return attach(self.focus_on([index or 0]), step, index, self._secrets)
 
     def logs(self, step: str, index: int = 0, rank: int | None = None) -> str:
-        """What a task printed, over all its attempts. With `rank`, what that rank alone did."""
+        """What a task printed, over all its attempts.
+
+        Args:
+            step: the task's step.
+            index: the task's number.
+            rank: only this rank's lines.
+
+        Example:
+            print(run.logs("train", rank=0))
+        """
         if rank is not None:
             check_rank(self.glance(shared=True), [step], rank)
         logs = logs_of(self._task(step, index), rank)
         return b"".join(block for log in logs for block in log.blocks()).decode(errors="replace")
 
     def remove(self, dry_run: bool = False, *, _readers: Readers | None = None) -> int:
-        """Delete the run and give its size. One that is under way, or holds another run's input, is refused."""
+        """Delete the run and give its size. One that is under way, or holds another run's input, is refused.
+
+        Args:
+            dry_run: only give the size, in bytes.
+
+        Example:
+            freed = hpckit.open_run("trial").remove()
+        """
         from hpckit.engine.cleaning import remove_run
 
         return remove_run(self._own_state(), dry_run, _readers)
 
     def remove_replaced(self, dry_run: bool = False) -> dict[Path, int]:
-        """Delete replaced results and the checkpoints of older recipes. Gives each folder, with the bytes freed."""
+        """Delete replaced results and the checkpoints of older recipes. Gives each folder, with the bytes freed.
+
+        Args:
+            dry_run: only say what would go.
+
+        Example:
+            freed = sum(run.remove_replaced().values())
+        """
         from hpckit.engine.cleaning import remove_replaced
 
         return remove_replaced(self._own_state(fold_above=MAX_TASKS), dry_run)
@@ -356,12 +476,27 @@ def _names(steps: Collection[str]) -> Collection[str]:
 
 
 def open_run(run: str | os.PathLike[str] | None = None, *, site: SiteChoice = None) -> Run:
-    """A run by its directory, name, label or workflow; by default the latest one here."""
+    """Find a run.
+
+    Args:
+        run: its directory, name, label or workflow; by default the latest one here.
+        site: a site profile whose `run_root` holds it.
+
+    Example:
+        hpckit.open_run("wave.demo").state
+    """
     return Run(finding.find_run(finding.run_root(profile_of(site)), run))
 
 
 def runs(site: SiteChoice = None) -> list[Run]:
-    """The runs here, oldest first."""
+    """The runs here, oldest first.
+
+    Args:
+        site: a site profile whose `run_root` holds them.
+
+    Example:
+        failed = [run.name for run in hpckit.runs() if run.state == "failed"]
+    """
     return [Run(directory) for directory in finding.list_runs(finding.run_root(profile_of(site)))]
 
 

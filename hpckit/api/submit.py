@@ -26,7 +26,17 @@ FRESH = 10
 
 @dataclass(frozen=True)
 class Plan(Proposal):
-    """What `submit` would do now. Print it, or hand it to `hpckit.submit`."""
+    """What `submit` would do now, as `hpckit.plan` gives it. Print it, or hand it to `hpckit.submit`.
+
+    Attributes:
+        gpu_hours: the most that the jobs can use, if each runs to its time limit.
+        reasons: by step, how many tasks run for each reason.
+
+    Example:
+        plan = hpckit.plan("train.yaml")
+        if plan.gpu_hours < 100:
+            hpckit.submit(plan)
+    """
 
     @property
     def notes(self) -> list[str]:
@@ -34,14 +44,28 @@ class Plan(Proposal):
         return plan_notes(self)
 
     def scripts(self) -> list[str]:
+        """The script of each job that would be submitted now.
+
+        Example:
+            print(*plan.scripts(), sep="---")
+        """
         hosts = [render(host.request) for host in self.hosts]
         return [*(render(job.request) for job in self.jobs if not job.group), *hosts]
 
     def graph(self) -> str:
-        """The steps as a Mermaid flowchart."""
+        """The steps as a Mermaid flowchart.
+
+        Example:
+            Path("steps.mmd").write_text(plan.graph())
+        """
         return mermaid(self.state.plan)
 
     def to_json(self) -> dict[str, Any]:
+        """What `hpckit plan --json` prints.
+
+        Example:
+            plan.to_json()["steps"]["train"]["reasons"]
+        """
         return plan_json(self)
 
     def _repr_html_(self) -> str:
@@ -138,9 +162,19 @@ def submit(
     force: Collection[str] | str = (),
     together: bool = False,
 ) -> Run:
-    """Submit what a workflow's run is missing, and return.
+    """Submit what a workflow's run is missing, and return. Repeating it is safe.
 
-    It takes a `Plan`, or the arguments of `plan`. With `wait` it follows the run to its end; a local run always does.
+    Args:
+        workflow: a `Workflow` or its file; or a `Plan`, with which only `wait` counts.
+        params: values for its params.
+        label: names the run; by default its params do.
+        site: a site profile, or its name or file.
+        local: use this machine, not Slurm.
+        wait: follow the run to its end. A local run always does.
+        retry, reuse, resume, until, force, together: as for `plan`.
+
+    Example:
+        run = hpckit.submit("train.yaml", {"epochs": 20}, label="long")
     """
     refuse_while_loading()
     if not isinstance(workflow, Plan):

@@ -76,7 +76,15 @@ class Executor(concurrent.futures.Executor):
 
     @classmethod
     def attach(cls, name: str | os.PathLike[str] = "executor", *, site: SiteChoice = None) -> Executor:
-        """The latest executor of this name, or the one with this run, for its `futures`. It takes no new calls."""
+        """The latest executor of this name, or the one with this run, for its `futures`. It takes no new calls.
+
+        Args:
+            name: the executor's name, or its run's directory.
+            site: a site profile whose `run_root` holds the run.
+
+        Example:
+            futures = hpckit.Executor.attach("fit").futures()
+        """
         executor = cls.__new__(cls)
         executor._follow(runs.find_run(name, site))
         return executor
@@ -93,10 +101,15 @@ class Executor(concurrent.futures.Executor):
 
     @property
     def run(self) -> Run:
+        """The run that holds its calls, as the tasks of the step `calls`."""
         return self._manager.run
 
     def futures(self) -> list[Future[Any]]:
-        """One for each submission so far, in their order."""
+        """One for each submission so far, in their order.
+
+        Example:
+            done = [future.result() for future in pool.futures() if future.done()]
+        """
         if self._attached is not None:
             return list(self._attached)
         # This executor keeps no future that is done, so that its value can be freed.
@@ -104,7 +117,17 @@ class Executor(concurrent.futures.Executor):
         return type(self).attach(self.run.dir).futures()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """The function and its arguments are pickled now. If they cannot be, the future has that error."""
+        """Have a worker call a function, and give the call's future.
+
+        The function and its arguments are pickled now. If they cannot be, the future has that error.
+
+        Args:
+            fn: any callable, a closure or a notebook's function too.
+            args, kwargs: its arguments.
+
+        Example:
+            future = pool.submit(fit, x, rate=0.1)
+        """
         self._manager.check_open()
         try:
             function, arguments = dumps(fn), dumps((args, kwargs))
@@ -120,7 +143,17 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         chunksize: int = 1,
     ) -> Iterator[T]:
-        """The function is pickled once. `chunksize` has no effect: workers take as many calls at once as suits them."""
+        """Submit a call for each item, and yield their values in order. An exception cancels the remaining calls.
+
+        Args:
+            fn: the function, which is pickled once.
+            iterables: one for each of its arguments.
+            timeout: the seconds from now after which waiting for a value raises `TimeoutError`.
+            chunksize: has no effect, since workers take as many calls at once as suits them.
+
+        Example:
+            losses = list(pool.map(fit, arrays))
+        """
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         self._manager.check_open()
@@ -130,6 +163,15 @@ class Executor(concurrent.futures.Executor):
         return _results(self._manager, futures[::-1], deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. The end of a `with` does this.
+
+        Args:
+            wait: return only once the calls have ended.
+            cancel_futures: cancel the calls that have not begun.
+
+        Example:
+            pool.shutdown(cancel_futures=True)
+        """
         self._manager.close()
         if cancel_futures:
             self._manager.pending.cancel()
@@ -138,7 +180,12 @@ class Executor(concurrent.futures.Executor):
             self._manager.join()
 
     def detach(self) -> None:
-        """Shut down, and return as soon as the calls have their jobs. Only `attach` then gives their outcomes."""
+        """Shut down, and return as soon as the calls have their jobs. Only `attach` then gives their outcomes.
+
+        Example:
+            pool.submit(fit, x)
+            pool.detach()
+        """
         self._manager.detach()
 
     def __exit__(

@@ -10,7 +10,19 @@ from hpckit.system.cuda_errors import is_node_fault
 
 
 class HpckitError(Exception):
-    """The work failed."""
+    """The work failed. All of hpckit's errors are of this class, and take its arguments.
+
+    Args:
+        cause: what is wrong.
+        remedy: what to do about it.
+        place: where, such as a file with a line, a store or a node.
+
+    Example:
+        try:
+            run.wait(check=True)
+        except hpckit.HpckitError as error:
+            print(error.place, error.cause, error.remedy)
+    """
 
     exit_code = 1
 
@@ -26,21 +38,41 @@ class HpckitError(Exception):
 
 
 class InputError(HpckitError):
-    """The input is wrong, and nothing was changed."""
+    """The input is wrong, and nothing was changed.
+
+    Example:
+        raise hpckit.InputError(f"a grid of {cells} cells is too small", "Give 16 or more.")
+    """
 
     exit_code = 2
 
 
 class StoreError(HpckitError):
-    """A store is incomplete or damaged."""
+    """A store is incomplete or damaged.
+
+    Example:
+        try:
+            group = hpckit.open_store("era5.zarr")
+        except hpckit.StoreError:
+            hpckit.repair("era5.zarr")
+    """
 
 
 class CallError(HpckitError):
-    """An executor's call has given neither a value nor an exception of its own, as when its worker was killed."""
+    """An executor's call has given neither a value nor an exception of its own, as when its worker was killed.
+
+    Example:
+        if isinstance(future.exception(), hpckit.CallError):
+            future = pool.submit(fit, x)
+    """
 
 
 class GpuError(HpckitError):
-    """A granted GPU does not work. `place` is its node, which a retry then avoids."""
+    """A granted GPU does not work. `place` is its node, which a retry then avoids.
+
+    Example:
+        raise hpckit.GpuError("GPU 0 gives wrong sums", "Tell the site's administrators.", socket.gethostname())
+    """
 
     @staticmethod
     def is_fault_of_node(code: int) -> bool:
@@ -49,18 +81,37 @@ class GpuError(HpckitError):
         Args:
             code: A `CUresult`. A lost GPU or an uncorrectable memory error is the node's fault. A stub library, a
                 driver that is too old, a bad image or a bad argument is the software's, and would follow the task.
+
+        Example:
+            if hpckit.GpuError.is_fault_of_node(code):
+                raise hpckit.GpuError(f"CUDA error {code}", place=socket.gethostname())
         """
         return is_node_fault(code)
 
 
 class UnreachableError(HpckitError):
-    """Slurm does not answer for now."""
+    """Slurm does not answer for now.
+
+    Example:
+        try:
+            hpckit.submit("flow.yaml")
+        except hpckit.UnreachableError:
+            print("submit again later, which is safe")
+    """
 
     exit_code = 75
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A remedy for a misspelt name: the nearest one, or else what there is."""
+    """A remedy for a misspelt name: the nearest one, or else what there is.
+
+    Args:
+        word: the name that was given.
+        known: those that exist.
+
+    Example:
+        raise hpckit.InputError(f"there is no variable '{name}'", hpckit.suggest(name, variables))
+    """
     import difflib
 
     names = list(known)

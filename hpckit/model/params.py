@@ -23,9 +23,16 @@ PARAM_TYPES = ("path", "str", "int", "float", "bool", "list", "secret")
 
 @dataclass(frozen=True)
 class Param:
-    """A param with no default must be given, unless it is `optional`, as `default: null` makes it.
+    """A param of a workflow, where a bare default does not say enough.
 
-    One of type secret is never given. It is read on the node, from the variable `env` or from `file`.
+    Args:
+        type: `path`, `str`, `int`, `float`, `bool`, `list` or `secret`.
+        default: its value unless it is given. With none it must be given.
+        optional: whether it may stay None, as with `default: null` in a file.
+        env, file: the variable or the file from which a secret is read on the node. A secret is never given.
+
+    Example:
+        params = {"model": hpckit.Param("path", "vp.nc"), "token": hpckit.Param("secret", file="~/.token")}
     """
 
     type: str

@@ -27,7 +27,27 @@ _OWN_FLAGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """A step's `resources`. Any value may hold placeholders. `cpus` and `memory` are for each process."""
+    """A step's `resources`. Any value may hold placeholders, and what is left out follows from the cluster.
+
+    As in Slurm, a bare number is minutes or MiB.
+
+    Args:
+        gpus, gpus_per_node, nodes: any two give the third. By default, the fewest nodes that split the GPUs evenly.
+        processes: ranks or Dask workers; by default one for each GPU.
+        gpu_type: a model, such as "a100".
+        gpu_memory: the least memory of each GPU.
+        gpu_share: a part of one GPU, such as "1/4".
+        cpus, memory: for each process.
+        time: the limit for each task, such as "90m" or "12:00:00".
+        placement: `any`, `compact` or `strict`.
+        patience: how long a waiting job keeps its pool of free nodes.
+        exclusive: take whole nodes.
+        partition, account, qos, constraint, licenses: as for sbatch.
+        sbatch: any other flags, as in `{"mail-type": "END"}`.
+
+    Example:
+        hpckit.Resources(gpus=8, memory="16G", time="2h")
+    """
 
     gpus: int | str | None = None
     gpus_per_node: int | str | None = None
@@ -50,6 +70,11 @@ class Resources:
     sbatch: Mapping[str, Any] | Sequence[str] | str | None = None
 
     def given(self) -> dict[str, Any]:
+        """The keys that are set, with their values.
+
+        Example:
+            hpckit.Resources(gpus=8).given()  # {"gpus": 8}
+        """
         return {name: value for name in RESOURCE_KEYS if (value := getattr(self, name)) is not None}
 
 

@@ -36,7 +36,15 @@ def parse_time(value: object) -> int:
 
 
 def parse_size(value: object) -> int:
-    """Bytes. As in Slurm, a bare number is MiB, and `8G`, `8GB` and `8GiB` are all 8 x 2^30."""
+    """The bytes of a size as a workflow writes it.
+
+    Args:
+        value: as in Slurm, a bare number is MiB, and `8G`, `8GB` and `8GiB` are all 8 x 2^30. Anything else raises
+            `ValueError`.
+
+    Example:
+        hpckit.parse_size("2K")  # 2048
+    """
     match = re.fullmatch(rf"{_NUMBER} ?(?:([kmgtp])(?:i?b|i)?)?", str(value).strip().lower())
     if not match:
         raise ValueError("a size, such as 500M, 8G or 8GiB")

@@ -51,7 +51,54 @@ def _remembers_keywords(model: type[T]) -> type[T]:
 @_remembers_keywords
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One step. It has exactly one of `run`, `call`, `stage` and `use`; docs/reference/workflows.md describes every key."""
+    """One step, under the keys of a workflow file. It has exactly one of `run`, `call`, `stage` and `use`.
+
+    docs/reference/workflows.md has more on each.
+
+    Args:
+        run: a bash command.
+        call: a function of a module, or `module:function`. What it returns is the task's value.
+        stage: a path or URL to copy into a store.
+        args: a call's arguments, or a stage's options.
+        sweep: values by name, whose product gives the tasks; or a table.
+        each: a step, for each of whose tasks this one has a task.
+        by: with `each`, swept names: a task for each of their values.
+        after: steps to wait for, besides those that placeholders name.
+        inputs: outside files, folders or globs that count in the recipe.
+        outputs: paths by name, in the attempt's own folder, which the task must write.
+        scratch: inputs and outputs to keep on the node's own disk.
+        launch: `single`, `ranks`, `torch` or `dask`.
+        devices: `rotated` makes each rank's own GPU device 0, and `fixed` device LOCAL_RANK.
+        resources: what each task needs.
+        retries: further attempts after a failure.
+        pack: how many tasks share a job: `auto`, a number, or False.
+        checkpoint: warn the task before its time limit, and go on in a new job. A mapping may have `signal`, `lead`,
+            `slices` and `keep`.
+        env: its variables.
+        modules, conda, python, container: its software.
+        code: files and folders that count as code, besides those that hpckit finds.
+        version: any text. Editing it runs the step again.
+        reuse: overrides the workflow's.
+        keep: how many replaced results each task keeps.
+        tolerate: how many of the tasks that it gathers may fail: a count, a share such as "10%", or True.
+        when: a placeholder. Where it is false, the task is skipped.
+        repeat: a number of rounds, or `{"until": FIELD, "max": N}`.
+        max_tasks, max_running, max_failures: the most tasks that it may have; that run at once; that fail before the
+            rest are stopped.
+        group: steps with the same name share one job.
+        workdir: where a task starts: `workflow`, or `task` for its own folder.
+        warm: keep a function's process from task to task.
+        stall: the longest time without progress.
+        restarts: how often to start again inside the job.
+        services: programs that run beside the task, by name.
+        temporary: outputs to delete once they are read.
+        publish: paths to copy outputs to, by output.
+        use: another workflow, or its file.
+        with_: values for that workflow's params.
+
+    Example:
+        hpckit.Step(call="model:fit", sweep={"rate": [0.1, 0.01]}, args={"rate": "{{ rate }}"}, resources={"gpus": 1})
+    """
 
     run: str | None = None
     call: str | Callable[..., Any] | None = None
@@ -105,7 +152,10 @@ class Step:
 
     @property
     def origin(self) -> Defaulted | Used | None:
-        """Where its keys came from, once it is part of a workflow."""
+        """Where its keys came from, once it is part of a workflow.
+
+        :meta private:
+        """
         origin: Defaulted | Used | None = vars(self)["_origin"]
         return origin
 
@@ -126,9 +176,23 @@ def _default_where() -> Where:
 
 @dataclass(frozen=True)
 class Workflow:
-    """Steps by name. Paths are relative to `directory`, where each task starts.
+    """Steps by name, as in a workflow file.
 
     Once it is made, every step has its `defaults`, and a step NAME with `use` has become the steps NAME.STEP.
+
+    Args:
+        name: the first part of its runs' names.
+        steps: by name.
+        params: by name, each as its default or as a `Param`.
+        code: files and folders that count as code for every step.
+        directory: the folder that its paths are relative to.
+        where: the place that errors name. `load` sets it.
+        reuse: whether its steps take identical results from the user's other runs.
+        defaults: keys for the steps that lack them, as in `Step(retries=2)` or `{"retries": 2}`.
+
+    Example:
+        step = hpckit.Step(run="./solve {{ grid }}", resources={"gpus": 1})
+        hpckit.submit(hpckit.Workflow("study", {"solve": step}, params={"grid": 128}, reuse=True))
     """
 
     name: str
@@ -137,9 +201,7 @@ class Workflow:
     code: Sequence[str] | str = ()
     directory: Path = field(default_factory=_default_directory, compare=False)
     where: Where = field(default_factory=_default_where, repr=False, compare=False)
-    #: Whether its steps take identical results from the user's other runs.
     reuse: bool = field(default=False, kw_only=True)
-    #: Keys for the steps that lack them, as in `Step(retries=2)` or `{"retries": 2}`.
     defaults: Step | Mapping[str, Any] = field(default_factory=dict, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -174,7 +236,10 @@ class Workflow:
 
     @property
     def bound_params(self) -> dict[str, Param]:
-        """What the steps of used workflows name besides `params`. A user cannot give these, and they name no run."""
+        """What the steps of used workflows name besides `params`. A user cannot give these, and they name no run.
+
+        :meta private:
+        """
         params: dict[str, Param] = {}
         for step in self.steps.values():
             if isinstance(step.origin, Used):
@@ -182,19 +247,38 @@ class Workflow:
         return params
 
     def where_of(self, step: str) -> Where:
-        """Where a step was written. Going down from there leads to where each key was, such as `defaults`."""
+        """Where a step was written. Going down from there leads to where each key was, such as `defaults`.
+
+        Args:
+            step: its name.
+
+        :meta private:
+        """
         origin = self.steps[step].origin
         if isinstance(origin, Used):
             return origin.where
         return place_of_step(self.where, step, origin.inherited if origin else ())
 
     def directory_of(self, step: str) -> Path:
-        """The folder that a step's paths are relative to."""
+        """The folder that a step's paths are relative to.
+
+        Args:
+            step: its name.
+
+        :meta private:
+        """
         origin = self.steps[step].origin
         return origin.directory if isinstance(origin, Used) else self.directory
 
     def template_of(self, step: str, text: str) -> str:
-        """The text of a step's `{template: FILE}`, with its placeholders rewritten as the step's own were."""
+        """The text of a step's `{template: FILE}`, with its placeholders rewritten as the step's own were.
+
+        Args:
+            step: its name.
+            text: the file's content.
+
+        :meta private:
+        """
         origin = self.steps[step].origin
         if isinstance(origin, Used):
             for rewrite in origin.rewrites:
@@ -203,7 +287,14 @@ class Workflow:
 
 
 def load(path: str | os.PathLike[str]) -> Workflow:
-    """Read a workflow file: YAML, or a `.py` that defines `workflow`."""
+    """Read a workflow file.
+
+    Args:
+        path: a YAML file, or a `.py` that defines `workflow`.
+
+    Example:
+        print(list(hpckit.load("sweep.yaml").steps))
+    """
     file = Path(os.path.abspath(path))
     with reading(file):
         if file.suffix == ".py":

@@ -29,21 +29,34 @@ class Paused(BaseException):
 
 @dataclass
 class Context:
-    """A function with a parameter named `ctx` is given one. `Context()` serves for calling that function by hand."""
+    """What a task is told. A function with a parameter named `ctx` is given one.
+
+    `Context()` serves for calling that function by hand.
+
+    Args:
+        rank, local_rank: this process's number in the task, and on its node.
+        world_size: how many processes the task has.
+        gpu: this process's own GPU, as the device variable names it; None if it has none.
+        simulated_gpus: true where the site's profile says that no hardware stands behind the GPUs.
+        cpus: how many CPUs this process has.
+        address: this node's address on the network that the job's processes share.
+        client: under `launch: dask`, a `distributed.Client` whose workers are named by their ranks.
+        device: the number of its own GPU among those that it sees, as for `set_device`.
+
+    Example:
+        def train(files, ctx):
+            torch.cuda.set_device(ctx.device)
+            own_files = files[ctx.rank :: ctx.world_size]
+    """
 
     rank: int = 0
     local_rank: int = 0
     world_size: int = 1
-    #: This process's own GPU, as the device variable names it; None if it has none.
     gpu: str | None = None
-    #: True where the site's profile says that no hardware stands behind the GPUs.
     simulated_gpus: bool = False
     cpus: int = 1
-    #: This node's address on the network that the job's processes share.
     address: str = "127.0.0.1"
-    #: Under `launch: dask`, a `distributed.Client` whose workers are named by their ranks.
     client: Any = None
-    #: The number of its own GPU among those that it sees, as for `set_device`.
     device: int = 0
     _run: Path = field(default=Path("/"), repr=False)
     _directory: Path = field(default_factory=Path.cwd, repr=False)
@@ -57,7 +70,11 @@ class Context:
 
     @classmethod
     def current(cls) -> Context:
-        """The context of this process: a task, a rank, a Dask worker, or a script that one of them started."""
+        """The context of this process: a task, a rank, a Dask worker, or a script that one of them started.
+
+        Example:
+            gpus = client.run(lambda: hpckit.Context.current().gpu)
+        """
         env = os.environ
         if "HPCKIT_TASK_DIR" not in env:
             return cls()
@@ -100,11 +117,26 @@ class Context:
         return self._stopping
 
     def pause(self) -> NoReturn:
-        """End this attempt. The task goes on in a new job, and its dependants wait."""
+        """End this attempt. The task goes on in a new job, and its dependants wait.
+
+        Example:
+            if ctx.stop_soon:
+                model.save(ctx.checkpoint_dir)
+                ctx.pause()
+        """
         raise Paused
 
     def progress(self, done: float, total: float | None = None, note: str = "") -> None:
-        """Tell `status` and `wait` how far the task is. It is cheap enough for an inner loop."""
+        """Tell `status` and `wait` how far the task is. It is cheap enough for an inner loop.
+
+        Args:
+            done: how much is done, in any unit.
+            total: how much there is, if that is known.
+            note: a few words to show beside it.
+
+        Example:
+            ctx.progress(epoch, epochs, "validating")
+        """
         if self._progress_file and self.rank == 0 and (time.monotonic() - self._reported > _INTERVAL or done == total):
             self._reported = time.monotonic()
             counts = {"done": float(done), "total": total and float(total)}

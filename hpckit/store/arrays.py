@@ -34,9 +34,18 @@ def write_store(
     client: Any = None,
     **options: Unpack[LayoutOptions],
 ) -> Path:
-    """Write an xarray Dataset, DataArray or DataTree, a Dask or NumPy array, or a dict of arrays.
+    """Write arrays as a store, and give its absolute path. It does not resume.
 
-    `options` are the layout options of `stage`. The work is done by `client`, or else by Dask's current scheduler.
+    Args:
+        data: an xarray Dataset, DataArray or DataTree, a Dask or NumPy array, or a dict of arrays.
+        destination: the store's path.
+        overwrite: replace a store that exists, once the new one is whole.
+        client: a Dask client that does the work; by default Dask's current scheduler does.
+        options: the layout options of `stage`: `access`, `chunks`, `shards`, `max_files`, `stripe_count` and
+            `stripe_size`.
+
+    Example:
+        hpckit.write_store(dataset, "means.zarr", access="series")
     """
     import dask.array
     from dask.base import compute

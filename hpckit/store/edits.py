@@ -34,6 +34,10 @@ def accept_edits(
         store: Its path.
         threads: How many files are read at once.
         progress: Is called with the bytes that are checked, and the total.
+
+    Example:
+        dataset.to_zarr("era5.zarr", append_dim="time")
+        hpckit.accept_edits("era5.zarr")
     """
     path, threads = local_store(store, "changed"), threads or default_threads()
     while True:

@@ -39,7 +39,18 @@ def export(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> str:
-    """Copy as it is, and give the copy's address without credentials. A destination that ends in / gets the name."""
+    """Copy a store, a folder or a file as it is, and give the copy's address without credentials.
+
+    Args:
+        source: its path.
+        destination: a path or an fsspec URL. One that ends in / gets the source's name.
+        overwrite: replace what is there, once the copy has arrived.
+        threads: how many files are copied at once.
+        progress: is called with the bytes done and the total.
+
+    Example:
+        hpckit.export("field.zarr", "s3://results/")
+    """
     if is_url(origin := resolve(source)):
         raise InputError("only what is on a filesystem can be exported", "Stage it first.", redact(origin))
     require_whole(origin)

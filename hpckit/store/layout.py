@@ -29,7 +29,20 @@ Region = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """`name` is the array's path in its store. Chunks and shards that are not given are chosen."""
+    """One array of a store that is to be written. Chunks and shards that are not given are chosen.
+
+    Args:
+        name: the array's path in its store.
+        shape: its lengths. For a `RegionWriter`, a first length of 0 lets it grow.
+        dtype: its NumPy type.
+        dims: a name for each axis; by default `dim_0`, `dim_1` and so on.
+        attrs: its attributes.
+        chunks: the shape that a reader decodes at once.
+        shards: the shape that one file holds, in whole chunks.
+
+    Example:
+        spec = hpckit.ArraySpec("pressure", (100, 64, 64), np.dtype("f4"), ("time", "y", "x"), shards=(10, 64, 64))
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -69,10 +82,12 @@ class ArraySpec:
 
     @property
     def grid(self) -> tuple[int, ...]:
+        """How many shards lie along each axis."""
         return grid_of(self.shape, self.shards)
 
     @property
     def nbytes(self) -> int:
+        """Its size before compression."""
         return math.prod(self.shape) * item_bytes(self.dtype)
 
     @property
@@ -81,13 +96,33 @@ class ArraySpec:
         return 2 + (sum(math.prod(self.grid[:axes]) for axes in range(len(self.grid) + 1)) if all(self.grid) else 0)
 
     def shard_indices(self) -> Iterator[Index]:
+        """The place of each shard in `grid`.
+
+        Example:
+            records = [writer.write_shard(spec.name, index, data[spec.region(index)]) for index in spec.shard_indices()]
+        """
         return itertools.product(*map(range, self.grid))
 
     def region(self, index: Index) -> Region:
+        """The slices of the array that a shard holds.
+
+        Args:
+            index: the shard's place in `grid`.
+
+        Example:
+            first_shard = data[spec.region((0, 0, 0))]
+        """
         return region_of(index, self.shards, self.shape)
 
     def key(self, index: Index) -> str:
-        """The shard's path in the store."""
+        """The shard's path in the store.
+
+        Args:
+            index: the shard's place in `grid`.
+
+        Example:
+            spec.key((3, 0, 0))  # "pressure/c/3/0/0"
+        """
         return "/".join((self.name, "c", *map(str, index)))
 
 

@@ -25,7 +25,17 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class FileRecord:
-    """`key` is the file's path in the store, and `checksum` its XXH3-128."""
+    """One file of a store, as its manifest lists it.
+
+    Args:
+        key: the file's path in the store.
+        size: its bytes.
+        checksum: its XXH3-128.
+
+    Example:
+        record = writer.write_shard("pressure", (0, 0, 0), data)
+        print(record.key, record.size)
+    """
 
     key: str
     size: int

@@ -65,9 +65,21 @@ class _Part:
 
 
 class RegionWriter:
-    """Every process builds the same one, or is sent it. One calls `begin`, then all write, then one calls `publish`.
+    """Writes a store from many processes, which exchange nothing.
 
-    An array whose first length is 0 grows along that axis, to the last step that is written.
+    Every process builds the same one, or is sent it. One calls `begin`, then all write, then one calls `publish`.
+
+    Args:
+        path: the store's path.
+        arrays: its arrays. One whose first length is 0 grows along that axis, to the last step that is written.
+        groups: the attributes of each group; the root is "".
+        overwrite: replace a store that exists, once the new one is whole.
+
+    Example:
+        writer = hpckit.RegionWriter("run.zarr", [hpckit.ArraySpec("u", (8, 64), np.dtype("f4"))])
+        writer.begin()
+        writer.write("u", np.ones((8, 64), "f4"))
+        writer.publish()
     """
 
     def __init__(
@@ -86,13 +98,29 @@ class RegionWriter:
 
     @property
     def path(self) -> Path:
+        """Where the store will lie."""
         return self._writer.path
 
     def array(self, name: str) -> ArraySpec:
+        """One of its arrays, with the chunks and shards that were chosen.
+
+        Args:
+            name: the array's.
+
+        Example:
+            print(writer.array("u").shards)
+        """
         return self._writer.array(name)
 
     def begin(self, resume: bool = False) -> None:
-        """With `resume`, what was written before is kept, and may be written over, as after a checkpoint."""
+        """Start the store. One process calls this, before any writes.
+
+        Args:
+            resume: keep what was written before, and let it be written over, as after a checkpoint.
+
+        Example:
+            writer.begin(resume=first_step > 0)
+        """
         with durable.writing(self.path):
             self._writer.check()
             if resume and not self._writer.journal.resumable():
@@ -105,7 +133,16 @@ class RegionWriter:
             durable.write_file(self._work, "round.json", [json.dumps(number).encode()])
 
     def write(self, name: str, data: ArrayLike, start: Sequence[int] | None = None) -> None:
-        """Put `data` in an array, with its corner at `start`. It is on disk when this returns."""
+        """Put values into an array. They are on disk when this returns.
+
+        Args:
+            name: the array's.
+            data: the values, with as many axes as the array.
+            start: where their corner lies; by default at the array's own.
+
+        Example:
+            writer.write("u", own_rows, (4 * rank, 0))
+        """
         spec, values = self.array(name), np.asanyarray(data)
         region = self._place(spec, values, start)
         with durable.writing(self.path):
@@ -126,14 +163,32 @@ class RegionWriter:
                 durable.sync_folder(written.target.parent)
 
     def appender(self, name: str, start: Sequence[int] | None = None) -> Appender:
-        """Appends steps along the first axis. `start` is the first step, and then this process's corner in space."""
+        """Something to `append` steps to, along the first axis. It holds them back until they fill a shard's length.
+
+        Its `flush`, or the end of its `with`, writes the rest.
+
+        Args:
+            name: the array's.
+            start: the first step, and then this process's corner in space.
+
+        Example:
+            with writer.appender("pressure", (0, 16 * rank, 0)) as out:
+                for field in fields:
+                    out.append(field)
+        """
         spec = self.array(name)
         if not spec.shape:
             raise InputError(f"{name} has no axis to append along", "Use `write`.")
         return Appender(self, spec, tuple(start or (0,) * len(spec.shape)))
 
     def publish(self) -> Path:
-        """Refuses a store with a hole, or one in which two processes wrote different values to one place."""
+        """Give the store its name, once all processes have written, and return its path.
+
+        It refuses a store with a hole, or one in which two processes wrote different values to one place.
+
+        Example:
+            group = hpckit.open_store(writer.publish())
+        """
         with durable.writing(self.path):
             self._round()
             parts = [_Part.named(file) for file in self._work.glob("parts/*/[0-9]*")]

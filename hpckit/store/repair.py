@@ -46,6 +46,10 @@ def repair(
         checksums: Without them, only the files that are missing or have the wrong size are mended.
         threads: How many shards are read or written at once.
         progress: Is called with the bytes that are checked, and the total.
+
+    Example:
+        for damage in hpckit.repair("era5.zarr", source="moved/*.nc"):
+            print("mended:", damage.file)
     """
     path, given = local_store(store, "repaired"), resolve(source) if source else None
     while True:

@@ -33,8 +33,6 @@ def stage(
 ) -> Path:
     """Write a source as a store that xarray opens, and give the store's absolute path.
 
-        stage("era5/*.nc", "era5.zarr", append="time")  # each night: adds the files that are new
-
     What the user should know of the source, such as a gap in time, is logged as a warning.
 
     Args:
@@ -43,7 +41,11 @@ def stage(
         overwrite: Replace a store that exists, once the new one is whole.
         client: A Dask client, whose workers then write the shards.
         progress: Is called with the bytes done and the total.
-        options: Those of `hpckit stage`, such as `variables`, `append` and `memory`. docs/reference/stores.md lists them.
+        options: Those of `hpckit stage`, such as `variables`, `append` and `memory`. docs/reference/stores.md lists
+            them.
+
+    Example:
+        hpckit.stage("era5/*.nc", "era5.zarr", append="time")  # each night: adds the files that are new
     """
 
     def warn(plan: StagePlan) -> None:
@@ -62,7 +64,14 @@ def plan_stage(
     overwrite: bool = False,
     **options: Unpack[StageOptions],
 ) -> dict[str, Any]:
-    """What `stage` would do with these arguments, as `hpckit stage --dry-run --json` prints it."""
+    """What `stage` would do, as `hpckit stage --dry-run --json` prints it.
+
+    Args:
+        source, destination, overwrite, options: as for `stage`.
+
+    Example:
+        print(hpckit.plan_stage("era5/*.nc", "era5.zarr", access="series"))
+    """
     staging = Staging(resolve(source), destination_path(destination), api_options(options, destination), overwrite)
     return staging.describe()
 

@@ -56,7 +56,17 @@ def verify(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[Damage]:
-    """Everything that is wrong with a store at a path or a URL. Without `checksums`, no file is read."""
+    """Everything that is wrong with a store. Each item has the `file`, its `problem` and the `region` that it holds.
+
+    Args:
+        store: its path or URL.
+        checksums: without them only sizes are compared, and no shard is read.
+        threads: how many files are read at once.
+        progress: is called with the bytes that are checked, and the total.
+
+    Example:
+        assert hpckit.verify("era5.zarr") == []
+    """
     location = _existing(store)
     damage = _find_damage(location, checksums, threads or default_threads(), progress)
     if damage is None:
@@ -108,7 +118,15 @@ def is_misordered(store: str) -> bool:
 
 
 def open_store(store: str | os.PathLike[str], *, check: bool = True) -> Any:
-    """A store as a read-only `zarr` group. One that lacks a shard of its manifest is refused."""
+    """A store as a read-only `zarr` group.
+
+    Args:
+        store: its path or URL.
+        check: refuse a store that is unfinished, or lacks a shard of its manifest.
+
+    Example:
+        first_day = hpckit.open_store("era5.zarr")["t2m"][:24]
+    """
     import zarr
 
     location = _existing(store)

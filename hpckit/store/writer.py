@@ -38,19 +38,30 @@ _FILE_LATENCY = 3
 
 @dataclass(frozen=True)
 class StoreWriter:
-    """A store in the making. It holds no open file, so it can be sent to other processes and nodes.
+    """A store in the making, shard by shard. It holds no open file, so it can be sent to other processes and nodes.
 
     One process calls `begin`; any call `write_shard`, each for shards of its own; one passes all their records to
     `publish`. Until then nothing exists at `path`.
+
+    Args:
+        path: the store's path.
+        arrays: its arrays.
+        groups: the attributes of each group; the root is "".
+        source: where the data came from, for the manifest.
+        overwrite: replace a store that exists, once the new one is whole.
+        identity: names the content. `begin` keeps the shards that a writer with the same identity left.
+
+    Example:
+        writer = hpckit.StoreWriter(Path("u.zarr"), [hpckit.ArraySpec("u", data.shape, data.dtype)])
+        writer.begin()
+        writer.publish(writer.write_array("u", data))
     """
 
     path: Path
     arrays: Sequence[ArraySpec]
-    #: The attributes of each group; the root is "".
     groups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     source: str | None = None
     overwrite: bool = False
-    #: Names the content. `begin` keeps the shards that a writer with the same identity left.
     identity: str | None = None
 
     def __post_init__(self) -> None:
@@ -65,25 +76,54 @@ class StoreWriter:
         return Draft(self.draft, self.identity)
 
     def array(self, name: str) -> ArraySpec:
+        """One of its arrays.
+
+        Args:
+            name: the array's.
+
+        Example:
+            print(writer.array("u").grid)
+        """
         for spec in self.arrays:
             if spec.name == name:
                 return spec
         raise InputError(f"the store has no array '{name}'", suggest(name, (spec.name for spec in self.arrays)))
 
     def check(self) -> None:
-        """Refuse now whatever would keep the store from being published."""
+        """Refuse now whatever would keep the store from being published.
+
+        Example:
+            writer.check()  # before hours of computing
+        """
         documents(self.arrays, self.groups)
         self._check_destination()
         self.journal.check_free()
 
     def begin(self, striping: Striping | None = None) -> None:
+        """Make the folder in which the store grows. One process calls this, before any writes.
+
+        Args:
+            striping: on Lustre, that of the folder; by default it is left alone.
+
+        Example:
+            writer.begin()
+        """
         with durable.writing(self.path):
             durable.restore(self.path)
             self.check()
             self.journal.open(striping)
 
     def write_shard(self, name: str, index: Index, data: NDArray[Any]) -> FileRecord:
-        """`data` must be the whole shard, since two writers of one shard would lose data."""
+        """Write one shard, and give its record for `publish`.
+
+        Args:
+            name: the array's.
+            index: the shard's place in the array's `grid`.
+            data: the whole shard, since two writers of one shard would lose data.
+
+        Example:
+            record = writer.write_shard("u", index, data[writer.array("u").region(index)])
+        """
         spec = self.array(name)
         inside = len(index) == len(spec.grid) and all(0 <= i < n for i, n in zip(index, spec.grid, strict=True))
         if not inside or data.shape != extent(spec.region(index)):
@@ -95,6 +135,15 @@ class StoreWriter:
             return self.journal.commit(durable.write_unsynced(self.draft, spec.key(index), pieces))
 
     def write_array(self, name: str, data: NDArray[Any]) -> list[FileRecord]:
+        """Write all the shards of an array, and give their records for `publish`.
+
+        Args:
+            name: the array's.
+            data: the whole array.
+
+        Example:
+            records = writer.write_array("time", np.arange(100.0))
+        """
         spec = self.array(name)
         if data.shape != spec.shape:
             raise InputError(f"data of shape {data.shape} is not the whole of {name}", f"Its shape is {spec.shape}.")
@@ -103,7 +152,15 @@ class StoreWriter:
     def publish(
         self, records: Iterable[FileRecord], recipe: Mapping[str, Any] | None = None, *, growth: Growth | None = None
     ) -> Path:
-        """`records` are those of every shard. `recipe` and `growth` are what `stage` keeps in the manifest."""
+        """Write the manifest and give the store its name. Returns its path.
+
+        Args:
+            records: those of every shard.
+            recipe, growth: what `stage` keeps in the manifest, to repair the store and to append to it.
+
+        Example:
+            path = writer.publish(client.gather(futures))
+        """
         shards = ((spec, index) for spec in self.arrays for index in spec.shard_indices())
         files = await_shards(self.draft, shards, records, str(self.path))
         with durable.writing(self.path):

@@ -68,13 +68,17 @@ def create(path: Path, data: bytes) -> bool:
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Give a path to write to, which replaces `path` when the block ends without an error.
-
-        with atomic_write("model.pt") as draft:
-            torch.save(model, draft)
+    """Give a path to write to, which is synced and replaces `path` when the block ends without an error.
 
     The draft always has the same name, so that killed writers do not pile drafts up. One process at a time may
     therefore write `path`.
+
+    Args:
+        path: the file to make or replace.
+
+    Example:
+        with hpckit.atomic_write("model.pt") as draft:
+            torch.save(model, draft)
     """
     target = Path(path)
     draft = target.with_name(f".{target.name}.partial")

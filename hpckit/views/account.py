@@ -90,6 +90,25 @@ class SoftwareAccount:
 class Account:
     """What a task did, or will do. A placeholder whose value is not known stands as it was written.
 
+    Args:
+        run, step, index: which task it is.
+        params: its swept values.
+        state: the task's state, or "replaced" for an attempt that is not its present one.
+        message: why it waits or failed.
+        directory: the folder that it starts in.
+        command, call, stage: its bash, its function or its source. The other two are None.
+        args: the arguments of the function, or the options of the stage.
+        inputs: its inputs, by name.
+        parents: the results that it consumes.
+        outputs, published: the paths of its outputs and of their copies, by name.
+        value: what it returned.
+        code: its files of code, their copy, and which were edited since.
+        software: its Python, modules, environment and container.
+        attempt: the attempt that all of the above describes, if the task has one.
+        attempts: all its attempts, oldest first.
+        path, output: the file that was asked about, and the output that it belongs to.
+        notes: what else a reader should know.
+
     Example:
         account = hpckit.show("results/rdf-300.png")
         print(account.step, account.params, account.command)
@@ -99,10 +118,8 @@ class Account:
     step: str
     index: int
     params: dict[str, Any]
-    #: The task's state, or "replaced" for an attempt that is not its present one.
     state: str
     message: str
-    #: The folder that it starts in, and one of the next three: bash, a function or a source, the last two with `args`.
     directory: str
     command: str | None
     call: str | None
@@ -115,15 +132,18 @@ class Account:
     value: Any
     code: CodeAccount
     software: SoftwareAccount
-    #: The attempt that all of the above describes, if the task has one, and all its attempts, oldest first.
     attempt: AttemptAccount | None
     attempts: list[AttemptAccount]
-    #: The file that was asked about, and the output that it belongs to.
     path: str | None = None
     output: str | None = None
     notes: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
+        """What `hpckit show --json` prints.
+
+        Example:
+            json.dumps(run.show("train").to_json())
+        """
         return asdict(self)
 
     def __str__(self) -> str:

@@ -33,7 +33,14 @@ _SPEED = re.compile(r"(.+?)(?:(?: ?/ ?| per )(\w+)|[ .*·]+(\w+?) ?(?:\^|\*\*)?[
 
 
 def in_metres(units: str) -> float:
-    """The metres in one `units`, such as 1000 for "km" or "Kilometers". Any other text raises `InputError`."""
+    """The metres in one unit of length.
+
+    Args:
+        units: metres with any prefix, ångströms, feet, miles or fathoms. Any other text raises `InputError`.
+
+    Example:
+        hpckit.in_metres("km")  # 1000
+    """
     text = _tidied(units)
     if text == "Mm":  # the one symbol here whose case matters
         return 1e6
@@ -48,7 +55,14 @@ def in_metres(units: str) -> float:
 
 
 def in_metres_per_second(units: str) -> float:
-    """The m/s in one `units`, such as 1000 for "km/s" or "km.s-1". Any other text raises `InputError`."""
+    """The m/s in one unit of speed.
+
+    Args:
+        units: a length by a time, such as "km/s" or "km.s-1". Any other text raises `InputError`.
+
+    Example:
+        hpckit.in_metres_per_second("km s-1")  # 1000
+    """
     unknown = InputError(f"'{units}' is not a known unit of speed", "Give one such as m/s, km/s or ft/s.")
     match = _SPEED.fullmatch(_tidied(units))
     if not match:

@@ -17,13 +17,19 @@ VALIDITY = ("valid_range", "valid_min", "valid_max")
 
 
 def unpack(array: Any, stored: NDArray[Any], dtype: DTypeLike = np.float32, only_valid: bool = False) -> NDArray[Any]:
-    """The values that `stored`, a part of the Zarr array `array`, stands for. Missing ones are NaN.
+    """The values that a part of a Zarr array stands for.
 
-        temperature = open_store("era5.zarr")["t2m"]
-        first_day = unpack(temperature, temperature[:24])
+    It applies `_Unsigned`, `scale_factor` and `add_offset`, and puts NaN for `_FillValue` and `missing_value`.
 
-    `dtype` is a type of float. Where there is nothing to do, the result is `stored` itself. With `only_valid`,
-    values outside `valid_range`, `valid_min` and `valid_max` are NaN too.
+    Args:
+        array: the Zarr array, for its attributes.
+        stored: the part, as it was read. Where there is nothing to do, it is the result itself.
+        dtype: the result's type of float.
+        only_valid: put NaN for what lies outside `valid_range`, `valid_min` and `valid_max` too.
+
+    Example:
+        temperature = hpckit.open_store("era5.zarr")["t2m"]
+        first_day = hpckit.unpack(temperature, temperature[:24])
     """
     attrs = {key: value for key, value in array_attributes(array).items() if only_valid or key not in VALIDITY}
     # A scale is applied at the precision of the stored floats, or in double precision to integers.

@@ -101,6 +101,9 @@ def convert_times(
         target: Those by which the result counts.
         dtype: The result's type. If it cannot hold one of the times, `InputError` is raised: none is rounded by more
             than a microsecond, or than the precision that it had, whichever is coarser.
+
+    Example:
+        hpckit.convert_times([1.5], {"units": "days since 2026-01-01"}, {"units": "hours since 2026-01-02"})  # [12.0]
     """
     numbers, dtype, clock = np.asarray(values), np.dtype(dtype), clock_of(target)
     factor, shift = clock_of(source).change_to(clock)
@@ -129,6 +132,9 @@ def decode_dates(values: ArrayLike, attrs: Mapping[str, Any]) -> list[Any]:
         values: Unpacked numbers, of one dimension.
         attrs: Their variable's attributes, of which `units` and `calendar` are read. If those are not understood, as
             with months in a calendar where they differ in length, `InputError` is raised.
+
+    Example:
+        dates = hpckit.decode_dates([0, 6], {"units": "hours since 2026-01-01", "calendar": "noleap"})
     """
     import cftime
 
