@@ -6,6 +6,8 @@ The start is timed from a fresh Python process until 8 workers on 4 nodes answer
 the proportional set size of all the user's processes on a node, just after that; hpckit's first node also holds its
 scheduler, which dask-jobqueue keeps on the login node. Throughput is set against plain `distributed` with TLS, started
 by srun in the same shape. Both peers are dependencies of hpckit, so nothing is installed.
+
+Targets: 0.75 of dask-jobqueue's time to start, with less memory; a rate within 10 % of plain `distributed`.
 """
 
 import json

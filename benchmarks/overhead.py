@@ -3,6 +3,10 @@
     python benchmarks/overhead.py
 
 Every tool runs empty tasks that each leave a file, and is timed from a fresh process until it knows they are done.
+
+Targets: a chain of three within 2x of sbatch; a chain of five with --together 1.5x as fast as sbatch; 1,000 warm calls
+at 0.8 of submitit's speed; 10,000 within 12x of 1,000; `status` of a small run in a third of the time of
+`import distributed`; `status --json` of 10,000 tasks in 2 s and 200 MiB.
 """
 
 import json

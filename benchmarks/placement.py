@@ -8,6 +8,8 @@ is loaded with the machine, and the results are the nodes that it allocates.
 quiet: at the captured occupancy and at seeded ones, with no queue, each job comes from sbatch and from hpckit.
 busy: the first machine gets a seeded stream of jobs, once for each way of submitting the measured ones among them.
 It needs a C compiler, on Linux.
+
+Targets for `compact` on the busy machine, as sbatch's figure over its own: 1.3 in top-level groups, and 0.9 in waits.
 """
 
 import argparse

@@ -3,6 +3,8 @@
     python benchmarks/planning.py
 
 Each plan is a fresh process on the mini cluster's login node, so it includes Slurm's trial of the jobs.
+
+Target: at most 3x the time and the memory of 2,000 tasks.
 """
 
 import json

@@ -4,6 +4,8 @@
 
 `benchmarks/overhead.py` runs it too. Every tool has a worker for each CPU, and is timed from a fresh process until it
 has checked the results. The peers open ports, so all run in a network namespace that has only a loopback interface.
+
+Targets: warm calls 5x as fast as Parsl and as Dask; commands 1.3x as fast as HyperQueue, and at 0.7 of xargs's speed.
 """
 
 import fcntl

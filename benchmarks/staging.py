@@ -6,6 +6,10 @@ Each writer gets two threads and a fresh process, and reads a source that is in 
 its imports until every file and folder of its store is synced; an append is timed from the start of its process. The
 best of the rounds counts. In a first round, which is not timed, every store is compared with the source, and memory is
 watched: what the process has allocated, without the files that it maps. It needs 9 GiB of disk.
+
+Targets, as times faster: from .npy, 8 against xarray's defaults, 2.5 against tuned xarray, 1.7 against zarrs and 1.15
+against TensorStore; 5 from netCDF; 3 for a rechunk; 2 for an append. 5 GiB takes at most 10x the time of 0.5 GiB, and
+night 1,000 has 0.8 of the speed of night 10.
 """
 
 import argparse

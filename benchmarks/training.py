@@ -4,6 +4,8 @@
 
 Both run the same script, with DDP on 4 ranks and 2 nodes, in the environment that `make pytorch` installs. It takes its
 steps, saves, and has its last rank killed; after the restart it takes as many again. Rank 0 prints a line at each step.
+
+Targets, as ratios to torchrun: 0.9 for the start, 1 for a restart, and 0.98 for the steps a second.
 """
 
 import json
