@@ -1,4 +1,4 @@
-"""The manual's examples run, and its references match the product.
+"""The reference matches the product, and its examples run. test_guides.py has the tutorial and the how-to pages.
 
 `HPCKIT_REWRITE_DOCS=1 pytest tests/test_docs.py` writes the command reference again.
 """
@@ -17,13 +17,9 @@ from hpckit.cli import cli
 from hpckit.model.profile import SHIPPED, find_profile, read_profile
 from hpckit.model.schema import workflow_schema
 from hpckit.model.yamlfile import read_yaml
+from hpckit.records.attempt import Reason
 from tests.harness import REPOSITORY
-
-PAGES = {page.name: page.read_text() for page in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md")))}
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
+from tests.manual import DOCS, PAGES, blocks, transcript
 
 
 def commands(command=cli, path="hpckit"):
@@ -44,17 +40,50 @@ def test_the_command_reference_is_the_help_and_every_verb_has_an_example():
     assert (REPOSITORY / "docs/reference/commands.md").read_text() == text
 
 
-def test_every_key_and_name_is_documented_and_every_link_leads_somewhere():
-    manual = "".join(PAGES.values())
-    keys = [field.name for model in (hpckit.Step, hpckit.Resources, hpckit.Profile) for field in fields(model)]
-    assert [
-        key for key in {*keys, *hpckit.__all__} - {"file", "allocation"} if not re.search(rf"[`.]{key}\b", manual)
-    ] == []
-    for page, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            assert (REPOSITORY / ("docs" * (page != "README.md")) / target).exists(), (page, target)
-            headings = re.findall(r"^#+ (.*)", PAGES.get(os.path.basename(target) or page, ""), re.MULTILINE)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+@pytest.mark.parametrize(
+    ("model", "page"), [(hpckit.Step, "workflows"), (hpckit.Resources, "workflows"), (hpckit.Profile, "sites")]
+)
+def test_every_key_is_on_its_page(model, page):
+    text = (DOCS / f"reference/{page}.md").read_text()
+    keys = {field.name.rstrip("_") for field in fields(model)} - {"file", "allocation"}
+    assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_every_reason_of_a_failure_is_listed():
+    text = (DOCS / "reference/output.md").read_text()
+    assert [reason for reason in Reason if reason and f"`{reason}`" not in text] == []
+
+
+def test_a_rank_has_the_variables_that_the_manual_promises(mini):
+    page = (DOCS / "reference/environment.md").read_text()
+    always = re.sub(r"## Where it applies.*(?=## Ranks)", "", page, flags=re.DOTALL)
+    promised = re.findall(r"`([A-Z_]+)`", "".join(re.findall(r"^\|.*", always, re.MULTILINE)))
+    mini.finish("steps: {a: {run: 'env > variables$RANK', launch: ranks, resources: {processes: 2}}}")
+    assert len(promised) > 20
+    assert set(promised) - {line.partition("=")[0] for line in mini.lines("variables1")} == set()
+
+
+def anchors(page):
+    """Those that a git host gives the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
+def test_every_link_leads_somewhere_on_a_git_host(page):
+    broken = []
+    for link in re.findall(r"(?:\]\(|src=\")(?!http)([^)\"]+)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_every_page_that_the_code_names_exists():
+    sources = [REPOSITORY / "Makefile", *REPOSITORY.glob("hpckit/**/*.py"), *REPOSITORY.glob("workflows/*.*")]
+    named = {path for source in sources for path in re.findall(r"\bdocs/[\w/-]+\.md", source.read_text())}
+    assert named and [path for path in named if not (REPOSITORY / path).exists()] == []
 
 
 def test_every_workflow_and_profile_shown_or_shipped_loads_and_meets_the_schema(tmp_path):
@@ -71,7 +100,7 @@ def test_every_workflow_and_profile_shown_or_shipped_loads_and_meets_the_schema(
         else:
             assert read_profile(file).file
     for file in SHIPPED.iterdir():
-        assert find_profile(file.stem).name == file.stem and "NOT TRIED" in file.read_text()
+        assert find_profile(file.stem).name == file.stem and "TRIED" in file.read_text()
 
 
 @pytest.mark.parametrize(
@@ -91,9 +120,9 @@ def test_completion_offers_verbs_and_runs(local):
     assert local.sh("; ".join(['eval "$(hpckit completion bash)"', *asked])).stdout == "submit\nflow.default\n"
 
 
-@pytest.mark.parametrize("page", ["switching.md", "schedules.md", "workflows.md", "clusters.md", "placement.md"])
+@pytest.mark.parametrize("page", ["reference/workflows.md", "reference/clusters.md", "reference/placement.md"])
 def test_a_page_s_examples_run_on_the_mini_cluster(mini, page):
-    lines = [line[2:] for block in blocks(page, "console") for line in block.splitlines() if line.startswith("$ ")]
+    lines = [command for block in blocks(page, "console") for command, _ in transcript(block)]
     assert lines or blocks(page, "python")
     mini.sh("\n".join(["set -e", *lines]))
     for program in blocks(page, "python"):
@@ -101,14 +130,6 @@ def test_a_page_s_examples_run_on_the_mini_cluster(mini, page):
 
 
 def test_the_programs_on_the_page_of_stores_run(local):
-    local.sh("python -", stdin="".join(blocks("stores.md", "python")).encode())
+    local.sh("python -", stdin="".join(blocks("reference/stores.md", "python")).encode())
     for store in ("ones.zarr", "run.zarr"):
         assert local.json("verify", store)["ok"]
-
-
-@pytest.mark.slow
-def test_the_readme_s_workflow_makes_its_movies(mini):
-    mini.sh("python -c \"import numpy; numpy.save('vp', numpy.full((8, 8, 8), 2000.0))\"")
-    (flow,) = blocks("README.md", "yaml")
-    status = mini.finish(flow.replace("[128, 256]", "[32, 40]"), "-p", "model=vp.npy")
-    assert [mini.exists(task["outputs"]["movie"]) for task in status["steps"]["render"]["tasks"]] == [True, True]

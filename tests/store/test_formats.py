@@ -462,9 +462,9 @@ class Columns(xr.backends.BackendEntrypoint):
 
 @pytest.mark.slow
 def test_another_package_adds_a_reader_as_the_manual_shows_or_a_back_end(local):
-    from tests.test_docs import blocks
+    from tests.manual import blocks
 
-    local.write("grd.py", next(block for block in blocks("sources.md", "python") if "Reader(" in block))
+    local.write("grd.py", next(block for block in blocks("reference/sources.md", "python") if "Reader(" in block))
     local.write("columns.py", BACK_END)
     local.write("grd-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: grd\nVersion: 1\n")
     points = "[hpckit.readers]\ngrd = grd:READER\n[xarray.backends]\ncolumns = columns:Columns\n"
