@@ -181,7 +181,7 @@ class Run:
         A timeout or an interrupt leaves a Slurm run alone. It stops a local one, which this call carries out.
 
         Args:
-            timeout: the most seconds to wait.
+            timeout: the seconds after which `TimeoutError` is raised.
             check: raise for any state but succeeded.
             watcher: is called with each state that is seen, in place of the live progress.
 

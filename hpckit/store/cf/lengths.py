@@ -36,7 +36,7 @@ def in_metres(units: str) -> float:
     """The metres in one unit of length.
 
     Args:
-        units: metres with any prefix, ångströms, feet, miles or fathoms. Any other text raises `InputError`.
+        units: metres with the usual prefixes, ångströms, feet, miles or fathoms. Any other text raises `InputError`.
 
     Example:
         hpckit.in_metres("km")  # 1000
