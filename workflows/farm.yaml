@@ -16,9 +16,8 @@ defaults: {workdir: task}  # each task starts in a folder of its own
 steps:
   frame:
     sweep: {frame: {range: "{{ frames }}"}}
-    inputs: {script: farm_frame.py}
     run: >-
-      python3 {{ inputs.script }} {{ frame }} {{ frames }} {{ outputs.image }}
+      python3 farm_frame.py {{ frame }} {{ frames }} {{ outputs.image }}
       --size {{ size }} --samples {{ samples }} --variant {{ variant }}
     outputs: {image: frame.png}
     resources: {gpus: 1, time: 5m}
@@ -28,4 +27,5 @@ steps:
     call: hpckit.apps.render:encode_frames
     args: {frames: "{{ steps.frame.image }}", out: "{{ outputs.movie }}"}
     outputs: {movie: movie.mp4}
+    publish: {movie: results/farm.mp4}
     resources: {time: 10m}

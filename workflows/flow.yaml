@@ -7,6 +7,8 @@ params:
   timesteps: 240
   workers: 2
 
+defaults: {workdir: task}  # each task starts in a folder of its own
+
 steps:
   simulate:
     call: flow_lattice:simulate

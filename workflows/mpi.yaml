@@ -6,6 +6,8 @@ reuse: true  # take identical results from your other runs; --no-reuse computes 
 params:
   gpus: 8
 
+defaults: {workdir: task}  # each task starts in a folder of its own
+
 steps:
   ring:
     call: mpi_ring:main

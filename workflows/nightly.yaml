@@ -14,6 +14,8 @@ params:
   timesteps: 400
   gpus: 2
 
+defaults: {workdir: task}  # each task starts in a folder of its own
+
 steps:
   collect:
     stage: "{{ incoming }}/*.n*"

@@ -16,6 +16,8 @@ params:
   duration: 4.0
   device: auto
 
+defaults: {workdir: task}  # each task starts in a folder of its own
+
 steps:
   model:
     call: survey_steps:read_section
@@ -45,4 +47,5 @@ steps:
     call: survey_steps:plot
     args: {model: "{{ steps.model.store }}", gathers: "{{ steps.shot.gather }}", out: "{{ outputs.figure }}"}
     outputs: {figure: gathers.png}
+    publish: {figure: results/gathers.png}
     resources: {time: 5m}

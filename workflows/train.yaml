@@ -1,6 +1,7 @@
 # Trains a small network to sharpen blurred images, on several nodes, through crashes, hangs and time limits.
 # It needs PyTorch and zarr: conda create -n torch -c conda-forge pytorch zarr, and then -p conda=torch.
 name: train
+reuse: true  # take identical results from your other runs; --no-reuse computes them anew
 
 params:
   conda: {type: str, default: null}  # an environment's name or path; by default the `python` on your PATH
@@ -8,6 +9,8 @@ params:
   sharded: false     # FSDP in place of DDP
   iterations: 300
   time: 10m          # for each job; training that needs longer goes on in the next
+
+defaults: {workdir: task}  # each task starts in a folder of its own
 
 steps:
   samples:

@@ -14,6 +14,8 @@ params:
   gpus: 2
   device: auto    # cuda or cpu; auto takes the GPUs where they are real
 
+defaults: {workdir: task}  # each task starts in a folder of its own
+
 steps:
   model:
     call: hpckit.apps.wave:prepare_model

@@ -134,7 +134,7 @@ def test_the_example_meets_every_fault_and_ends_with_the_weights_of_an_undisturb
         return only(mini.json("status"), "train")
 
     mini.write("slow", "")
-    mini.hpckit("submit", "train.yaml", *params, "-p", "time=4m", "--label", "rough")
+    mini.hpckit("submit", "train.yaml", *params, "-p", "time=4m", "--label", "rough", "--no-reuse")
     nodes = task_once_it_has_saved()["nodes"]
     signal_a_rank(mini, nodes[2], "KILL")
     task_once_it_has_saved()
