@@ -1,10 +1,13 @@
 """The wave stencil beside Devito, the ray marcher beside VTK, and the halo exchange beside mpi4py.
 
-    python benchmarks/kernels.py [stencil] [snapshots] [render] [halo] [gpu]
+    python benchmarks/kernels.py [stencil] [snapshots] [render] [halo] [host] [gpu]
 
 Each peer gets the best of the settings that are tried, takes turns with hpckit, and must give the same result. A figure
-is the best of several rounds, and a ratio is the lowest of its cases. `halo` needs the mini cluster. `gpu` needs a real
-device, and no packages but NumPy and Numba.
+is the best of several rounds, and a ratio is the lowest of its cases. `halo` needs the mini cluster. `host` needs a C++
+compiler and numba-cuda, and `gpu` a real device.
+
+Targets: stencil_vs_devito 1.6, render_shaded_vs_vtk 3, halo_vs_mpi 1, host_step_vs_one_launch 0.33, and
+gpu_share_of_bandwidth 0.75.
 """
 
 import importlib
@@ -18,7 +21,8 @@ PARTS = {
     "snapshots": ("stencil", "with_snapshots"),
     "render": ("rays", "against_vtk"),
     "halo": ("halos", "against_mpi"),
-    "gpu": ("stencil", "on_a_gpu"),
+    "host": ("host", "against_one_launch"),
+    "gpu": ("device", "on_a_gpu"),
 }
 
 

@@ -1,6 +1,6 @@
 """Halo exchange against mpi4py, on the mini cluster: one kernel and one schedule, so only the exchange differs.
 
-hpckit is timed from its driver, so Dask's part counts too. MPI sends the planes in place, without a copy of ours.
+hpckit runs under `launch: dask`, timed from its driver, and under `launch: ranks`. The peer sends its planes in place.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from typing import Any
 import hpckit
 from benchmarks.kernel_parts.peers import seconds
 from benchmarks.kernel_parts.work import CELLS, Work, grid
-from hpckit.apps.wave.patch import Layout
 from hpckit.domain.cutting import cut
 
 CLUSTER = Path(__file__).resolve().parents[2] / "slurm/cluster"
@@ -26,17 +25,18 @@ ROUNDS, REPEATS = 3, 5
 
 def against_mpi(folder: Path) -> dict[str, float]:
     subprocess.run([CLUSTER, "up"], check=True)
-    return {"halo_vs_mpi": min(_on_nodes(nodes) for nodes in (1, 2))}
+    on_dask, on_ranks = zip(*(_on_nodes(nodes) for nodes in (1, 2)), strict=True)
+    return {"halo_vs_mpi": min(on_dask), "halo_on_ranks_vs_mpi": min(on_ranks)}
 
 
-def _on_nodes(nodes: int) -> float:
+def _on_nodes(nodes: int) -> tuple[float, float]:
     """On one node both use shared memory, and on two TCP."""
     steps: dict[str, Any] = {}
     for number in range(ROUNDS):
-        for function, launch in (("ours", "dask"), ("theirs", "ranks")):
+        for function, launch in (("ours", "dask"), ("ours", "ranks"), ("theirs", "ranks")):
             resources = {"nodes": nodes, "processes": 2, "cpus": 1, "memory": "2G", "time": "5m"}
             step = {"call": f"{__name__}:{function}", "launch": launch, "resources": resources, "after": [*steps][-1:]}
-            steps[f"{function}{number}"] = step
+            steps[f"{function}_{launch}{number}"] = step
     script = (
         'cd "$(mktemp -d /shared/.bench-XXXX)" && cat > halos.yaml &&'
         ' PYTHONPATH=/opt/hpckit hpckit submit halos.yaml --wait --json 2> log || cat log >&2; rm -rf "$PWD"'
@@ -44,11 +44,12 @@ def _on_nodes(nodes: int) -> float:
     told = subprocess.check_output([CLUSTER, "exec", "sh", "-c", script], input=json.dumps({"steps": steps}), text=True)
     values = {name: step["tasks"][0]["value"] for name, step in json.loads(told)["steps"].items()}
     assert len({tuple(value["digests"]) for value in values.values()}) == 1, values
-    mine, mpi = (min(values[f"{name}{n}"]["seconds"] for n in range(ROUNDS)) for name in ("ours", "theirs"))
-    print(
-        f"halos, nodes={nodes}: hpckit {mine / STEPS * 1000:.2f}, mpi4py {mpi / STEPS * 1000:.2f} ms a step; same bits"
+    sockets, ranks, by_hand = (
+        min(values[f"{name}{number}"]["seconds"] for number in range(ROUNDS)) / STEPS * 1000
+        for name in ("ours_dask", "ours_ranks", "theirs_ranks")
     )
-    return float(mpi / mine)
+    print(f"halos, nodes={nodes}: Dask {sockets:.2f}, ranks {ranks:.2f}, mpi4py by hand {by_hand:.2f} ms a step")
+    return by_hand / sockets, by_hand / ranks
 
 
 def ours(ctx: hpckit.Context) -> dict[str, Any]:
@@ -63,8 +64,8 @@ def theirs() -> dict[str, Any]:
 
     world = MPI.COMM_WORLD
     block = cut(grid(), [("node",)] * world.size).blocks[world.rank]
-    halo: Any = _MpiHalo(MPI, Layout(block.shape))
-    work = halo.work = Work(hpckit.Subdomain(grid(), block, halo))
+    halo: Any = _ByHand(MPI)
+    work = Work(hpckit.Subdomain(grid(), block, halo))
 
     def advance(first: int) -> None:
         work.advance(first, first + STEPS)
@@ -75,18 +76,17 @@ def theirs() -> dict[str, Any]:
     return {"seconds": min(times), "digests": world.gather(_digest(work))}
 
 
-class _MpiHalo:
-    work: Work
+class _ByHand:
+    """The exchange as one would write it for two slabs."""
 
-    def __init__(self, mpi: Any, layout: Layout) -> None:
-        self.mpi, self.face, self.exchanges = mpi, 4 * layout.plane, 0
+    def __init__(self, mpi: Any) -> None:
+        self.mpi = mpi
 
     @contextmanager
-    def exchanging(self, _: Any) -> Iterator[None]:
-        world, level, n = self.mpi.COMM_WORLD, self.work.stepper.read(self.exchanges), self.face
-        leaving, halo = (level[n : 2 * n], level[:n]) if world.rank else (level[-2 * n : -n], level[-n:])
+    def exchanging(self, level: Any) -> Iterator[None]:
+        world = self.mpi.COMM_WORLD
+        leaving, halo = (level[4:8], level[:4]) if world.rank else (level[-8:-4], level[-4:])
         requests = [world.Irecv(halo, 1 - world.rank), world.Isend(leaving, 1 - world.rank)]
-        self.exchanges += 1
         yield
         self.mpi.Request.Waitall(requests)
 

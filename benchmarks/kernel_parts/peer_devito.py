@@ -1,4 +1,7 @@
-"""Devito's side of the stencil: two buffers and a varying medium, with no absorbing layer on either side."""
+"""Devito's side of the stencil: two buffers and a varying medium, with no absorbing layer on either side.
+
+Its autotuner runs once, untimed, and the blocks that it finds are used from then on.
+"""
 
 import json
 import sys
@@ -23,6 +26,10 @@ for line in sys.stdin:
     request = json.loads(line)
     u, operator = variants[request["padded"]]
     u.data[:] = start
+    if request.get("tune"):
+        tuned = operator.arguments(time_m=0, time_M=400, autotune=("aggressive", "preemptive"))
+        print(json.dumps([int(tuned["x0_blk0_size"]), int(tuned["y0_blk0_size"])]), flush=True)
+        continue
     blocks = {"x0_blk0_size": request["block"][0], "y0_blk0_size": request["block"][1]}
     began = time.perf_counter()
     summary = operator.apply(time_m=0, time_M=request["steps"] - 1, **blocks)

@@ -19,8 +19,11 @@ from vtkmodules.vtkRenderingVolume import vtkFixedPointVolumeRayCastMapper
 
 
 class Scene:
-    def __init__(self, name: str, dtype: str, size: int, step: float, threads: int) -> None:
-        """The volume's values run from 0 to 1. Whole numbers are the mapper's native input."""
+    def __init__(self, name: str, dtype: str, size: int, step: float, threads: int, light: list[float] | None) -> None:
+        """The volume's values run from 0 to 1. Whole numbers are the mapper's native input.
+
+        `light` is the ambient and the diffuse part, if it is shaded.
+        """
         values, table = np.load(f"{name}.npy"), np.load(f"{name}-table.npy")[:-1]
         top = 1 if dtype == "f4" else min(np.iinfo(dtype).max, 2**15 - 1)
         self.values = (values * top + (0.5 if top > 1 else 0)).astype(dtype)
@@ -47,6 +50,13 @@ class Scene:
         self.window.AddRenderer(self.renderer)
         self.window.SetSize(size, size)
         self.renderer.AddVolume(self.volume)
+        self.lamp = core.vtkLight()
+        self.renderer.AddLight(self.lamp)
+        if light:
+            look.ShadeOn()
+            look.SetAmbient(light[0])
+            look.SetDiffuse(light[1])
+            look.SetSpecular(0)
 
     def render(self, view: dict[str, Any]) -> float:
         camera, centre = self.renderer.GetActiveCamera(), np.array(self.image.GetCenter())
@@ -56,6 +66,8 @@ class Scene:
         camera.SetViewUp(*-np.array(view["down"][::-1]))
         camera.SetParallelScale(view["pixel"] * self.size / 2)
         camera.SetClippingRange(500, 1500)
+        self.lamp.SetFocalPoint(*centre)
+        self.lamp.SetPosition(*(centre - 1000 * np.array(view["lamp"][::-1])))
         began = time.perf_counter()
         image, stage = self.image, (self.renderer, self.volume)
         self.mapper.PerImageInitialization(*stage, 0, image.GetOrigin(), image.GetSpacing(), image.GetExtent())

@@ -1,10 +1,10 @@
-"""The ray marcher against VTK: the same volume, table, step and camera, unshaded, from four sides, on all cores."""
+"""The ray marcher against VTK: the same volume, table, step and camera, from four sides, on all cores."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from benchmarks.kernel_parts import peers
 from benchmarks.kernel_parts.peers import CORES, seconds
 from hpckit.apps.render.bricks import Brick, Floats, make_brick
 from hpckit.apps.render.camera import Camera, make_paint
+from hpckit.apps.render.canvas import Ground
 from hpckit.apps.render.on_cpu import CpuCanvas
+from hpckit.apps.render.ray import AMBIENT, DIFFUSE
 from hpckit.apps.render.scene import STEP
 from hpckit.apps.render.transfer import colour_map, make_table, opacity_curve
 
@@ -44,45 +46,55 @@ def against_vtk(folder: Path) -> dict[str, float]:
     """Both have the volume prepared. What a new volume costs each, as in a movie, is printed too."""
     peers.install()
     with peers.running("peer_vtk.py", folder) as ask:
-        return {"render_vs_vtk": min(_compare(folder, ask, name, *volume) for name, volume in volumes().items())}
+        return {
+            key: min(_compare(folder, ask, name, *volume, shaded) for name, volume in volumes().items())
+            for key, shaded in (("render_vs_vtk", False), ("render_shaded_vs_vtk", True))
+        }
 
 
-def _compare(folder: Path, ask: Callable[..., Any], name: str, cells: Floats, table: Floats) -> float:
+def _compare(folder: Path, ask: Callable[..., Any], name: str, cells: Floats, table: Floats, shaded: bool) -> float:
     np.save(folder / name, cells)
     np.save(folder / f"{name}-table", table)
     prepare = partial(
         make_brick, cells, (slice(0, CELLS),) * 3, cells.shape, table, make_paint(CAMERAS[0], (0, 1), False)
     )
-    brick = prepare()
+    brick, march = prepare(), partial(_march, shaded=shaded)
 
     def vtk(dtype: str, camera: Camera, **more: bool) -> float:
         view = {"forward": camera.axes[0].tolist(), "down": camera.axes[1].tolist(), "pixel": camera.pixel}
+        view["lamp"] = [float(part) for part in make_paint(camera, (0, 1), True).lamp]
         scene = {"name": name, "dtype": dtype, "size": PIXELS, "step": STEP, "threads": CORES}
+        scene["light"] = (float(AMBIENT), float(DIFFUSE)) if shaded else None
         return float(ask(scene=scene, view=view, **more))
 
     def agreement(dtype: str, camera: Camera) -> float:
         vtk(dtype, camera, save=True)
-        error = np.moveaxis(_march(brick, table, camera)[:3], 0, -1) - np.load(folder / "vtk.npy")
+        error = np.moveaxis(march(brick, table, camera)[:3], 0, -1) - np.load(folder / "vtk.npy")
         return -10 * math.log10(np.mean(error**2))
 
     decibels = {dtype: min(agreement(dtype, camera) for camera in CAMERAS) for dtype in ("u1", "u2", "f4")}
     assert decibels["f4"] >= DECIBELS, decibels
     fair = (dtype for dtype, value in decibels.items() if value >= DECIBELS)
     best = min(fair, key=lambda dtype: min(vtk(dtype, CAMERAS[1]) for _ in range(3)))
-    turns = [[(seconds(_march, brick, table, c), vtk(best, c)) for c in CAMERAS] for _ in range(ROUNDS)]
+    turns = [[(seconds(march, brick, table, c), vtk(best, c)) for c in CAMERAS] for _ in range(ROUNDS)]
     ours, theirs = np.min(turns, axis=0).mean(axis=0)
-    anew = [
-        (seconds(lambda: _march(prepare(), table, CAMERAS[1])), vtk(best, CAMERAS[1], fresh=True)) for _ in range(3)
-    ]
+    anew = [(seconds(lambda: march(prepare(), table, CAMERAS[1])), vtk(best, CAMERAS[1], fresh=True)) for _ in range(3)]
     print(
-        f"{name}: hpckit {ours * 1000:.0f} ms, VTK {theirs * 1000:.0f} ms with {best}, at {decibels[best]:.1f} dB;"
+        f"{name}{', shaded' * shaded}: hpckit {ours * 1000:.0f} ms, VTK {theirs * 1000:.0f} ms with {best},"
+        f" at {decibels[best]:.1f} dB;"
         " with a new volume {:.0f} and {:.0f} ms".format(*1000 * np.min(anew, axis=0))
     )
     return float(theirs / ours)
 
 
-def _march(brick: Brick, table: Floats, camera: Camera) -> Floats:
-    limits = np.full(camera.picture, np.inf, np.float32)
-    canvas = CpuCanvas(camera.rays(), make_paint(camera, (0, 1), False), table, limits, CORES)
-    canvas.add(brick)
-    return canvas.result()
+def _march(brick: Brick, table: Floats, camera: Camera, shaded: bool) -> Floats:
+    canvas = CpuCanvas(camera.rays(), make_paint(camera, (0, 1), shaded), table, empty_ground(camera.picture), CORES)
+    canvas.march(brick)
+    return canvas.gathered()
+
+
+@cache
+def empty_ground(picture: tuple[int, int]) -> Ground:
+    return Ground(
+        np.zeros((*picture, 3), np.float32), np.full(picture, np.inf, np.float32), np.zeros(picture, np.uint8)
+    )

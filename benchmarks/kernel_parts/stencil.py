@@ -1,4 +1,4 @@
-"""The stencil against Devito, what snapshots add to it, and its share of a GPU's bandwidth."""
+"""The stencil against Devito, and what snapshots add to it."""
 
 from __future__ import annotations
 
@@ -16,8 +16,6 @@ from benchmarks.kernel_parts.work import CELLS, Work, alone, difference, grid, m
 STEPS = 40
 ROUNDS = 7
 BLOCKS = ((8, 8), (16, 16), (32, 8), (32, 16), (32, 32), (64, 8), (64, 16), (64, 32), (128, 16), (128, 32), (128, 64))
-#: A step reads two levels and the medium, and writes one level.
-BYTES_PER_CELL = 16
 
 
 def against_devito(folder: Path) -> dict[str, float]:
@@ -32,7 +30,9 @@ def _with_threads(folder: Path, threads: int) -> float:
     env = {"DEVITO_LANGUAGE": "openmp" if threads > 1 else "C", "OMP_NUM_THREADS": str(threads)}
     with peers.running("peer_devito.py", folder, **env, **({"OMP_PROC_BIND": "true"} if threads > 1 else {})) as ask:
         settings = [{"block": block, "padded": padded} for block, padded in itertools.product(BLOCKS, (False, True))]
+        settings += [{"block": ask(tune=True, padded=padded), "padded": padded} for padded in (False, True)]
         finalists = sorted(settings, key=lambda setting: min(ask(steps=4, **setting) for _ in range(2)))[:4]
+        finalists += settings[-2:]
         best = min(finalists, key=lambda setting: min(ask(steps=16, **setting) for _ in range(2)))
         ours, theirs = [], []
         for number in range(ROUNDS):
@@ -58,32 +58,3 @@ def with_snapshots(folder: Path, steps: int = 400) -> dict[str, float]:
     without, with_them = map(min, times.values())
     print(f"{steps} steps: {without:.2f} s, and {with_them / without - 1:.1%} more with a snapshot every 20")
     return {"snapshots_vs_none": without / with_them}
-
-
-def on_a_gpu(folder: Path, cells: int = 512) -> dict[str, float]:
-    """Against a plain copy on the same device."""
-    from numba import cuda
-
-    if not cuda.is_available():
-        print("there is no GPU here, so gpu_share_of_bandwidth is not measured")
-        return {}
-    work, reference = Work(alone(cells), cuda=True), Work(alone(cells), CORES)
-    for solver in (work, reference):
-        solver.advance(0, 8)
-    off = difference(work.state()["pressure"], reference.state()["pressure"])
-    assert off < 1e-4, f"the fields differ by {off}"
-    source, target = (cuda.to_device(work.start) for _ in range(2))
-
-    def copy() -> None:
-        for _ in range(STEPS):
-            target.copy_to_device(source)
-        cuda.synchronize()
-
-    stepping, copying = map(
-        min, zip(*((seconds(work.advance, 0, STEPS), seconds(copy)) for _ in range(ROUNDS)), strict=True)
-    )
-    used, there = BYTES_PER_CELL * cells**3 * STEPS / stepping, 2 * work.start.nbytes * STEPS / copying
-    print(
-        f"GPU: {used / BYTES_PER_CELL / 1e9:.1f} Gcell/s, {used / 1e9:.0f} of {there / 1e9:.0f} GB/s; within {off:.0e}"
-    )
-    return {"gpu_share_of_bandwidth": used / there}

@@ -1,4 +1,4 @@
-"""The stencil's work: the simulation's own stepper, on a field that fills the grid. It needs NumPy and Numba alone."""
+"""The stencil's work: the simulation's own stepper, on a field that fills the grid."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import hpckit
-from hpckit.apps.wave.on_cpu import CpuStepper
-from hpckit.apps.wave.patch import Floats, Layout, Patch, Stepper
+from hpckit.apps.wave.patch import Floats, Patch, Setting
+from hpckit.apps.wave.solver import make_stepper
 from hpckit.domain.cutting import cut
-from hpckit.domain.halo import Halo
+from hpckit.domain.sockets import SocketHalo
 
 CELLS = 256
 
@@ -21,7 +21,7 @@ def grid(cells: int = CELLS) -> hpckit.Grid:
 
 def alone(cells: int = CELLS) -> hpckit.Subdomain:
     (block,) = cut(grid(cells), [("here",)]).blocks
-    return hpckit.Subdomain(grid(cells), block, Halo(grid(cells), block))
+    return hpckit.Subdomain(grid(cells), block, SocketHalo(grid(cells), block))
 
 
 def medium(subdomain: hpckit.Subdomain) -> tuple[Floats, Floats]:
@@ -33,13 +33,10 @@ def medium(subdomain: hpckit.Subdomain) -> tuple[Floats, Floats]:
 
 class Work(hpckit.Solver):
     def __init__(self, subdomain: hpckit.Subdomain, threads: int = 1, cuda: bool = False) -> None:
-        self.layout = layout = Layout(subdomain.block.shape)
-        courant, self.start, none = layout.zeros(), layout.zeros(), np.zeros(0, np.int64)
-        layout.inside(courant)[...], layout.inside(self.start)[...] = medium(subdomain)
-        patch = Patch(layout, courant, tuple(np.ones(length, np.float32) for length in layout.shape), none, none)
-        if cuda:
-            from hpckit.apps.wave.on_gpu import GpuStepper
-        self.stepper: Stepper = GpuStepper(patch, subdomain) if cuda else CpuStepper(patch, subdomain, threads)
+        self.patch, none = Patch(subdomain), np.zeros((0, 3), np.int64)
+        courant, self.start = medium(subdomain)
+        setting = Setting(tuple(np.ones(length, np.float32) for length in courant.shape), none, none)
+        self.stepper = make_stepper(self.patch, setting, courant, cuda, threads)
         self.rewind()
 
     def rewind(self) -> None:
@@ -52,7 +49,7 @@ class Work(hpckit.Solver):
         self.step = last
 
     def state(self) -> hpckit.Fields:
-        return {"pressure": self.layout.inside(self.stepper.read(self.step))}
+        return {"pressure": np.asarray(self.stepper.read(self.step))}
 
     def restore(self, step: int, state: hpckit.Fields) -> None:
         raise hpckit.HpckitError("a timed run cannot go on from a checkpoint")

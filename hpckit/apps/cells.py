@@ -1,8 +1,9 @@
-"""One source for every processor: what a per-cell function may call, and how it is compiled.
+"""What a CPU kernel's per-cell function may call, and how it is compiled.
 
-A per-cell function is plain Python on numbers, flat arrays and the primitives below. On a GPU each thread runs it for
-one cell. On a CPU its numbers are SIMD vectors (see `lanes`), so it has no `if` on them: it has `where` and `anyone`.
-Nothing is reordered and nothing is fused unless it says `fma`, so a cell's bits do not depend on who computes it.
+A per-cell function is plain Python on numbers, flat arrays and the primitives below, whose bodies say what they mean
+for one cell. Compiled, its numbers are SIMD vectors (see `lanes`), so it has no `if` on them: it has `where` and
+`anyone`. Nothing is reordered and nothing is fused unless it says `fma`, so a cell's bits do not depend on who
+computes it.
 """
 
 from __future__ import annotations
@@ -57,12 +58,12 @@ def load(array: Any, index: Value) -> Value:
     return array[uintp(index)]  # a signed index would be tested for counting from the end
 
 
-def pick(array: Any, index: Value) -> Value:
-    return load(array, index)
+def pick(array: Any, index: Value, offset: int) -> Value:
+    """`offset` is the same in every lane, which saves taking the sum apart."""
+    return load(array, index + offset)
 
 
 def pick_two(array: Any, index: Value, offset: int) -> tuple[Value, Value]:
-    """`offset` is the same in every lane, which saves a CPU from taking the sum apart."""
     return load(array, index + offset), load(array, index + offset + 1)
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import socket
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import hpckit
-from hpckit.apps import missing_package
 
 DEVICES = ("auto", "cuda", "cpu")
 DEV = Path("/dev")
@@ -22,11 +23,17 @@ class Choice:
     why: str
 
 
-def choose_device(wanted: str, ctx: hpckit.Context) -> Choice:
-    """Each worker opens its own GPU now, so that a bad one is found before the long work."""
+def choose_device(wanted: str, ctx: hpckit.Context, kernels: str) -> Choice:
+    """Each worker opens its own GPU now, so that a bad one is found before the long work.
+
+    `kernels` names the module whose `SOURCE` it then loads.
+    """
     if wanted not in DEVICES:
         raise hpckit.InputError(f"device is {wanted!r}", hpckit.suggest(str(wanted), DEVICES))
-    answers = list(ctx.client.run(_try_here, wanted).values()) if ctx.client else [_try_here(wanted, ctx)]
+    if ctx.client:
+        answers = list(ctx.client.run(_try_here, wanted, kernels).values())
+    else:
+        answers = [_try_here(wanted, kernels, ctx)]
     choices = []
     for answer in answers:
         if isinstance(answer, hpckit.HpckitError):
@@ -50,15 +57,22 @@ def cpu_threads() -> int:
     return hpckit.usable_cpus()
 
 
-def _try_here(wanted: str, ctx: hpckit.Context | None = None) -> Choice | hpckit.HpckitError:
+def node_fault(cause: str) -> hpckit.GpuError:
+    """An error after which a retry avoids this node."""
+    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    remedy = "If `nvidia-smi` fails there too, tell the site. `device: cpu` runs without the GPU."
+    return hpckit.GpuError(f"GPU {hpckit.Context.current().gpu or 0} does not work: {cause}", remedy, node)
+
+
+def _try_here(wanted: str, kernels: str, ctx: hpckit.Context | None = None) -> Choice | hpckit.HpckitError:
     """An error is returned, since Dask would log one that is raised with a traceback."""
     try:
-        return _choose_here(wanted, ctx or hpckit.Context.current())
+        return _choose_here(wanted, kernels, ctx or hpckit.Context.current())
     except hpckit.HpckitError as error:
         return error
 
 
-def _choose_here(wanted: str, ctx: hpckit.Context) -> Choice:
+def _choose_here(wanted: str, kernels: str, ctx: hpckit.Context) -> Choice:
     granted, in_task = ctx.gpu is not None and not ctx.simulated_gpus, "HPCKIT_TASK_DIR" in os.environ
     if wanted == "cpu":
         return Choice(False, f"the kernels run on the CPU, as asked{', and the GPUs stay idle' * granted}")
@@ -78,19 +92,28 @@ def _choose_here(wanted: str, ctx: hpckit.Context) -> Choice:
             )
         return Choice(False, "there is no GPU here, so the kernels run on the CPU")
     try:
-        return Choice(True, f"the kernels run on the GPU, {_open_gpu()}")
-    except Exception as error:  # the driver, its bindings and the compiler each have errors of their own
-        said = " ".join(str(error).split())[:300].rstrip(" :") or type(error).__name__
-    if not granted and wanted == "auto":
-        return Choice(False, f"the GPU cannot be used ({said}), so the kernels run on the CPU")
-    if (DEV / "nvidiactl").exists() and not find_spec("numba_cuda"):
-        raise missing_package("numba-cuda", "cuda")
-    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    remedy = "If `nvidia-smi` fails there too, tell the site. `device: cpu` runs without the GPU."
-    raise hpckit.GpuError(f"GPU {ctx.gpu or 0} cannot be opened: {said}", remedy, node)
+        return Choice(True, f"the kernels run on the GPU, {_open_gpu(kernels)}")
+    except hpckit.HpckitError as error:
+        if granted or wanted == "cuda":
+            raise
+        return Choice(False, f"the GPU cannot be used ({error.cause}), so the kernels run on the CPU")
 
 
-def _open_gpu() -> str:
-    from hpckit.apps import gpu
+def _open_gpu(kernels: str) -> str:
+    """Try the driver, the device and the compiler. Gives the device's name."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        if not (DEV / "nvidiactl").exists():
+            raise node_fault("this node has no driver for it") from None
+        remedy = "In a container, give it the GPU's libraries (`--nv`). Otherwise check LD_LIBRARY_PATH."
+        raise hpckit.HpckitError("the node has a GPU, and its driver's libcuda.so.1 is not found", remedy) from None
+    if not find_spec("cuda") or not find_spec("cuda.bindings"):
+        remedy = "Install hpckit with the extra 'cuda12' or 'cuda13'; `hpckit doctor` says which."
+        raise hpckit.InputError("the kernels need the Python package 'cuda-bindings', which is not installed", remedy)
+    from hpckit.apps.gpu.context import own_device
+    from hpckit.apps.gpu.streams import load
 
-    return gpu.open_device()
+    device = own_device()
+    load(import_module(kernels).SOURCE)
+    return device.name

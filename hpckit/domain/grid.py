@@ -21,15 +21,26 @@ _MOST_CELLS = 2**50
 
 @dataclass(frozen=True, init=False)
 class Grid:
-    """Cells in up to three dimensions. `halo`, `periodic`, `spacing` and `origin` take one value, or one an axis."""
+    """Cells in up to three dimensions. `halo`, `periodic`, `spacing` and `origin` take one value, or one an axis.
+
+    Args:
+        shape: the cells along each axis.
+        halo: how many cells away a kernel reads.
+        periodic: whether an axis's ends meet.
+        corners: false if a kernel reads only along the axes, which lets all faces travel at once.
+        whole: the axes that are never cut.
+        spacing: the length of a cell.
+        origin: where the first cell lies.
+        units: of those lengths, for the output.
+
+    Example:
+        grid = hpckit.Grid((128, 256), halo=1, periodic=(False, True), spacing=0.5, units="m")
+    """
 
     shape: tuple[int, ...]
-    #: How many cells away a kernel reads.
     halo: tuple[int, ...]
     periodic: tuple[bool, ...]
-    #: False if a kernel reads only along the axes, which lets all faces travel at once.
     corners: bool
-    #: The axes that are never cut.
     whole: tuple[int, ...]
     spacing: tuple[float, ...]
     origin: tuple[float, ...]
@@ -68,17 +79,35 @@ class Grid:
         return ("z", "y", "x")[-len(self.shape) :]
 
     def coordinates(self, axis: int) -> NDArray[np.float64]:
+        """Where the cells lie.
+
+        Args:
+            axis: its number.
+
+        Example:
+            x = grid.coordinates(-1)
+        """
         return self.origin[axis] + self.spacing[axis] * np.arange(self.shape[axis], dtype=np.float64)
 
 
 @dataclass(frozen=True)
 class Block:
-    """`index` counts blocks along each axis, and `region` is the block's cells in the grid."""
+    """One worker's part of a grid.
+
+    Args:
+        rank: the worker's.
+        index: counts blocks along each axis.
+        region: the block's cells in the grid.
+        neighbours: the rank beyond each face that has one, by `(axis, -1 or 1)`. On a periodic axis that is not cut,
+            it is the block's own.
+
+    Example:
+        own = whole_array[subdomain.block.region]
+    """
 
     rank: int
     index: tuple[int, ...]
     region: Region
-    #: The rank beyond each face that has one. On a periodic axis that is not cut, it is the block's own.
     neighbours: Mapping[Face, int]
 
     @property
@@ -87,7 +116,16 @@ class Block:
 
 
 def rim(outer: Region, inner: Region) -> list[Region]:
-    """Boxes that together hold each cell of `outer` that is not in `inner`, once."""
+    """Boxes that together hold each cell of `outer` that is not in `inner`, once.
+
+    Args:
+        outer: a box, as a tuple of slices.
+        inner: a box within it, which may be empty.
+
+    Example:
+        for box in hpckit.rim(subdomain.core(0), subdomain.core()):
+            update(box)
+    """
     if not is_filled(inner):
         return [outer] * is_filled(outer)
     boxes = [

@@ -2,58 +2,48 @@
 
 from __future__ import annotations
 
-import os
-import selectors
-import socket
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hpckit.domain.grid import Block, Face, Grid, view
-from hpckit.domain.link import Address, Arrays, Link, hang_up
-from hpckit.model.errors import InputError
+from hpckit.model.errors import HpckitError, InputError
 
 #: Seconds of silence after which a neighbour that still lives counts as lost.
 TIMEOUT = 1800.0
-#: Seconds for which a neighbour is awaited without sleeping: waking a core costs more than most waits last.
-_SPIN = 0.002
 
+Arrays = Sequence[NDArray[Any]]
 #: For each face: what is sent through it, and what is filled from it.
 Transfers = Mapping[Face, tuple[Arrays, Arrays]]
+#: For each face: the buffer that is sent through it, and the one that is filled from it.
+Buffers = Mapping[Face, tuple[Any, Any]]
 
 
-class Halo:
+class LostNeighbour(HpckitError):
+    """Mostly the echo of another rank's error."""
+
+    def __init__(self, cause: str, remedy: str = "See that rank's error in the log.", place: str = "") -> None:
+        super().__init__(cause, remedy, place)
+
+
+def unequal_halos(sender: int, sent: str, receiver: int, wanted: int) -> HpckitError:
+    cause = f"rank {sender} sent a halo of {sent} bytes, and rank {receiver} expects {wanted:,}"
+    return HpckitError(cause, "Exchange the same fields, of the same type and in the same order, on every rank.")
+
+
+class Halo(ABC):
     """One block's links to its neighbours. Every rank must make the same exchanges in the same order."""
 
-    def __init__(self, grid: Grid, block: Block, host: str = "127.0.0.1", timeout: float = TIMEOUT) -> None:
+    #: Whether `swapping` takes a GPU's arrays: any contiguous ones with a `__cuda_array_interface__`.
+    cuda_aware = False
+
+    def __init__(self, grid: Grid, block: Block, timeout: float = TIMEOUT) -> None:
         self.grid, self.block, self.timeout = grid, block, timeout
-        self.links: dict[Face, Link] = {}
-        called = [axis for (axis, side), rank in block.neighbours.items() if side < 0 and rank != block.rank]
-        self._listeners = {axis: socket.create_server((host, 0)) for axis in called}
-        self._courier = ThreadPoolExecutor(1, "halo")
-
-    @property
-    def addresses(self) -> dict[int, Address]:
-        """Where the lower neighbour along each axis is to call."""
-        return {axis: listener.getsockname() for axis, listener in self._listeners.items()}
-
-    def connect(self, addresses: Mapping[int, Mapping[int, Address]], secret: bytes, share: bool = True) -> None:
-        """Every rank calls this at once, with each rank's `addresses`. Without `share`, all data go by socket."""
-        rank = self.block.rank
-        for axis, position in enumerate(self.block.index):
-            # Even blocks call first and odd blocks answer first, so that no wait runs down the whole line.
-            for side in (-1, 1) if position % 2 else (1, -1):
-                if (peer := self.block.neighbours.get((axis, side), rank)) == rank:
-                    continue
-                if side > 0:
-                    self.links[axis, side] = Link.call(addresses[peer][axis], rank, peer, secret, share)
-                else:
-                    self.links[axis, side] = Link.answer(self._listeners[axis], rank, peer, secret, share)
-                    self._listeners[axis].close()
 
     def faces(self, field: NDArray[Any], face: Face) -> tuple[NDArray[Any], NDArray[Any]]:
         """The cells of `field` that leave through a face, and the halo beyond it."""
@@ -79,58 +69,60 @@ class Halo:
         with self.swapping(*rounds.values()):
             yield
 
-    @contextmanager
-    def swapping(self, first: Transfers | None = None, *later: Transfers) -> Iterator[None]:
-        """Swap any arrays with the neighbours, such as copies of a GPU's faces, in one round or several."""
-        links = self._post(first or {})
-        # What the sockets took at once travels by itself. The rest needs a thread to keep it moving.
-        if any(link.events & selectors.EVENT_WRITE for link in links) or (later and self.links):
-            arrival = self._courier.submit(self._finish, links, later)
-            yield
-            arrival.result()
-        else:
-            yield
-            deadline = time.perf_counter() + _SPIN
-            while any(link.events for link in links) and time.perf_counter() < deadline:
-                for link in links:
-                    link.pump()
-                os.sched_yield()
-            self._finish(links, later)
+    @abstractmethod
+    def swapping(self, first: Transfers | None = None, *later: Transfers) -> AbstractContextManager[None]:
+        """Swap any arrays with the neighbours, in one round or several. They have arrived when the block ends."""
 
+    def channel(self, sizes: Mapping[Face, int], allocate: Callable[[int], Any] | None = None) -> Channel:
+        """Buffers of so many bytes for each face, for a GPU to fill and read. Every rank calls this at once.
+
+        They are whole pages of the host's memory, which can be pinned, unless `allocate` makes them.
+        """
+        allocate = allocate or pages
+        buffers = {face: (allocate(size), allocate(size)) for face, size in sizes.items()}
+        transfers = {face: ([outgoing], [incoming]) for face, (outgoing, incoming) in buffers.items()}
+        return Channel(self, [(buffers, transfers)])
+
+    @abstractmethod
     def hang_up(self) -> None:
-        """Any thread may call this. The neighbours, and a thread that waits for them, get an error at once."""
-        for connection in (*self._listeners.values(), *(link.socket for link in list(self.links.values()))):
-            hang_up(connection)
+        """The neighbours, and a thread that waits for them, get an error at once."""
 
-    def close(self) -> None:
-        self.hang_up()
-        self._courier.shutdown()
-        for listener in self._listeners.values():
-            listener.close()
-        for link in self.links.values():
-            link.close()
+    @abstractmethod
+    def close(self) -> None: ...
 
-    def _post(self, transfers: Transfers) -> list[Link]:
+    def _wrap_around(self, transfers: Transfers) -> Transfers:
+        """Fill the faces beyond which the block meets itself. Gives the others."""
+        others = {}
         for (axis, side), (sources, targets) in transfers.items():
-            if link := self.links.get((axis, side)):
-                link.post(sources, targets)
-            else:
-                for target, source in zip(targets, transfers[axis, -side][0], strict=True):
-                    target[...] = source
-        return [self.links[face] for face in transfers if face in self.links]
+            if self.block.neighbours[axis, side] != self.block.rank:
+                others[axis, side] = sources, targets
+                continue
+            for target, source in zip(targets, transfers[axis, -side][0], strict=True):
+                target[...] = source
+        return others
 
-    def _finish(self, links: list[Link], later: Sequence[Transfers]) -> None:
-        for link in links:
-            link.pump()
-        while busy := [link for link in links if link.events]:
-            with selectors.PollSelector() as selector:
-                for link in busy:
-                    selector.register(link.socket, link.events, link)
-                if not (ready := selector.select(self.timeout)):
-                    raise busy[0].lost(f"it was silent for {self.timeout:g} s")
-            for key, _ in ready:
-                key.data.pump()
-        for link in links:
-            link.deliver()
-        if later:
-            self._finish(self._post(later[0]), later[1:])
+    def _lost(self, face: Face, why: str) -> LostNeighbour:
+        return LostNeighbour(f"rank {self.block.rank} lost its neighbour, rank {self.block.neighbours[face]}: {why}")
+
+
+class Channel:
+    """Fill the outgoing ones of `buffers[turn]`, call `swap`, and read the incoming ones of those same buffers.
+
+    They must have been read before the next swap.
+    """
+
+    def __init__(self, halo: Halo, turns: Sequence[tuple[Buffers, Transfers]]) -> None:
+        self.buffers: list[Buffers] = [buffers for buffers, _ in turns]
+        self.turn = 0
+        self._halo, self._transfers = halo, [transfers for _, transfers in turns]
+
+    def swap(self) -> None:
+        with self._halo.swapping(self._transfers[self.turn]):
+            pass
+        self.turn = (self.turn + 1) % len(self.buffers)
+
+
+def pages(size: int, descriptor: int = -1) -> NDArray[np.uint8]:
+    """Bytes that share no page with anything else: of a file, or else of this process alone."""
+    flags = mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED
+    return np.frombuffer(mmap.mmap(descriptor, size, flags), np.uint8)

@@ -9,20 +9,19 @@ from __future__ import annotations
 import hmac
 import mmap
 import os
-import selectors
+import select
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.model.errors import HpckitError
+from hpckit.domain.halo import Arrays, LostNeighbour, unequal_halos
 
-Arrays = Sequence[NDArray[Any]]
 Address = tuple[str, int]
 
 #: Seconds for a neighbour to turn up.
@@ -32,15 +31,10 @@ _NONCE = 32
 #: A process id, and its descriptors of two files in memory that start with a random token.
 _OFFER = struct.Struct("<3i16s")
 _LENGTH = struct.Struct("<Q")
+#: Bytes that the two ends of a connection buffer between them, with Linux's defaults.
+_SOCKETS_HOLD = 2**22
 #: A node that vanishes sends no word. These notice it in about a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
-
-
-class LostNeighbour(HpckitError):
-    """Mostly the echo of another rank's error."""
-
-    def __init__(self, cause: str, remedy: str = "See that rank's error in the log.", place: str = "") -> None:
-        super().__init__(cause, remedy, place)
 
 
 class _Mailbox:
@@ -102,15 +96,23 @@ class Link:
         return bool(self._theirs)
 
     @property
+    def needs_tending(self) -> bool:
+        """Whether this end or the other would stall, if nobody pumped until the swap's result is needed."""
+        return bool(self._outgoing) or (not self.shares_memory and self._expected > _SOCKETS_HOLD)
+
+    @property
     def events(self) -> int:
         """What the swap still waits for."""
-        return selectors.EVENT_WRITE * bool(self._outgoing) | selectors.EVENT_READ * bool(self._incoming)
+        return select.POLLOUT * bool(self._outgoing) | select.POLLIN * bool(self._incoming)
 
     def post(self, sources: Arrays, targets: Arrays) -> None:
+        """With no arrays, only a word is swapped."""
         size = sum(source.nbytes for source in sources)
         self._outgoing, self._incoming = [memoryview(_LENGTH.pack(size))], [memoryview(self._length)]
         self._expected, self._targets = sum(target.nbytes for target in targets), targets
-        if self.shares_memory:
+        if not sources and not targets:
+            pass
+        elif self.shares_memory:
             self._own.reverse()
             self._theirs.reverse()
             _pack(sources, self._own[0].space(size))
@@ -124,25 +126,17 @@ class Link:
             _pack(sources, self._buffers[0])
             self._outgoing.append(self._buffers[0].data)
             self._incoming.append(self._buffers[1].data)
-        self.pump()
+        self._move(self._outgoing, self.socket.send)
 
-    def pump(self) -> None:
-        """Send and receive what can be without waiting."""
-        for queue, move in ((self._outgoing, self.socket.send), (self._incoming, self.socket.recv_into)):
-            while queue:
-                try:
-                    moved = move(queue[0])
-                except BlockingIOError:
-                    break
-                except OSError as error:
-                    raise self.lost(error.strerror or str(error)) from None
-                if not moved and queue[0]:
-                    raise self.lost("it closed the connection")
-                queue[0] = queue[0][moved:]
-                if not queue[0] and queue.pop(0).obj is self._length:
-                    self._check_length()
+    def pump(self) -> bool:
+        """Send and receive what can be without waiting. Gives whether the swap is through."""
+        self._move(self._outgoing, self.socket.send)
+        self._move(self._incoming, self.socket.recv_into)
+        return not self._outgoing and not self._incoming
 
     def deliver(self) -> None:
+        if not self._targets:
+            return
         space = self._theirs[0].space(self._expected) if self.shares_memory else self._buffers[1]
         for target, part in zip(self._targets, _parts(space, self._targets), strict=True):
             target[...] = part
@@ -156,11 +150,21 @@ class Link:
         for mailbox in (*self._own, *self._theirs):
             mailbox.file.close()
 
-    def _check_length(self) -> None:
-        (sent,), wanted = _LENGTH.unpack(self._length), self._expected
-        if sent != wanted:
-            cause = f"rank {self.peer} sent a halo of {sent:,} bytes, and rank {self.rank} expects {wanted:,}"
-            raise HpckitError(cause, "Exchange the same fields, of the same type and in the same order, on every rank.")
+    def _move(self, queue: list[memoryview], move: Callable[[memoryview], int]) -> None:
+        while queue:
+            try:
+                moved = move(queue[0])
+            except BlockingIOError:
+                return
+            except OSError as error:
+                raise self.lost(error.strerror or str(error)) from None
+            if not moved and queue[0]:
+                raise self.lost("it closed the connection")
+            queue[0] = queue[0][moved:]
+            if not queue[0] and queue.pop(0).obj is self._length:
+                (sent,) = _LENGTH.unpack(self._length)
+                if sent != self._expected:
+                    raise unequal_halos(self.peer, f"{sent:,}", self.rank, self._expected)
 
     def _greet(self, secret: bytes, share: bool) -> bool:
         """Each side signs the other's random challenge, with both ranks, so that no answer can be replayed."""

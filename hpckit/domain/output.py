@@ -18,7 +18,7 @@ from hpckit.model.units import MIB
 from hpckit.store.layout import ArraySpec
 from hpckit.store.writer import StoreWriter
 
-#: Small snapshots share a shard up to this size. Each worker holds two shards of each field.
+#: Small snapshots share a shard up to this size. A worker holds two such shards of each field, or one larger snapshot.
 SHARD_BYTES = 16 * MIB
 
 #: For each field: the axes that come before the grid's, and its type.
@@ -31,10 +31,19 @@ def add_up(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class Series:
-    """A measurement after every step. `combine` makes its rows from those of each block, in the order of `blocks`."""
+    """A measurement after every step.
+
+    Args:
+        name: of its array in the store.
+        dims: the axes of one row, and their lengths.
+        combine: makes the rows from those of each block, in the order of `domain.cut.blocks`. By default their sum.
+        dtype: of its array.
+
+    Example:
+        hpckit.Output(out, series=hpckit.Series("energy"))
+    """
 
     name: str
-    #: The axes of one row, and their lengths.
     dims: Mapping[str, int] = field(default_factory=dict)
     combine: Callable[[Sequence[NDArray[Any]]], NDArray[Any]] = add_up
     dtype: str = "f8"
@@ -42,25 +51,50 @@ class Series:
 
 @dataclass(frozen=True)
 class Output:
-    """A store with each field of the snapshots as NAME(time, z, y, x), and the series as NAME(sample, ...)."""
+    """A store with each field of the snapshots as NAME(time, z, y, x), and the series as NAME(sample, ...).
+
+    Args:
+        path: of the store.
+        every: steps between snapshots; the last step always has one. None gives only that one, and 0 gives none.
+        dt: the length of a step, in `units["time"]`.
+        units: by the name of each array.
+        attrs: the store's attributes.
+        series: a measurement after every step.
+        arrays: small arrays to add, each as the names of its axes and its values.
+
+    Example:
+        hpckit.Output("heat.zarr", every=10, dt=0.5, units={"time": "s", "heat": "K"})
+    """
 
     path: str | os.PathLike[str]
-    #: Steps between snapshots; the last step always has one. None gives only that one, and 0 gives none.
     every: int | None = None
-    #: The length of a step, in `units["time"]`.
     dt: float = 1.0
-    #: By the name of each array.
     units: Mapping[str, str] = field(default_factory=dict)
     attrs: Mapping[str, Any] = field(default_factory=dict)
     series: Series | None = None
-    #: Small arrays to add, each with the names of its axes.
     arrays: Mapping[str, tuple[tuple[str, ...], NDArray[Any]]] = field(default_factory=dict)
 
     def stops(self, steps: int) -> list[int]:
-        """The steps that have a snapshot."""
+        """The steps that have a snapshot.
+
+        Args:
+            steps: those of the whole run.
+
+        Example:
+            hpckit.Output(out, every=4).stops(10)  # [4, 8, 10]
+        """
         return [] if self.every == 0 else [*range(self.every or steps, steps, self.every or steps), steps]
 
     def small_arrays(self, grid: Grid, steps: int) -> dict[str, tuple[tuple[str, ...], NDArray[Any]]]:
+        """The coordinates and `arrays`, each with the names of its axes.
+
+        Args:
+            grid: the domain's.
+            steps: those of the whole run.
+
+        Example:
+            _, times = output.small_arrays(grid, 100)["time"]
+        """
         axes = {dim: grid.coordinates(axis) for axis, dim in enumerate(grid.dims)}
         if stops := self.stops(steps):
             axes["time"] = np.array(stops, np.float64) * self.dt

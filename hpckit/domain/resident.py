@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpckit.domain.grid import Block, Grid
-from hpckit.domain.halo import Halo
-from hpckit.domain.link import Address
-from hpckit.domain.output import Forms
+from hpckit.domain.grid import Region, view
+from hpckit.domain.output import SHARD_BYTES, Forms
 from hpckit.domain.solver import Fields, Solver, Subdomain
 from hpckit.domain.team import Member
 from hpckit.model.errors import InputError
@@ -28,20 +27,13 @@ STATE, PENDING = "state_", "pending_"
 class Resident(Member):
     solver: Solver
 
-    def __init__(self, grid: Grid, block: Block, host: str, timeout: float) -> None:
-        self.block = block
-        self.subdomain = Subdomain(grid, block, Halo(grid, block, host, timeout))
+    def __init__(self, subdomain: Subdomain) -> None:
+        self.subdomain, self.block = subdomain, subdomain.block
         self._scribe = ThreadPoolExecutor(1, "snapshots")
         self._writing: Future[None] | None = None
 
-    def addresses(self) -> dict[int, Address]:
-        return self.subdomain.halo.addresses
-
-    def join(
-        self, addresses: Mapping[int, Mapping[int, Address]], secret: bytes, build: Callable[[Subdomain], Solver]
-    ) -> None:
-        self.subdomain.halo.connect(addresses, secret)
-        self.solver = build(self.subdomain)
+    def build(self, make_solver: Callable[[Subdomain], Solver]) -> None:
+        self.solver = make_solver(self.subdomain)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(self.solver, *args)
@@ -57,14 +49,14 @@ class Resident(Member):
         return forms
 
     def record(self, writer: StoreWriter, names: Sequence[str], stops: Sequence[int]) -> None:
-        """Snapshots fill one set of buffers while the other is written."""
         self._writer, self._stops = writer, {step: number for number, step in enumerate(stops)}
         self._records: list[FileRecord] = []
-        specs, axes = [writer.array(name) for name in names], len(self.block.shape)
-        self._filling, self._spare = (
-            {spec.name: np.zeros((*spec.shards[:-axes], *self.block.shape), spec.dtype) for spec in specs}
-            for _ in range(2)
-        )
+        self._specs = [writer.array(name) for name in names]
+        #: The snapshots of one shard.
+        self._together = max((spec.shards[0] for spec in self._specs), default=1)
+        #: Buffers for a shard of each field, made when they are first needed. One set fills while the other is written.
+        self._filling: Fields = {}
+        self._spare: Fields = {}
 
     def run(self, first: int, last: int) -> NDArray[Any] | None:
         """Take steps, and the snapshots among them. Gives the solver's measurements."""
@@ -72,7 +64,7 @@ class Resident(Member):
         for stop in sorted({last, *(step for step in self._stops if first < step < last)}):
             rows.append(self.solver.advance(first, stop))
             if (first := stop) in self._stops:
-                self._add(self._stops[stop], self.solver.snapshot())
+                self._take_snapshot(self._stops[stop])
         measured = [part for part in rows if part is not None]
         return np.concatenate(measured) if measured else None
 
@@ -92,16 +84,14 @@ class Resident(Member):
 
     def restore(self, checkpoint: Path, step: int, names: Sequence[str]) -> None:
         group = open_store(checkpoint, check=False)
-        self.solver.restore(step, {name: group[STATE + name][(..., *self.block.region)] for name in names})
+        self.solver.restore(step, {name: _read(group[STATE + name], self.block.region) for name in names})
 
     def replay(self, store: Path, prefix: str, first: int, count: int) -> None:
         """Take over snapshots from a store that may be cut otherwise."""
         group = open_store(store, check=False)
-        arrays = {name: group[prefix + name] for name in self._filling if count}
+        arrays = {spec.name: group[prefix + spec.name] for spec in self._specs if count}
         for number in range(count):
-            self._add(
-                first + number, {name: array[(number, ..., *self.block.region)] for name, array in arrays.items()}
-            )
+            self._add(first + number, {name: _read(array, self.block.region, number) for name, array in arrays.items()})
 
     def hang_up(self) -> None:
         self.subdomain.halo.hang_up()
@@ -112,15 +102,32 @@ class Resident(Member):
         if hasattr(self, "solver"):
             self.solver.close()
 
-    def _add(self, number: int, snapshot: Fields) -> None:
-        for name, buffer in self._filling.items():
-            buffer[number % len(buffer)] = snapshot[name]
-        shard, slot = divmod(number, max(map(len, self._filling.values()), default=1))
-        if number + 1 == len(self._stops) or all(slot + 1 == len(buffer) for buffer in self._filling.values()):
+    def _take_snapshot(self, number: int) -> None:
+        if self._together == 1:
             self._wait()
-            full = {name: buffer[: slot + 1] for name, buffer in self._filling.items()}
-            self._writing = self._scribe.submit(lambda: self._records.extend(self._write(self._writer, full, shard)))
-            self._filling, self._spare = self._spare, self._filling
+            held = self.solver.hold_snapshot()
+            if held is not None:
+                self._write_later({spec.name: _OneSnapshot(held[spec.name]) for spec in self._specs}, number)
+                return
+        self._add(number, self.solver.snapshot())
+
+    def _add(self, number: int, snapshot: Fields) -> None:
+        if self._together == 1:
+            self._wait()  # a snapshot that fills a shard is too large to hold twice
+        shard, slot = divmod(number, self._together)
+        for spec in self._specs:
+            if spec.name not in self._filling:
+                before = spec.shards[: -len(self.block.shape)]
+                self._filling[spec.name] = np.empty((*before, *self.block.shape), spec.dtype)
+            self._filling[spec.name][slot] = snapshot[spec.name]
+        if number + 1 == len(self._stops) or slot + 1 == self._together:
+            self._write_later({name: buffer[: slot + 1] for name, buffer in self._filling.items()}, shard)
+            if self._together > 1:
+                self._filling, self._spare = self._spare, self._filling
+
+    def _write_later(self, arrays: dict[str, Any], shard: int) -> None:
+        self._wait()
+        self._writing = self._scribe.submit(lambda: self._records.extend(self._write(self._writer, arrays, shard)))
 
     def _wait(self) -> None:
         if self._writing:
@@ -132,3 +139,39 @@ class Resident(Member):
             writer.write_shard(name, (*shard, *[0] * (array.ndim - len(index) - len(shard)), *index), array)
             for name, array in arrays.items()
         ]
+
+
+@dataclass(frozen=True)
+class _OneSnapshot:
+    """A field that is read in boxes, with the axis of time before its own."""
+
+    field: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, *self.field.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.field.dtype)
+
+    def __getitem__(self, box: Region) -> NDArray[Any]:
+        return np.asarray(self.field[box[1:]])[np.newaxis]
+
+
+def _read(array: Any, region: Region, *before: int) -> NDArray[Any]:
+    """A block of a stored array, a slab at a time: zarr holds several times what it is asked for."""
+    lengths = [part.stop - part.start for part in region]
+    values = np.empty((*array.shape[len(before) : -len(region)], *lengths), array.dtype)
+    chunk = array.chunks[-len(region)]
+    thickness = chunk * max(SHARD_BYTES * lengths[0] // (values.nbytes * chunk), 1)
+    first, last = region[0].start, region[0].stop
+    for start in range(first - first % thickness, last, thickness):
+        top, bottom = max(start, first), min(start + thickness, last)
+        own = [slice(top - first, bottom - first), *[slice(None)] * (len(region) - 1)]
+        view(values, own)[...] = array[(*before, ..., slice(top, bottom), *region[1:])]
+    return values

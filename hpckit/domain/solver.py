@@ -20,11 +20,24 @@ Fields = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Subdomain:
-    """One worker's block, with its links to the blocks around it."""
+    """One worker's block, with its links to the blocks around it. A `Domain` gives one to each solver.
+
+    Args:
+        grid: the whole grid.
+        block: this worker's part of it.
+        halo: `with halo.exchanging(field):` fills a padded field's halo from the neighbours.
+        blocks: all the blocks of the grid.
+
+    Example:
+        def start(subdomain):
+            y, x = subdomain.coordinates
+            return {"heat": np.exp(-(y**2) - x**2)}
+    """
 
     grid: Grid
     block: Block
     halo: Halo
+    blocks: tuple[Block, ...] = ()
 
     @property
     def coordinates(self) -> tuple[NDArray[np.float64], ...]:
@@ -33,7 +46,14 @@ class Subdomain:
         return tuple(np.meshgrid(*axes, indexing="ij", sparse=True))
 
     def padded(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The block's `values` in a halo of zeros."""
+        """The block's `values` in a halo of zeros.
+
+        Args:
+            values: an array that ends in the block's axes, or broadcasts to them.
+
+        Example:
+            heat = subdomain.padded(np.ones(subdomain.block.shape))
+        """
         values, shape = np.asarray(values), self.block.shape
         before = values.shape[: max(values.ndim - len(shape), 0)]
         field = np.zeros(
@@ -47,11 +67,25 @@ class Subdomain:
         return field
 
     def inside(self, field: NDArray[Any]) -> NDArray[Any]:
-        """A view of `field` without its halo."""
+        """A view of `field` without its halo.
+
+        Args:
+            field: as `padded` gives it.
+
+        Example:
+            total = subdomain.inside(heat).sum()
+        """
         return view(field, (slice(width, width + n) for n, width in zip(self.block.shape, self.grid.halo, strict=True)))
 
     def core(self, depth: int = 1) -> Region:
-        """The block's cells that `depth` steps can reach with no word from a neighbour."""
+        """The block's cells that `depth` steps can reach with no word from a neighbour.
+
+        Args:
+            depth: a number of steps. 0 gives the whole block.
+
+        Example:
+            edges = hpckit.rim(subdomain.core(0), subdomain.core())
+        """
         faces = self.block.neighbours
         return tuple(
             slice(depth * width * ((axis, -1) in faces), length - depth * width * ((axis, 1) in faces))
@@ -60,39 +94,106 @@ class Subdomain:
 
 
 class Solver(ABC):
-    """Holds one block's fields for as long as its `Domain` lives. Arrays go in and out without their halos."""
+    """Holds one block's fields for as long as its `Domain` lives. Arrays go in and out without their halos.
+
+    Example:
+        class Decay(hpckit.Solver):
+            def __init__(self, subdomain):
+                self.u = np.ones(subdomain.block.shape)
+
+            def advance(self, first, last):
+                self.u *= 0.99 ** (last - first)
+
+            def state(self):
+                return {"u": self.u}
+
+            def restore(self, step, state):
+                self.u = state["u"]
+    """
 
     @abstractmethod
     def advance(self, first: int, last: int) -> NDArray[Any] | None:
-        """Take the steps from `first` up to `last`. For a `Series`, give one row of measurements a step."""
+        """Take the steps from `first` up to `last`. For a `Series`, give one row of measurements a step.
+
+        Args:
+            first: the steps that were taken so far.
+            last: the steps that will have been taken.
+
+        Example:
+            return np.array([self.step() for _ in range(first, last)])
+        """
 
     @abstractmethod
     def state(self) -> Fields:
-        """All that a checkpoint must hold."""
+        """All that a checkpoint must hold.
+
+        Example:
+            return {"u": self.subdomain.inside(self.u)}
+        """
 
     @abstractmethod
     def restore(self, step: int, state: Fields) -> None:
-        """Go on from a checkpoint, which may come from other blocks."""
+        """Go on from a checkpoint, which may come from other blocks.
+
+        Args:
+            step: the steps that had been taken.
+            state: this block's part of what `state` gave.
+
+        Example:
+            self.u = self.subdomain.padded(state["u"])
+        """
 
     def snapshot(self) -> Fields:
-        """What the output shows of this moment. It is copied at once, so views will do."""
+        """What the output shows of this moment. It is copied at once, so views will do.
+
+        Example:
+            return {"speed": np.hypot(self.u, self.v)}
+        """
         return self.state()
 
+    def hold_snapshot(self) -> Mapping[str, Any] | None:
+        """For fields on a GPU: keep a copy of the snapshot there, so that it is fetched while the steps go on.
+
+        Each field needs a `shape`, a `dtype`, and `field[box]` must give NumPy's array of a tuple of slices. Another
+        thread reads them chunk by chunk, and is through before the next call. None has `snapshot` copied instead.
+
+        Example:
+            return {"u": ChunksOf(self.u.copy())}
+        """
+        return None
+
     def constants(self) -> Fields:
-        """What the output holds once."""
+        """What the output holds once.
+
+        Example:
+            return {"density": self.density}
+        """
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """Free what memory management does not, such as threads."""
+        """Free what memory management does not, such as threads.
+
+        Example:
+            self.pool.shutdown()
+        """
 
 
 @dataclass(frozen=True)
 class Stencil:
     """A solver from plain functions.
 
-    `start(subdomain)` gives the fields at step 0. `kernel(old, new)` fills `new` from `old`, for some box of cells:
-    `new` holds views of just that box, and `old` of the box with a halo. Beyond an edge that is not periodic, `old`
-    is 0. A field that the kernel leaves alone stays as it is. `show(fields)` turns a block's fields into a snapshot.
+    Args:
+        start: `start(subdomain)` gives the fields at step 0.
+        kernel: `kernel(old, new)` fills `new` from `old`, for some box of cells. `new` holds views of just that box,
+            and `old` of the box with a halo. Beyond an edge that is not periodic, `old` is 0. A field that the kernel
+            leaves alone stays as it is.
+        show: `show(fields)` turns a block's fields into a snapshot.
+
+    Example:
+        def smooth(old, new):
+            new["u"][...] = (old["u"][:-2] + old["u"][2:]) / 2
+
+        stencil = hpckit.Stencil(lambda subdomain: {"u": np.sin(subdomain.coordinates[0])}, smooth)
     """
 
     start: Callable[[Subdomain], Fields]

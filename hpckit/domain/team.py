@@ -11,14 +11,14 @@ import os
 import pickle
 import socket
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from hpckit.domain.link import LostNeighbour
+from hpckit.domain.halo import LostNeighbour
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.node.memory import free_memory
 from hpckit.shim.context import Context
@@ -26,13 +26,13 @@ from hpckit.shim.context import Context
 
 class Member:
     def hang_up(self) -> None:
-        """Stop whatever the member waits for, and whoever waits for it. Any thread may call this."""
+        """Stop whatever the member waits for, and whoever waits for it."""
 
     def close(self) -> None:
         """Free what the member holds."""
 
 
-M = TypeVar("M", bound=Member)
+M = TypeVar("M", bound=Member, covariant=True)
 R = TypeVar("R")
 P = ParamSpec("P")
 
@@ -42,7 +42,7 @@ _PATIENCE = 2.0
 
 @dataclass(frozen=True)
 class Worker:
-    #: Dask's name for it; None stands for this process.
+    #: Dask's name for it; None stands for this process, or for a rank.
     address: str | None
     #: Its switches from the top down, then its node.
     place: tuple[str, ...]
@@ -54,6 +54,16 @@ class Worker:
         """Where the other workers reach it."""
         url = urlsplit(self.address or "")
         return url.hostname if url.hostname and url.scheme != "inproc" else "127.0.0.1"
+
+
+class Team(Protocol[M]):
+    def each(self, method: Callable[Concatenate[M, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        """Call `method(member, ...)` on every member at once, and give the results in the members' order."""
+
+    def lead(self, function: Callable[[], R]) -> R:
+        """Call `function`, which may call `each`, in just one process."""
+
+    def close(self) -> None: ...
 
 
 @dataclass
@@ -73,7 +83,7 @@ def find_workers(ctx: Context) -> list[Worker]:
         if ctx.world_size > 1:
             cause = f"each of this step's {ctx.world_size} processes would do all the work, and write the same files"
             raise InputError(cause, "Make it a `call` with `launch: dask`.")
-        return [Worker(None, _place(), free_memory())]
+        return [Worker(None, own_place(), free_memory())]
     if not (found := client.run(_whereabouts)):
         raise HpckitError("the Dask cluster has no workers", "Wait for them with `client.wait_for_workers`.")
     nodes = [place[-1] for _, place, _, _ in found.values()]
@@ -84,11 +94,18 @@ def find_workers(ctx: Context) -> list[Worker]:
 
 
 def worker_memory(ctx: Context) -> int:
-    """The bytes that every worker of `ctx.client` may still take; with no client, that this process may."""
+    """The bytes that every worker may still take.
+
+    Args:
+        ctx: its `client` has the workers. With none, this process is the only one.
+
+    Example:
+        planes_at_once = hpckit.worker_memory(ctx) // (2 * plane.nbytes)
+    """
     return min(worker.memory for worker in find_workers(ctx))
 
 
-class Team(Generic[M]):
+class DaskTeam(Generic[M]):
     """`makers` gives each worker's address, and the function that makes its member there."""
 
     def __init__(self, client: Any, makers: Mapping[str | None, Callable[[], M]]) -> None:
@@ -98,20 +115,21 @@ class Team(Generic[M]):
             self._ask(self._workers, _settle, makers)
 
     def each(self, method: Callable[Concatenate[M, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        """Call `method(member, ...)` on every worker at once, and give the results in the workers' order."""
         if self._here is not None:
             return [method(self._here, *args, **kwargs)]
         answers = self._ask(self._workers, _start, method, args, kwargs)
         while True:
             errors = [value for state, value in answers.values() if state == "failed"]
             busy = [worker for worker in self._workers if answers[worker][0] == "busy"]
-            # One rank's error makes its neighbours fail too, and only the first tells the cause.
-            causes = [error for error in errors if not isinstance(error, LostNeighbour)]
-            if causes or (errors and not busy):
-                raise (causes or errors)[0]
+            cause = first_cause(errors)
+            if cause and not (busy and isinstance(cause, LostNeighbour)):
+                raise cause
             if not busy:
                 return [answers[worker][1] for worker in self._workers]
             answers |= self._ask(busy, _answer)
+
+    def lead(self, function: Callable[[], R]) -> R:
+        return function()
 
     def close(self) -> None:
         if self._here is not None:
@@ -137,7 +155,12 @@ class Team(Generic[M]):
         return answers
 
 
-def _place() -> tuple[str, ...]:
+def first_cause(errors: Iterable[BaseException]) -> BaseException | None:
+    """One rank's error makes its neighbours fail too, and only the first tells the cause."""
+    return min(errors, key=lambda error: isinstance(error, LostNeighbour), default=None)
+
+
+def own_place() -> tuple[str, ...]:
     """Slurm tells each process the path to its node, as in top.leaf3.gpu07."""
     return (*os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1], socket.gethostname())
 
@@ -147,7 +170,7 @@ def _whereabouts(dask_worker: Any) -> tuple[int, tuple[str, ...], int, int]:
     shared, limit = free_memory(), dask_worker.memory_manager.memory_limit
     return (
         Context.current().rank,
-        _place(),
+        own_place(),
         shared,
         limit - dask_worker.monitor.get_process_memory() if limit else shared,
     )
@@ -165,7 +188,7 @@ async def _start(name: str, method: Any, args: Any, kwargs: Any, dask_worker: An
             return "done", method(resident.member, *args, **kwargs)
         except Exception as error:
             resident.member.hang_up()
-            return "failed", _portable(error, dask_worker.name)
+            return "failed", portable(error, f"worker {dask_worker.name}")
 
     resident.call = resident.thread.submit(call)
     return await _answer(name, dask_worker)
@@ -185,7 +208,7 @@ async def _leave(name: str, dask_worker: Any) -> None:
         await asyncio.wait([asyncio.wrap_future(closing)], timeout=2 * _PATIENCE)
 
 
-def _portable(error: Exception, worker: object) -> Exception:
+def portable(error: BaseException, process: str) -> BaseException:
     """An error that survives the way to the driver, with the place where it arose."""
     trace = "".join(traceback.format_tb(error.__traceback__)[1:])
     try:
@@ -193,5 +216,5 @@ def _portable(error: Exception, worker: object) -> Exception:
     except Exception:
         error = RuntimeError(f"{type(error).__name__}: {error}")
     if not isinstance(error, HpckitError):
-        error.add_note(f"on worker {worker}:\n{trace.rstrip()}")
+        error.add_note(f"on {process}:\n{trace.rstrip()}")
     return error

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import hpckit
 from hpckit.domain.cutting import cut
-from hpckit.domain.halo import Halo
+from hpckit.domain.sockets import SocketHalo
 from tests.harness import until
 
 
@@ -67,7 +67,7 @@ def test_no_other_deal_of_the_blocks_sends_less_between_leaves():
 
 @contextmanager
 def linked(grid, ranks, share=True, meddle=None, **options):
-    halos = [Halo(grid, block, **options) for block in cut(grid, [("here",)] * ranks).blocks]
+    halos = [SocketHalo(grid, block, **options) for block in cut(grid, [("here",)] * ranks).blocks]
     addresses = {halo.block.rank: halo.addresses for halo in halos}
     if meddle:
         meddle(addresses)

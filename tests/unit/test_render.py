@@ -15,6 +15,7 @@ from scipy.ndimage import map_coordinates
 import hpckit
 from hpckit.apps.render import bricks, encode_frames, render_movie
 from hpckit.apps.render.camera import Camera, make_paint
+from hpckit.apps.render.canvas import Ground
 from hpckit.apps.render.field import open_field
 from hpckit.apps.render.on_cpu import CpuCanvas
 from hpckit.apps.render.selection import View, select
@@ -59,10 +60,13 @@ def render(tmp_path):
 
 def march(volume, camera, shaded=False, room=10**9, threads=1):
     rays, paint = camera.rays(), make_paint(camera, (-0.1, 0.1), shaded)
-    canvas = CpuCanvas(rays, paint, TABLE, np.full(camera.picture, np.inf, "f4"), threads)
+    ground = Ground(
+        np.zeros((*camera.picture, 3), "f4"), np.full(camera.picture, np.inf, "f4"), np.zeros(camera.picture, "u1")
+    )
+    canvas = CpuCanvas(rays, paint, TABLE, ground, threads)
     for own in bricks.front_to_back(bricks.split(volume.shape, room), rays.step):
-        canvas.add(bricks.make_brick(volume[bricks.with_margin(own, volume.shape)], own, volume.shape, TABLE, paint))
-    return canvas.result()
+        canvas.add(volume[bricks.with_margin(own, volume.shape)], own, volume.shape)
+    return canvas.gathered()
 
 
 cameras = st.builds(
@@ -74,8 +78,17 @@ cameras = st.builds(
 
 
 @settings(max_examples=15)
-@given(cameras)
-def test_the_marcher_agrees_with_a_plain_one_that_skips_nothing(camera):
+@given(cameras, st.booleans())
+def test_the_marcher_agrees_with_a_plain_one_that_skips_nothing(camera, shaded):
+    def sample(points):
+        return map_coordinates(WAVE[3], points, order=1, mode="nearest", output=float)
+
+    def light(points):
+        paint, halves = make_paint(camera, (-0.1, 0.1), True), np.eye(3)[..., None, None] / 2
+        slope = np.dstack([sample(points + half) - sample(points - half) for half in halves]) * paint.slope
+        facing = (abs(slope @ paint.lamp) + 0.05) / (np.linalg.norm(slope, axis=-1) + 0.05)
+        return 0.5 + 0.6 * facing[..., None] if shaded else 1
+
     rays, (rows, columns) = camera.rays(), np.indices(camera.picture)[..., None]
     origins, step = rays.corner + rows * rays.down + columns * rays.right, np.array(rays.step, float)
     walls = np.array([-origins / step, (camera.corner - origins) / step])
@@ -86,11 +99,11 @@ def test_the_marcher_agrees_with_a_plain_one_that_skips_nothing(camera):
     )
     for number in np.arange(0.5, 150):
         points = np.moveaxis(origins + (enter + number)[..., None] * step, -1, 0)
-        values = map_coordinates(WAVE[2], points, order=1, mode="nearest")
+        values = sample(points)
         own = TABLE[np.rint(np.interp(values, (-0.1, 0.1), (0, 1023))).astype(int)]
         weight = (1 - wanted[..., 3]) * own[..., 3] * (enter + number < leave) * (wanted[..., 3] < 127 / 128)
-        wanted += weight[..., None] * np.dstack([own[..., :3], np.ones(camera.picture)])
-    found = march(WAVE[2], camera)
+        wanted += weight[..., None] * np.dstack([own[..., :3] * light(points), np.ones(camera.picture)])
+    found = march(WAVE[3], camera, shaded)
     assert wanted[..., 3].max() > 0.2
     np.testing.assert_allclose(np.dstack([*found[:3], 1 - found[3]]), wanted, atol=2e-3)
 

@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 from scipy.special import hankel2
 
 import hpckit
-from hpckit.apps.wave import prepare_model, simulate, tiling
+from benchmarks.kernel_parts.agreement import stepped
+from hpckit.apps.wave import exchange, prepare_model, simulate, tiling
 from hpckit.apps.wave.on_cpu import CpuStepper
-from hpckit.apps.wave.patch import Layout, Patch
+from hpckit.apps.wave.patch import Patch, Setting
 from hpckit.apps.wave.stencil import REACH
 from hpckit.apps.wave.velocity import open_model
+from hpckit.domain.cutting import cut
 from hpckit.domain.grid import Block
 from hpckit.shim.context import Paused
 from tests.domains import Hurried
@@ -125,21 +127,19 @@ def test_a_long_run_near_the_stability_limit_dies_away(shoot):
 
 
 def stepper(courant, threads=1):
-    layout, none = Layout(courant.shape), np.zeros(0, "i8")
-    layout.inside(medium := layout.zeros())[...] = courant
-    grid = hpckit.Grid(courant.shape, (REACH, REACH, 0))
+    grid, none = hpckit.Grid(courant.shape, (REACH, REACH, 0)), np.zeros((0, 3), "i8")
     block = Block(0, (0, 0, 0), tuple(slice(0, n) for n in courant.shape), {})
-    patch = Patch(layout, medium, tuple(np.ones(n, "f4") for n in courant.shape), none, none)
-    return layout, CpuStepper(patch, hpckit.Subdomain(grid, block, None), threads)
+    setting = Setting(tuple(np.ones(n, "f4") for n in courant.shape), none, none)
+    return CpuStepper(Patch(hpckit.Subdomain(grid, block, None)), setting, courant, threads)
 
 
 @pytest.mark.parametrize("axis", range(3))
 def test_the_stencil_is_of_eighth_order(axis):
     def error(wavenumber):
-        layout, steps = stepper(np.ones((9, 9, 9)))
-        np.moveaxis(layout.inside(steps.read(0)), axis, -1)[...] = np.cos(wavenumber * np.arange(-4, 5))
+        steps = stepper(np.ones((9, 9, 9)))
+        np.moveaxis(steps.read(0), axis, -1)[...] = np.cos(wavenumber * np.arange(-4, 5))
         steps.advance(0, np.zeros((1, 0), "f4"))
-        return abs((2 - layout.inside(steps.read(1))[4, 4, 4]) / wavenumber**2 - 1)
+        return abs((2 - steps.read(1)[4, 4, 4]) / wavenumber**2 - 1)
 
     assert np.log2(error(1.2) / error(0.6)) > 7.3
     assert np.float32(1e-30) * np.float32(1e-10) > 0  # the thread's denormal numbers are back
@@ -150,8 +150,8 @@ def test_threads_and_tiles_in_time_change_no_bit():
     courant, first = np.random.default_rng(0).random((2, 200, 90, 101), "f4") * 0.2
     fields = []
     for threads, stretches in ((1, [1] * 21), (1, [21]), (3, [16, 5])):
-        layout, steps = stepper(courant, threads)
-        layout.inside(steps.read(0))[...] = first
+        steps = stepper(courant, threads)
+        steps.write(0, first)
         for done, count in zip(np.cumsum([0, *stretches]), stretches, strict=False):
             steps.advance(int(done), np.zeros((count, 0), "f4"))
         fields.append(steps.read(21).tobytes())
@@ -205,6 +205,33 @@ def test_any_split_gives_the_same_bits(shoot, on, count):
     xr.testing.assert_identical(shoot("rough", ctx=hpckit.Context(client=on(count)), **SPLIT), alone)
 
 
+@settings(max_examples=25)
+@given(st.integers(8, 70), st.sampled_from([1, 9, 26, 50]), st.integers(2, 9), st.integers(1, 8), st.booleans())
+def test_deep_halos_change_no_bit(planes, rows, ranks, interval, share):
+    shape = (planes, rows, 21)
+    np.testing.assert_array_equal(stepped(shape, 18, False, ranks, interval, share), stepped(shape, 18, False))
+
+
+def test_a_shot_with_deep_halos_and_a_pause_gives_the_same_bits(shoot, on, tmp_path, capsys):
+    deep = {**SPLIT, "exchange_every": 5}
+    with pytest.raises(Paused):
+        shoot("rough", ctx=Hurried(client=on(2), _checkpoints=tmp_path / "saved"), **deep)
+    resumed = shoot("rough", ctx=hpckit.Context(client=on(4), _checkpoints=tmp_path / "saved"), **deep)
+    assert "exchanged every 3 steps" in capsys.readouterr().out  # the blocks are 12 cells thick
+    xr.testing.assert_identical(resumed, shoot("rough", **SPLIT))
+
+
+@pytest.mark.parametrize(
+    ("shape", "speeds", "deep"),
+    [((1024,) * 3, exchange.GPU, False), ((96,) * 3, exchange.GPU, True), ((2000, 1, 4000), exchange.GPU, True),
+     ((256,) * 3, exchange.CPU, False), ((400, 1, 400), exchange.CPU, True)],
+)  # fmt: skip
+def test_halos_are_deep_only_where_faces_are_small(shape, speeds, deep):
+    grid = hpckit.Grid(shape, (4, 4 * (shape[1] > 1), 0), corners=False, whole=(2,))
+    assert (exchange.best_interval(cut(grid, [("here",)] * 4).blocks, speeds) > 1) == deep
+    assert exchange.best_interval(cut(grid, [("here",)]).blocks, speeds) == 1
+
+
 def test_a_section_splits_too(shoot, on):
     shot = {"spacing": 10, "size": [500, 300], "absorbing": 9, "snapshots": 3, "timesteps": 90}
     xr.testing.assert_identical(shoot(2, ctx=hpckit.Context(client=on(3)), **shot), shoot(2, **shot))
@@ -240,8 +267,8 @@ def test_the_workflow_gives_the_same_bits_as_a_call_by_hand(local, tmp_path):
      ({"sources": {"at": [1, 2, 3], "strength": 1}}, "amplitude, delay"), ({"receivers": [[1, 2]]}, "in metres"),
      ({"receivers": {"from": [1, 2, 3]}}, "from, to, count"), ({"snapshots": 0}, "nothing would be kept"),
      ({"free_surface": True, "depth": 0}, "on the free surface"), ({"absorbing": 64}, "fill a grid of 128"),
-     ({"duration": 1e9}, "samples"), ({"grid": 10**7}, "no machine"), ({"ctx": hpckit.Context(world_size=2)}, "launch: dask"),
-     ({"timesteps": 0}, "timesteps is 0"), ({"free_surface": "no"}, "true or false"), ({"absorbing": 2.5}, "whole")],
+     ({"duration": 1e9}, "samples"), ({"grid": 10**7}, "no machine"),
+     ({"timesteps": 0}, "timesteps is 0"), ({"exchange_every": 0}, "exchange_every is 0"), ({"free_surface": "no"}, "true or false"), ({"absorbing": 2.5}, "whole")],
 )  # fmt: skip
 def test_a_bad_shot_is_refused_before_any_work(shoot, tmp_path, options, message):
     with pytest.raises(hpckit.InputError, match=message):

@@ -22,7 +22,8 @@ MARGIN = 2
 #: A CPU's lanes count cells in 32 bits.
 MAX_CELLS = 2**30
 _CUBE = 2**SHIFT
-_FARTHEST = 12
+#: Cubes: the longest leap that the map of empty space allows.
+FARTHEST = 12
 _OUTSIDE = 2.0**24
 
 
@@ -59,33 +60,48 @@ def with_margin(own: Region, shape: Sequence[int]) -> Region:
 
 def make_brick(cells: Floats, own: Region, shape: Sequence[int], table: Floats, paint: Paint) -> Brick:
     """`cells` are those of `with_margin(own, shape)`."""
-    cells, held = np.ascontiguousarray(cells, np.float32), with_margin(own, shape)
+    cells = np.ascontiguousarray(cells, np.float32)
     empty = _distances(_visible(cells, table, paint))
-    extent = Extent(
+    return Brick(cells.reshape(-1), empty.reshape(-1), extent_of(own, shape))
+
+
+def extent_of(own: Region, shape: Sequence[int]) -> Extent:
+    held = with_margin(own, shape)
+    lengths = [part.stop - part.start for part in held]
+    cubes = cubes_of(lengths)
+    return Extent(
         low=triple([part.start or -_OUTSIDE for part in own]),
         high=triple([_OUTSIDE if part.stop == n else part.stop for part, n in zip(own, shape, strict=True)]),
         first=triple([part.start for part in held]),
-        # Just short of the last cell, so that every sample has a next one.
         last=triple(np.nextafter(np.array([part.stop - 1 for part in held], np.float32), np.float32(0))),
-        strides=(cells[0].size, cells.shape[2], empty[0].size, empty.shape[2]),
+        top=triple([length - 1 for length in lengths]),
+        strides=(lengths[1] * lengths[2], lengths[2], cubes[1] * cubes[2], cubes[2]),
     )
-    return Brick(cells.reshape(-1), empty.reshape(-1), extent)
+
+
+def cubes_of(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(-(-(length - 1) // _CUBE) for length in shape)
+
+
+def count_shown(table: Floats) -> NDArray[np.int16]:
+    """For each entry of the table, how many before it have some opacity."""
+    return np.concatenate([[0], np.cumsum(table[:ENTRIES, 3] > 0)]).astype(np.int16)
 
 
 def _visible(cells: Floats, table: Floats, paint: Paint) -> NDArray[np.bool_]:
     """Whether any value between each cube's least and greatest has some opacity."""
-    cubes = tuple(-(-(length - 1) // _CUBE) for length in cells.shape)
+    cubes = cubes_of(cells.shape)
     bounds = np.empty((2, *cubes), np.float32)
     _BOUND(cells, bounds[0], bounds[1], *np.empty((2, cells.shape[2]), np.float32))
     with np.errstate(over="ignore"):
         low, high = ((bounds - paint.base) * paint.scale).clip(0, ENTRIES - 1).astype(np.int16)
-    shown = np.concatenate([[0], np.cumsum(table[:ENTRIES, 3] > 0)]).astype(np.int16)
+    shown = count_shown(table)
     return np.asarray(shown[np.minimum(high + 2, ENTRIES)] > shown[low])
 
 
 def _distances(visible: NDArray[np.bool_]) -> Floats:
     distances = np.zeros(visible.shape, np.uint8)
-    for _ in range(_FARTHEST):
+    for _ in range(FARTHEST):
         if visible.all():
             break
         distances += ~visible

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,12 @@ BYTES_PER_CELL = 24
 _TURNTABLE = 48
 _VOLUME_SIZE = 512
 _MOST_FRAMES = 100_000
-#: The most frames of a map that are read as one. A warning of the time limit is heeded between two batches.
+#: The most frames of a batch. A warning of the time limit is heeded between two batches.
 _LONGEST_BATCH = 32
+#: Frames that a process with a GPU draws at once: one for each CPU, within these bounds.
+_IN_FLIGHT = (2, 16)
+#: On a GPU: a brick with its maps, and the ground, the rays' colours and the picture.
+_GPU_BYTES_PER_CELL, _GPU_BYTES_PER_PIXEL = 5, 36
 _LEAST_MEMORY = 16 * 2**20
 #: The last release that changed how a frame looks. Frames of earlier ones are drawn again.
 _LOOK = "0.1.0"
@@ -130,7 +134,11 @@ def render_movie(
         # An attempt starts with its outputs removed, unless the one before left something here.
         (ctx.checkpoint_dir / "frames").touch()
     Path(out).parent.mkdir(parents=True, exist_ok=True)
-    rendered, workers = shoot(ctx, movie, folder, spans, out, fps)
+    try:
+        rendered, workers = shoot(ctx, movie, folder, spans, out, fps)
+    finally:
+        if movie.cuda:
+            _on_each_worker(ctx, _release_gpu)
     print(_summing_up(movie, rendered, workers))
     return {
         "frames": movie.frames,
@@ -201,8 +209,8 @@ def _volume_movie(
 
     volume = make_volume(field, selection)
     walls = open_backdrop(field, volume, backdrop)
-    choice = choose_device(device, ctx)
-    together, room = _share_out(ctx, volume, memory, choice.cuda)
+    choice = choose_device(device, ctx, "hpckit.apps.render.on_gpu")
+    together, room = _share_out(ctx, volume, style, memory, choice.cuda)
     print(choice.why)
     scene = Scene(volume, walls, (0.0, 1.0), style, count, room, choice.cuda, together, axes)
     scale = volume_scale(volume.axes, scene.spacing)
@@ -221,7 +229,10 @@ def _volume_movie(
     if axes:
         settings += tuple((axis.label, axis.ticks(8)) for axis in volume.axes)
     pieces = math.prod(map(len, bricks.split(volume.shape, room, volume.chunks)))
-    return Movie(scene, volume.captions, count, settings, together, bricks=pieces, cuda=choice.cuda)
+    movie = Movie(scene, volume.captions, count, settings, together, bricks=pieces, cuda=choice.cuda)
+    if choice.cuda and ctx.client:
+        return replace(movie, together=1, in_flight=together, chunk=len(volume.captions), batch=_LONGEST_BATCH)
+    return movie
 
 
 def _spans(ctx: hpckit.Context, movie: Movie, style: Style, field: Field) -> Spans:
@@ -259,20 +270,36 @@ def _budget(ctx: hpckit.Context, memory: int | str | None) -> int:
         raise hpckit.InputError(f"got {memory!r}", f"Give {error}.", "memory") from None
 
 
-def _share_out(ctx: hpckit.Context, volume: Volume, memory: int | str | None, cuda: bool) -> tuple[int, int]:
+def _share_out(
+    ctx: hpckit.Context, volume: Volume, style: Style, memory: int | str | None, cuda: bool
+) -> tuple[int, int]:
     """How many frames a process draws at once, and how many cells each of them may hold."""
-    cells = _budget(ctx, memory) // BYTES_PER_CELL
+    cells, whole = _budget(ctx, memory) // BYTES_PER_CELL, math.prod(volume.shape)
+    if cuda:
+        # The host's part of a frame takes far longer than the GPU's, so every CPU gets a frame.
+        per_frame = _GPU_BYTES_PER_PIXEL * math.prod(style.picture) // _GPU_BYTES_PER_CELL
+        cells = min(cells, min(_on_each_worker(ctx, _free_on_gpu)) // _GPU_BYTES_PER_CELL)
+        wanted = min(*_on_each_worker(ctx, cpu_threads), cells // (whole + per_frame), _IN_FLIGHT[1])
+        together = max(wanted, _IN_FLIGHT[0])
+        return together, max(cells // together - per_frame, cells // together // 2)
     if ctx.client:
         together = max(ctx.client.nthreads().values())
     else:
-        together = 1 if cuda else max(min(cpu_threads(), cells // math.prod(volume.shape)), 1)
-    if cuda:
-        cells = min(cells, int(min(ctx.client.run(_gpu_room).values()) if ctx.client else _gpu_room()))
+        together = max(min(cpu_threads(), cells // whole), 1)
     return together, cells // together
 
 
-def _gpu_room() -> float:
-    """In cells. Numba frees a brick only some time after it has made room for the next."""
-    from hpckit.apps import gpu
+def _on_each_worker(ctx: hpckit.Context, function: Callable[[], Any]) -> list[Any]:
+    return list(ctx.client.run(function).values()) if ctx.client else [function()]
 
-    return min(gpu.free_memory() / 16, bricks.MAX_CELLS)
+
+def _free_on_gpu() -> int:
+    from hpckit.apps.gpu.context import free_memory
+
+    return free_memory()
+
+
+def _release_gpu() -> None:
+    from hpckit.apps.render.on_gpu import release
+
+    release()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpckit.apps import cpu
 from hpckit.apps.cells import load
 from hpckit.apps.lanes import WIDTH, store
-from hpckit.apps.render.bricks import Brick, Floats
+from hpckit.apps.render.bricks import Brick, Floats, Region, make_brick
+from hpckit.apps.render.canvas import Ground, paint_edges
 from hpckit.apps.render.ray import Extent, Paint, Rays, trace
 
 #: A tile's rows and columns. Its rays share their cells in the cache.
@@ -19,24 +22,35 @@ _ROWS, _COLUMNS = 16, 16
 class CpuCanvas:
     """What the rays have gathered so far. Its rows are padded to whole tiles."""
 
-    def __init__(self, rays: Rays, paint: Paint, table: Floats, limits: Floats, threads: int) -> None:
-        self._columns, self._threads = limits.shape[1], threads
-        limits = np.pad(limits, [(0, 0), (0, -self._columns % _COLUMNS)], constant_values=-np.inf)
+    def __init__(self, rays: Rays, paint: Paint, table: Floats, ground: Ground, threads: int) -> None:
+        self._paint, self._table, self._ground, self._threads = paint, table, ground, threads
+        self._columns = ground.limits.shape[1]
+        limits = np.pad(ground.limits, [(0, 0), (0, -self._columns % _COLUMNS)], constant_values=-np.inf)
         self._colour = np.zeros((4, *limits.shape), np.float32)
         self._colour[3] = 1
         self._scene = table.reshape(-1), rays, paint, np.arange(limits.shape[1], dtype=np.float32), limits
 
-    def add(self, brick: Brick) -> None:
-        def march(thread: int) -> None:
+    def add(self, cells: Floats, own: Region, shape: Sequence[int]) -> None:
+        self.march(make_brick(cells, own, shape, self._table, self._paint))
+
+    def march(self, brick: Brick) -> None:
+        def share(thread: int) -> None:
             _MARCH(brick.cells, brick.empty, brick.extent, *self._scene, self._colour, thread, self._threads)
 
         with ThreadPoolExecutor(max(self._threads - 1, 1)) as pool:
-            others = pool.map(march, range(1, self._threads))
-            march(0)
+            others = pool.map(share, range(1, self._threads))
+            share(0)
             list(others)
 
-    def result(self) -> Floats:
+    def gathered(self) -> Floats:
+        """Red, green, blue and the part of the ground that shows, as (4, row, column)."""
         return self._colour[..., : self._columns]
+
+    def picture(self) -> NDArray[np.uint8]:
+        gathered = np.moveaxis(self.gathered(), 0, -1)
+        pixels = gathered[..., :3] + gathered[..., 3:] * self._ground.pixels
+        paint_edges(pixels, self._ground.edges)
+        return np.asarray(pixels.clip(0, 1) * 255 + 0.5, np.uint8)
 
 
 def _march(

@@ -12,28 +12,24 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from hpckit.apps.render.axis import Axis
-from hpckit.apps.render.bricks import Floats
 from hpckit.apps.render.camera import Camera, Doubles
 
-_EDGE = np.array([0.41, 0.45, 0.53], np.float32)
 _TEXT = (215, 220, 230)
 _REMARK = (230, 190, 120)
 #: Lines are drawn this many times too large and then shrunk, which smooths them.
 _FINER = 2
 
 
-def draw_edges(picture: Floats, camera: Camera, front: bool, solid: NDArray[np.bool_] | None = None) -> Floats:
-    """Those of the box's edges that belong to a face towards the camera, or the others. `solid` pixels hide them."""
-    mask = Image.new("L", (_FINER * picture.shape[1], _FINER * picture.shape[0]))
+def edge_cover(camera: Camera, front: bool) -> NDArray[np.uint8]:
+    """How much of each pixel the box's edges cover: those that belong to a face towards the camera, or the others."""
+    rows, columns = camera.picture
+    mask = Image.new("L", (_FINER * columns, _FINER * rows))
     pen, nearest = ImageDraw.Draw(mask), camera.axes[0] < 0
     for start, axis in itertools.product(itertools.product((0, 1), repeat=3), range(3)):
         if not start[axis] and any(start[other] == nearest[other] for other in range(3) if other != axis) == front:
             ends = (np.array(camera.project(end * camera.corner)) for end in (start, start + np.eye(3)[axis]))
-            pen.line([tuple(_FINER * (end + 0.5)) for end in ends], 255, _FINER * max(len(picture) // 600, 1))
-    cover = np.asarray(mask.reduce(_FINER))
-    on = cover > 0 if solid is None else (cover > 0) & ~solid
-    picture[on] += (cover[on] / np.float32(255))[:, None] * (_EDGE - picture[on])
-    return picture
+            pen.line([tuple(_FINER * (end + 0.5)) for end in ends], 255, _FINER * max(rows // 600, 1))
+    return np.asarray(mask.reduce(_FINER))
 
 
 def draw_axes(

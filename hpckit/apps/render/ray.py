@@ -1,4 +1,4 @@
-"""One ray's way through a brick, for the CPU and the GPU alike. Points are (z, y, x), in cells of the whole volume.
+"""One ray's way through a brick on a CPU; march.cu does the same sums. Points are (z, y, x), in the volume's cells.
 
 A ray's samples are numbered from where it enters the volume, and each belongs to exactly one brick. So bricks that
 are marched in order leave the same bits as the volume in one piece.
@@ -23,9 +23,9 @@ SHIFT = 2
 _ZERO, _HALF, _ONE = float32(0), float32(0.5), float32(1)
 _LAST, _MISSING, _CUBE = float32(ENTRIES - 1), float32(ENTRIES), float32(2**SHIFT)
 #: A ray ends once less than this of what lies behind would show.
-_OPAQUE = float32(1 / 128)
-_FAR, _ALMOST, _FLAT = float32(2**24), float32(0.98), float32(0.05)
-_AMBIENT, _DIFFUSE = float32(0.5), float32(0.6)
+OPAQUE = float32(1 / 128)
+FAR, ALMOST, FLAT = float32(2**24), float32(0.98), float32(0.05)
+AMBIENT, DIFFUSE = float32(0.5), float32(0.6)
 #: Fours of samples between two looks at the map of empty space.
 _BURSTS = 2
 
@@ -49,7 +49,10 @@ class Extent(NamedTuple):
     low: Triple
     high: Triple
     first: Triple
+    #: Just short of the last cell, so that every sample has a next one.
     last: Triple
+    #: The last cell, counted from the first.
+    top: Triple
     #: Between planes and between rows: of the cells, then of the map.
     strides: tuple[int, int, int, int]
 
@@ -76,10 +79,10 @@ def trace(
     origin, count = _along(origin, step, enter + _HALF), least(leave, pixel[2]) - (enter + _HALF)
     first, last = _span(origin, step, extent.low, extent.high)
     n0, last = _ceiling(first), least(last, count)
-    while anyone((n0 < last) & (colour[3] > _OPAQUE)):
+    while anyone((n0 < last) & (colour[3] > OPAQUE)):
         leap = _leap(empty, extent, _along(origin, step, n0), step)
         n0 = n0 + leap
-        if not anyone((n0 < last) & (colour[3] > _OPAQUE) & (leap < _ONE)):
+        if not anyone((n0 < last) & (colour[3] > OPAQUE) & (leap < _ONE)):
             continue
         # Four samples at a time, stage by stage: one alone would keep a processor waiting for its own results.
         for _ in range(_BURSTS):
@@ -105,7 +108,7 @@ def _entry(paint: Paint, value: Value) -> Value:
 
 
 def _blend(cells: Any, extent: Extent, paint: Paint, colour: Colour, own: Colour, point: Triple, due: Value) -> Colour:
-    weight = where(due & (colour[3] > _OPAQUE), colour[3], _ZERO) * own[3]
+    weight = where(due & (colour[3] > OPAQUE), colour[3], _ZERO) * own[3]
     clear = colour[3] - weight
     if paint.shaded and anyone(weight > _ZERO):
         weight = weight * _light(cells, extent, paint, point)
@@ -126,7 +129,7 @@ def _span(origin: Triple, step: Triple, low: Triple, high: Triple) -> tuple[Valu
 
 
 def _ceiling(value: Value) -> Value:
-    below = real(whole(least(most(value, _ZERO), _FAR)))
+    below = real(whole(least(most(value, _ZERO), FAR)))
     return where(below < value, below + _ONE, below)
 
 
@@ -146,10 +149,6 @@ def _cell(extent: Extent, point: Triple) -> tuple[Value, Value, Value, Value]:
     return k * extent.strides[0] + j * extent.strides[1] + i, z - real(k), y - real(j), x - real(i)
 
 
-def _sample(cells: Any, extent: Extent, point: Triple) -> Value:
-    return _value(cells, extent, _cell(extent, point))
-
-
 def _value(cells: Any, extent: Extent, cell: tuple[Value, Value, Value, Value]) -> Value:
     at, w, v, u = cell
     plane, row = extent.strides[0], extent.strides[1]
@@ -166,9 +165,9 @@ def _leap(empty: Any, extent: Extent, point: Triple, step: Triple) -> Value:
     """How many samples from this one on are sure to be clear. The map counts the cubes to the nearest that is not."""
     z, y, x = _in_brick(extent, point)
     k, j, i = whole(z) >> SHIFT, whole(y) >> SHIFT, whole(x) >> SHIFT
-    cubes = pick(empty, k * extent.strides[2] + j * extent.strides[3] + i)
+    cubes = pick(empty, k * extent.strides[2] + j * extent.strides[3] + i, 0)
     steps = least(least(_to_wall(z, k, cubes, step[0]), _to_wall(y, j, cubes, step[1])), _to_wall(x, i, cubes, step[2]))
-    return where(cubes > _ZERO, most(real(whole(least(steps, _FAR) + _ALMOST)), _ONE), _ZERO)
+    return where(cubes > _ZERO, most(real(whole(least(steps, FAR) + ALMOST)), _ONE), _ZERO)
 
 
 def _to_wall(position: Value, cube: Value, cubes: Value, step: Value) -> Value:
@@ -177,11 +176,49 @@ def _to_wall(position: Value, cube: Value, cubes: Value, step: Value) -> Value:
 
 
 def _light(cells: Any, extent: Extent, paint: Paint, point: Triple) -> Value:
-    """How brightly the surface through this point is lit, from either side. Where there is none, fully."""
-    z, y, x = point
-    dz = (_sample(cells, extent, (z + _HALF, y, x)) - _sample(cells, extent, (z - _HALF, y, x))) * paint.slope[0]
-    dy = (_sample(cells, extent, (z, y + _HALF, x)) - _sample(cells, extent, (z, y - _HALF, x))) * paint.slope[1]
-    dx = (_sample(cells, extent, (z, y, x + _HALF)) - _sample(cells, extent, (z, y, x - _HALF))) * paint.slope[2]
+    """How brightly the surface through this point is lit, from either side. Where there is none, fully.
+
+    Its slope along an axis is the difference of the values half a cell either way. One of those lies among the eight
+    cells around the point, and the other takes four more.
+    """
+    z, y, x = _in_brick(extent, point)
+    at, w, v, u = _cell(extent, point)
+    plane, row = extent.strides[0], extent.strides[1]
+    a, b = pick_two(cells, at, 0), pick_two(cells, at, row)
+    c, d = pick_two(cells, at, plane), pick_two(cells, at, plane + row)
+    in_a, in_b, in_c, in_d = _mix(a, u), _mix(b, u), _mix(c, u), _mix(d, u)
+
+    beyond = at + _outward(z, w, extent.top[0]) * plane
+    outer = _mix((_mix(pick_two(cells, beyond, 0), u), _mix(pick_two(cells, beyond, row), u)), v)
+    dz = _slope(_mix((in_a, in_b), v), _mix((in_c, in_d), v), outer, w) * paint.slope[0]
+
+    beyond = at + _outward(y, v, extent.top[1]) * row
+    outer = _mix((_mix(pick_two(cells, beyond, 0), u), _mix(pick_two(cells, beyond, plane), u)), w)
+    dy = _slope(_mix((in_a, in_c), w), _mix((in_b, in_d), w), outer, v) * paint.slope[1]
+
+    beyond = at + _outward(x, u, extent.top[2])
+    outer = _across(
+        pick(cells, beyond, 0), pick(cells, beyond, row), pick(cells, beyond, plane), pick(cells, beyond, plane + row),
+        v, w,
+    )  # fmt: skip
+    dx = _slope(_across(a[0], b[0], c[0], d[0], v, w), _across(a[1], b[1], c[1], d[1], v, w), outer, u) * paint.slope[2]
+
     towards = dz * paint.lamp[0] + dy * paint.lamp[1] + dx * paint.lamp[2]
-    facing = (most(towards, _ZERO - towards) + _FLAT) / (root(dz * dz + dy * dy + dx * dx) + _FLAT)
-    return fma(least(facing, _ONE), _DIFFUSE, _AMBIENT)
+    facing = (most(towards, _ZERO - towards) + FLAT) / (root(dz * dz + dy * dy + dx * dx) + FLAT)
+    return fma(least(facing, _ONE), DIFFUSE, AMBIENT)
+
+
+def _outward(position: Value, part: Value, top: Value) -> Value:
+    """From the cell before a position to the third nearest, or at the brick's end to its last."""
+    before = position - part
+    return whole(least(most(before + where(part < _HALF, _ZERO - _ONE, _ONE + _ONE), _ZERO), top) - before)
+
+
+def _slope(before: Value, after: Value, outer: Value, part: Value) -> Value:
+    inner, off_centre = after - before, part - _HALF
+    beside = where(part < _HALF, before - outer, outer - after)
+    return _mix((inner, beside), most(off_centre, _ZERO - off_centre))
+
+
+def _across(a: Value, b: Value, c: Value, d: Value, v: Value, w: Value) -> Value:
+    return _mix((_mix((a, b), v), _mix((c, d), v)), w)

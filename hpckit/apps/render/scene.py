@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpckit.apps.device import cpu_threads
 from hpckit.apps.render import bricks, overlay
-from hpckit.apps.render.bricks import Brick, Floats
+from hpckit.apps.render.bricks import Floats
 from hpckit.apps.render.camera import Camera, Doubles, make_paint
+from hpckit.apps.render.canvas import Canvas, Ground
+from hpckit.apps.render.ground import Walls, bare_ground, ground_with_slices
 from hpckit.apps.render.on_cpu import CpuCanvas
-from hpckit.apps.render.ray import ENTRIES, Paint, Rays
+from hpckit.apps.render.ray import Paint, Rays
 from hpckit.apps.render.shooting import Frame
 from hpckit.apps.render.style import Style
 from hpckit.apps.render.transfer import Summary, colour_map, make_table, opacity_curve
@@ -27,18 +29,6 @@ STEP = 0.7
 _THIN, _THINNEST = 20, 500
 #: Through the volume, at least: with fewer, a small volume shows bands.
 _SAMPLES = 180
-_BACKGROUND = (0.035, 0.04, 0.06)
-_WALL_TINT = np.array([0.92, 0.98, 1.1], np.float32)
-#: Of the floor and the two walls.
-_WALL_LIGHT = (0.75, 1.0, 0.85)
-
-
-class Canvas(Protocol):
-    def add(self, brick: Brick) -> None:
-        """Behind those that came before."""
-
-    def result(self) -> Floats:
-        """Red, green, blue and the part of the background that shows, as (4, row, column)."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +59,8 @@ class Scene:
         return tuple(np.array(self.style.aspect) / max(self.style.aspect) / (np.array(self.volume.shape) - 1))
 
     def summarise(self, snapshots: Sequence[int]) -> list[Summary | None]:
-        return [self.volume.summary(snapshot, self.room) for snapshot in snapshots]
+        with ThreadPoolExecutor(self.together) as pool:
+            return list(pool.map(lambda snapshot: self.volume.summary(snapshot, self.room), snapshots))
 
     def draw(self, frames: Sequence[Frame]) -> Iterator[NDArray[np.uint8]]:
         return (_draw(self, frame) for frame in frames)
@@ -99,21 +90,19 @@ def _draw(scene: Scene, frame: Frame) -> NDArray[np.uint8]:
     depth = _depth(camera.corner * camera.spacing)
     table = make_table(colours, style.density * opacity_curve(style.opacity, *span), camera.step / depth)
     paint = make_paint(camera, span, style.shading)
-    ground = _Ground(camera, rays)
-    ground.paint_walls(scene)
-    for axis, fraction in style.planes:
-        ground.paint_slice(volume, snapshot, axis, fraction, table, paint)
-    picture = overlay.draw_edges(ground.pixels, camera, front=False, solid=np.isfinite(ground.limits))
-    if table[:, 3].any():
-        canvas = _canvas(scene, rays, paint, table, ground.limits)
+    walls = Walls(scene.backdrop, scene.limits, style.cut)
+    if style.planes:
+        ground = ground_with_slices(camera, walls, volume, snapshot, style.planes, table, paint)
+    else:
+        ground = bare_ground(camera, walls)
+    with _canvas(scene, rays, paint, table, ground) as canvas:
         for own in bricks.front_to_back(bricks.split(volume.shape, scene.room, volume.chunks), rays.step):
-            if all(part.stop + 1 >= lo and part.start - 1 <= hi for part, lo, hi in zip(own, low, high, strict=True)):
-                held = bricks.with_margin(own, volume.shape)
-                canvas.add(bricks.make_brick(volume.read(snapshot, held), own, volume.shape, table, paint))
-        gathered = np.moveaxis(canvas.result(), 0, -1)
-        picture = gathered[..., :3] + gathered[..., 3:] * picture
-    picture = overlay.draw_edges(picture, camera, front=True)
-    pixels = np.asarray(picture.clip(0, 1) * 255 + 0.5, np.uint8)
+            is_shown = all(
+                part.stop + 1 >= lo and part.start - 1 <= hi for part, lo, hi in zip(own, low, high, strict=True)
+            )
+            if is_shown and table[:, 3].any():
+                canvas.add(volume.read(snapshot, bricks.with_margin(own, volume.shape)), own, volume.shape)
+        pixels = canvas.picture()
     if scene.axes:
         pixels = overlay.draw_axes(pixels, camera, volume.axes, volume.flipped)
     if style.labels:
@@ -126,12 +115,12 @@ def _depth(edges: Doubles) -> float:
     return float(np.clip(_THIN * edges.min(), edges.max() / _THINNEST, edges.max()))
 
 
-def _canvas(scene: Scene, rays: Rays, paint: Paint, table: Floats, limits: Floats) -> Canvas:
+def _canvas(scene: Scene, rays: Rays, paint: Paint, table: Floats, ground: Ground) -> AbstractContextManager[Canvas]:
     if not scene.cuda:
-        return CpuCanvas(rays, paint, table, limits, max(cpu_threads() // scene.together, 1))
-    from hpckit.apps.render.on_gpu import GpuCanvas
+        return nullcontext(CpuCanvas(rays, paint, table, ground, max(cpu_threads() // scene.together, 1)))
+    from hpckit.apps.render.on_gpu import gpu_canvas
 
-    return GpuCanvas(rays, paint, table, limits)
+    return gpu_canvas(rays, paint, table, ground)
 
 
 def _shown_box(camera: Camera, cut: str | None) -> tuple[Doubles, Doubles]:
@@ -141,63 +130,3 @@ def _shown_box(camera: Camera, cut: str | None) -> tuple[Doubles, Doubles]:
         axis = "zyx".index(cut)
         (high if camera.axes[0, axis] < 0 else low)[axis] = camera.shape[axis] // 2
     return low, high
-
-
-class _Ground:
-    """What lies behind the volume in each pixel, and after how many steps its ray meets a slice."""
-
-    def __init__(self, camera: Camera, rays: Rays) -> None:
-        self.camera, self.step = camera, np.array(rays.step)
-        rows, columns = np.indices(camera.picture, np.float32, sparse=True)
-        self.origins = [rays.corner[axis] + rows * rays.down[axis] + columns * rays.right[axis] for axis in range(3)]
-        self.pixels = np.full((*camera.picture, 3), _BACKGROUND, np.float32)
-        self.limits = np.full(camera.picture, np.inf, np.float32)
-
-    def paint_walls(self, scene: Scene) -> None:
-        """The wall behind a cut shows the backdrop's section at the cut."""
-        for axis, length in enumerate(self.camera.shape):
-            wall = length - 1 if self.step[axis] > 0 else 0
-            hit, _, points = self._meet(axis, wall)
-            level: Floats = np.full(len(points[0]), 0.2, np.float32)
-            if scene.backdrop and hit.any():
-                index = length // 2 if scene.style.cut == "zyx"[axis] else wall
-                values = _interpolate(_wall(scene.backdrop, 0, axis, index), points)
-                level = np.nan_to_num((values - scene.limits[0]) / (scene.limits[1] - scene.limits[0])).clip(0, 1)
-            self.pixels[hit] = ((0.09 + 0.25 * level) * _WALL_LIGHT[axis])[:, None] * _WALL_TINT
-
-    def paint_slice(
-        self, volume: Volume, snapshot: int, axis: int, fraction: float, table: Floats, paint: Paint
-    ) -> None:
-        """It is solid, but for its missing values."""
-        index = round(fraction * (volume.shape[axis] - 1))
-        hit, steps, points = self._meet(axis, index)
-        values = _interpolate(_plane(volume, snapshot, axis, index), points)
-        shown = np.isfinite(values) & (steps[hit] < self.limits[hit])
-        hit[hit] = shown
-        entries = ((values[shown].astype(float) - paint.base) * paint.scale + 0.5).clip(0, ENTRIES - 1).astype(np.intp)
-        self.pixels[hit], self.limits[hit] = table[entries, :3], steps[hit]
-
-    def _meet(self, axis: int, index: int) -> tuple[NDArray[np.bool_], Floats, list[Floats]]:
-        """Which rays meet a plane within the box, after how many steps, and where in the plane."""
-        steps = (index - self.origins[axis]) / self.step[axis]
-        others = [other for other in range(3) if other != axis]
-        u, v = (self.origins[other] + steps * self.step[other] for other in others)
-        hit = (u >= 0) & (v >= 0) & (u <= self.camera.shape[others[0]] - 1) & (v <= self.camera.shape[others[1]] - 1)
-        return hit, steps, [u[hit], v[hit]]
-
-
-def _plane(volume: Volume, snapshot: int, axis: int, index: int) -> Floats:
-    region = tuple(slice(index, index + 1) if other == axis else slice(0, n) for other, n in enumerate(volume.shape))
-    return volume.read(snapshot, region).squeeze(axis)
-
-
-#: Every frame shows the same walls, and an upright one takes a part of every chunk.
-_wall = lru_cache(maxsize=6)(_plane)
-
-
-def _interpolate(plane: Floats, points: list[Floats]) -> Floats:
-    j, i = (np.minimum(along.astype(np.intp), n - 2) for along, n in zip(points, plane.shape, strict=True))
-    v, u = (points[0] - j).astype(np.float32), (points[1] - i).astype(np.float32)
-    with np.errstate(invalid="ignore", over="ignore"):
-        near, far = (plane[row, i] * (1 - u) + plane[row, i + 1] * u for row in (j, j + 1))
-        return np.asarray(near * (1 - v) + far * v)

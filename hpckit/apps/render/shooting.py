@@ -62,6 +62,8 @@ class Movie:
     #: The pieces that a snapshot is read in.
     bricks: int = 1
     cuda: bool = False
+    #: Frames of one batch that are drawn at once. A worker with a GPU takes one batch at a time.
+    in_flight: int = 1
 
 
 def summarise_all(ctx: hpckit.Context, movie: Movie) -> list[Summary | None]:
@@ -91,7 +93,7 @@ def shoot(ctx: hpckit.Context, movie: Movie, folder: Folder, spans: Spans, out: 
             ctx.progress(number + 1, movie.frames, "frames")
             yield folder.frame(number)
 
-    jobs = [partial(_draw, movie.painter, folder, batch) for batch in batches]
+    jobs = [partial(_draw, movie.painter, folder, batch, movie.in_flight) for batch in batches]
     with closing(_spread(ctx, jobs, movie.together)) as drawn:
         encode_frames(finished(drawn), out, fps)
     return len(missing), len(workers)
@@ -112,14 +114,22 @@ def _batches(ctx: hpckit.Context, movie: Movie, items: Sequence[R], snapshot_of:
     return batches
 
 
-def _draw(painter: Painter, folder: Folder, frames: Sequence[Frame]) -> Worker:
+def _draw(painter: Painter, folder: Folder, frames: Sequence[Frame], in_flight: int) -> Worker:
+    if in_flight == 1:
+        _draw_in_turn(painter, folder, frames)
+    else:
+        with ThreadPoolExecutor(in_flight, "frames") as pool:
+            list(pool.map(lambda frame: _draw_in_turn(painter, folder, [frame]), frames))
+    return os.uname().nodename, os.getpid()
+
+
+def _draw_in_turn(painter: Painter, folder: Folder, frames: Sequence[Frame]) -> None:
     from PIL import Image
 
     for frame, pixels in zip(frames, painter.draw(frames), strict=True):
         encoded = io.BytesIO()
         Image.fromarray(pixels).save(encoded, "png", compress_level=1)
         publish(folder.frame(frame.number), encoded.getvalue())
-    return os.uname().nodename, os.getpid()
 
 
 def _spread(ctx: hpckit.Context, jobs: Iterable[Callable[[], R]], threads: int) -> Generator[R]:

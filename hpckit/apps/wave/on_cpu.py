@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-import hpckit
 from hpckit.apps import cpu
 from hpckit.apps.cells import load
 from hpckit.apps.lanes import WIDTH, store, update_float_mode
-from hpckit.apps.wave import tiling
-from hpckit.apps.wave.patch import LINE, Floats, Indices, Patch
+from hpckit.apps.wave import exchange, tiling
+from hpckit.apps.wave.patch import LINE, Floats, Indices, Patch, Setting, mirror_image
 from hpckit.apps.wave.stencil import REACH, column_at, next_pressure
 
 _FLUSH_TO_ZERO = 0x8040
@@ -24,31 +24,34 @@ _ROW = _PLANE = 0
 
 
 class CpuStepper:
-    def __init__(self, patch: Patch, subdomain: hpckit.Subdomain, threads: int) -> None:
+    def __init__(self, patch: Patch, setting: Setting, courant: Floats, threads: int) -> None:
         layout = patch.layout
-        self._patch, self._subdomain, self._threads = patch, subdomain, threads
-        self._levels = layout.zeros(1), layout.zeros(2)
-        self._padded = [layout.padded(level) for level in self._levels]
+        self._patch, self._surface, self._threads = patch, setting.surface, threads
+        self._levels, self._courant = (layout.zeros(1), layout.zeros(2)), layout.zeros()
+        layout.inside(self._courant)[...] = courant
         self._sweep = _kernel(layout.row, layout.plane) if layout.size >= _SPECIALISED else _kernel(0, 0)
         # The last vector of a row runs on into the padding, and must leave it zero.
-        self._damping = (*patch.damping[:2], np.pad(patch.damping[2], (0, LINE)), _undamped(patch.damping[2]))
-        self._geometry = (layout.origin, layout.plane, layout.pitch, layout.row, layout.shape[2], int(patch.surface))
-        self._depth = tiling.most_steps(layout.shape, threads)
+        self._damping = (*setting.damping[:2], np.pad(setting.damping[2], (0, LINE)), _undamped(setting.damping[2]))
+        self._geometry = (layout.origin, layout.plane, layout.pitch, layout.row, layout.shape[2], int(setting.surface))
+        self._sources, self._receivers = layout.index(setting.sources), layout.index(setting.receivers)
+        self._rounds = exchange.rounds(patch, setting.surface)
         self._schedules: dict[int, list[tiling.Round]] = {}
         self._pool = ThreadPoolExecutor(max(threads - 1, 1), "stencil")
 
     def advance(self, first: int, forces: Floats) -> Floats:
-        patch, halo = self._patch, self._subdomain.halo
-        heard = np.zeros((len(forces), len(patch.receivers)), np.float32)
-        passes = -(-len(forces) // self._depth)
+        heard = np.zeros((len(forces), len(self._receivers)), np.float32)
+        depth = self._patch.interval
+        if depth == 1:
+            depth = tiling.most_steps(self._patch.layout.shape, self._threads)
+        passes = -(-len(forces) // depth)
         for number in range(passes):
             start, stop = (len(forces) * part // passes for part in (number, number + 1))
             levels = self._levels[(first + start) % 2], self._levels[(first + start + 1) % 2]
-            points = patch.sources, forces[start:stop], patch.receivers, heard[start:stop]
-            arguments = (*levels, patch.courant, *self._damping, self._geometry, *points)
+            points = self._sources, forces[start:stop], self._receivers, heard[start:stop]
+            arguments = (*levels, self._courant, *self._damping, self._geometry, *points)
             for step, part in enumerate(self._schedule(stop - start), first + start):
                 if part.after:
-                    with halo.exchanging(self._padded[step % 2]):
+                    with self._exchanging(step):
                         self._run(part.during, arguments)
                     self._run(part.after, arguments)
                 else:
@@ -56,18 +59,43 @@ class CpuStepper:
         return heard
 
     def read(self, step: int) -> Floats:
-        return self._levels[step % 2]
+        return self._patch.layout.box(self._levels[step % 2], self._patch.own)
 
-    def write(self, step: int, level: Floats) -> None:
-        self._levels[step % 2][:] = level
+    def hold(self, step: int) -> None:
+        return None
+
+    def write(self, step: int, values: Floats) -> None:
+        self.read(step)[...] = values
+        if self._surface:
+            above = slice(1 - REACH, 0), self._patch.own[1]
+            self._patch.layout.box(self._levels[step % 2], above)[...] = mirror_image(values)
 
     def close(self) -> None:
         self._pool.shutdown()
 
+    def _exchanging(self, step: int) -> AbstractContextManager[None]:
+        layout, halo = self._patch.layout, self._patch.subdomain.halo
+        if self._patch.interval == 1:
+            return halo.exchanging(layout.padded(self._levels[step % 2]))
+        transfers: list[dict[exchange.Face, tuple[list[Floats], list[Floats]]]] = []
+        for strips_by_face in self._rounds:
+            own = {}
+            for face, strips in strips_by_face.items():
+                sources = [layout.box(self._levels[(step - strip.age) % 2], strip.leaving) for strip in strips]
+                targets = [layout.box(self._levels[(step - strip.age) % 2], strip.filled) for strip in strips]
+                # The steps that overlap the exchange overwrite what the first round sends.
+                own[face] = sources if transfers else [source.copy() for source in sources], targets
+            transfers.append(own)
+        return halo.swapping(*transfers)
+
     def _schedule(self, steps: int) -> list[tiling.Round]:
         if steps not in self._schedules:
-            cores = [self._subdomain.core(depth) for depth in range(steps + 1)]
-            self._schedules[steps] = tiling.schedule(cores, self._threads)
+            cores = [self._patch.core(depth) for depth in range(steps + 1)]
+            if self._patch.interval == 1:
+                self._schedules[steps] = tiling.schedule(cores, self._threads)
+            else:
+                outer = [self._patch.core(step + 1 - steps) for step in range(steps)]
+                self._schedules[steps] = [tiling.deep_round(outer, cores[1:], self._threads)]
         return self._schedules[steps]
 
     def _run(self, phases: Sequence[tiling.Phase], arguments: tuple[Any, ...]) -> None:

@@ -1,170 +1,191 @@
-"""Time steps on an NVIDIA GPU. The field stays there: only faces, receivers and snapshots cross the bus."""
+"""Time steps on an NVIDIA GPU. The field stays there: only faces, receivers and snapshots cross the bus.
+
+One stream computes the block's inside. Beside it an urgent one packs the faces, and once the host has swapped them
+unpacks the halos and computes the edges. Each replays a graph, so a step costs the host about ten calls.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
 import hpckit
-from hpckit.apps import gpu
-from hpckit.apps.cells import load
-from hpckit.apps.wave.patch import Floats, Patch, Region, has_cells
-from hpckit.apps.wave.stencil import REACH, column_at, moved_on, next_pressure
+from hpckit.apps.gpu import memory
+from hpckit.apps.gpu.context import check_memory, own_device
+from hpckit.apps.gpu.streams import DeviceMemory, Event, Launch, Stream
+from hpckit.apps.wave import exchange
+from hpckit.apps.wave.launches import DevicePatch, place_in
+from hpckit.apps.wave.patch import Floats, Layout, Patch, Region, Setting, mirror_image
+from hpckit.apps.wave.stencil import REACH
 
-#: A block of threads along x and y. It shares its rows through the level 1 cache. The simulator's threads are slow.
-_TILE = (8, 4) if gpu.SIMULATED else (32, 16)
-_LINE = 16 if gpu.SIMULATED else 128
-#: Planes that one thread walks through. It reads eight more, so few would waste bandwidth, and many would idle cores.
-_WALK = 64
+#: Steps to a graph, where no exchange comes between them.
+_STEPS_ALONE = 8
 
 
 @dataclass(frozen=True)
-class _Face:
-    """The first cells that leave and that are filled, the shape of both, and buffers on the device and the host."""
+class DeviceField:
+    """A block's cells on the GPU. A box of them is fetched when it is asked for, from any thread."""
 
-    leaving: int
-    filled: int
-    shape: tuple[int, int, int]
-    device: Any
-    outgoing: Floats
-    incoming: Floats
+    level: DeviceMemory
+    layout: Layout
+    own: Region
+    stream: Stream
+    dtype = np.dtype(np.float32)
+    ndim = 3
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.own)
+
+    def __getitem__(self, box: Region) -> Floats:
+        own_device()
+        ranges = [range(own.start, own.stop)[part] for own, part in zip(self.own, box, strict=True)]
+        values = np.empty([len(along) for along in ranges], np.float32)
+        memory.download_box(values, place_in(self.level, self.layout, *(along.start for along in ranges)), self.stream)
+        return values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        return np.asarray(self[(slice(None),) * 3], dtype)
 
 
 class GpuStepper:
-    def __init__(self, patch: Patch, subdomain: hpckit.Subdomain) -> None:
-        gpu.select_own()
-        layout = patch.layout
-        gpu.check_memory(f"a block of {' x '.join(map(str, layout.shape))} cells", 3 * patch.courant.nbytes)
-        self._patch, self._halo = patch, subdomain.halo
-        self._geometry = (layout.origin, layout.plane, layout.pitch, layout.row, layout.shape[2])
-        self._host = cuda.pinned_array(layout.size, np.float32)
-        self._host[:] = 0
-        self._levels = [cuda.to_device(self._host) for _ in range(2)]
-        self._medium = [cuda.to_device(array) for array in (patch.courant, *patch.damping)]
-        self._sources, self._receivers = (_to_device(points) for points in (patch.sources, patch.receivers))
-        self._core, self._edges = subdomain.core(), hpckit.rim(subdomain.core(0), subdomain.core())
-        self._faces = {face: self._face(face) for face in subdomain.block.neighbours}
+    def __init__(self, patch: Patch, setting: Setting, courant: Floats) -> None:
+        # Two time levels, the medium, and a snapshot on its way to disk.
+        check_memory(f"a block of {' x '.join(map(str, patch.layout.shape))} cells", 4 * 4 * patch.layout.size)
+        self._patch, self._setting = patch, setting
+        self._graphs: dict[tuple[int, int], tuple[Callable[[], None], Callable[[], None]]] = {}
+        self._owner = owner = ExitStack()
+        try:
+            self._inside, self._edges, self._copies = Stream(owner), Stream(owner, urgent=True), Stream(owner)
+            self._arrays = DevicePatch(owner, self._inside, patch, setting, courant)
+            self._held = memory.allocate(owner, 4 * patch.layout.size)
+            self._rounds = [
+                _Round(owner, self._arrays, self._edges, patch.subdomain.halo, strips)
+                for strips in exchange.rounds(patch, setting.surface)
+            ]
+        except BaseException:
+            owner.close()
+            raise
 
     def advance(self, first: int, forces: Floats) -> Floats:
-        """A launch returns at once, so the GPU works on the core while the host swaps the faces."""
-        gpu.select_own()
-        patch, layout = self._patch, self._patch.layout
-        heard = np.zeros((len(forces), len(patch.receivers)), np.float32)
-        pushes, record = _to_device(forces), _to_device(heard)
-        transfers = {face: ([own.outgoing], [own.incoming]) for face, own in self._faces.items()}
-        for step in range(len(forces)):
-            now, new = self._levels[(first + step) % 2], self._levels[(first + step + 1) % 2]
-            for face in self._faces.values():
-                self._copy(now, face, face.leaving, packing=True)
-                face.device.copy_to_host(face.outgoing)
-            self._update(now, new, self._core)
-            with self._halo.swapping(transfers):
-                pass
-            for face in self._faces.values():
-                face.device.copy_to_device(face.incoming)
-                self._copy(now, face, face.filled, packing=False)
-            for box in self._edges:
-                self._update(now, new, box)
-            _launch(_INJECT, len(patch.sources), new, self._sources, pushes, step)
-            _launch(_LISTEN, len(patch.receivers), new, self._receivers, record, step)
-            _launch(_MIRROR, layout.plane * patch.surface, new, layout.plane)
-        cuda.synchronize()
-        return record.copy_to_host() if heard.size else heard
+        own_device()
+        arrays, heard = self._arrays, np.empty((len(forces), len(self._setting.receivers)), np.float32)
+        interval = self._patch.interval if self._rounds else _STEPS_ALONE
+        for start in range(0, len(forces), arrays.most_steps):
+            stop = min(start + arrays.most_steps, len(forces))
+            memory.clear(arrays.visits, self._inside)
+            memory.upload(arrays.forces, forces[start:stop], self._inside)
+            self._edges.wait_for(self._inside)
+            for step in range(start, stop, interval):
+                self._take(first + step, min(interval, stop - step))
+            self._inside.wait_for(self._edges)
+            memory.download(heard[start:stop], arrays.heard, self._inside)
+        return heard
 
-    def read(self, step: int) -> Floats:
-        gpu.select_own()
-        self._levels[step % 2].copy_to_host(self._host)
-        return np.asarray(self._host)
+    def read(self, step: int) -> DeviceField:
+        return DeviceField(self._arrays.levels[step % 2], self._patch.layout, self._patch.own, self._inside)
 
-    def write(self, step: int, level: Floats) -> None:
-        gpu.select_own()
-        self._levels[step % 2].copy_to_device(level)
+    def hold(self, step: int) -> DeviceField:
+        own_device()
+        memory.copy(self._held, self._arrays.levels[step % 2], self._inside)
+        self._copies.wait_for(self._inside)
+        return DeviceField(self._held, self._patch.layout, self._patch.own, self._copies)
+
+    def write(self, step: int, values: Floats) -> None:
+        own_device()
+        level, layout, (planes, rows, _) = self._arrays.levels[step % 2], self._patch.layout, self._patch.own
+        memory.upload_box(place_in(level, layout, planes.start, rows.start), values, self._inside)
+        if self._setting.surface:
+            memory.upload_box(place_in(level, layout, 1 - REACH, rows.start), mirror_image(values), self._inside)
 
     def close(self) -> None:
-        self._levels.clear()
-        self._medium.clear()
+        own_device()
+        with self._owner:
+            for stream in (self._inside, self._edges, self._copies):
+                stream.drain()
 
-    def _update(self, now: Any, new: Any, box: Region) -> None:
-        if has_cells(box):
-            planes, rows, columns = (part.stop - part.start for part in box)
-            tile = (_LINE, 1) if rows == 1 else _TILE
-            grid = gpu.blocks(columns, tile[0]), gpu.blocks(rows, tile[1]), gpu.blocks(planes, _WALK)
-            bounds = box[0].start, box[0].stop, box[1].start, box[1].stop
-            _STEP[grid, tile](now, new, *self._medium, self._geometry, bounds)
-
-    def _copy(self, level: Any, face: _Face, start: int, packing: bool) -> None:
-        strides = self._patch.layout.plane, self._patch.layout.pitch
-        _launch(_COPY, face.outgoing.size, level, face.device, start, face.shape, strides, packing)
-
-    def _face(self, face: tuple[int, int]) -> _Face:
-        layout, (axis, side) = self._patch.layout, face
-        stride, length = (layout.plane, layout.pitch)[axis], layout.shape[axis]
-        leaving, filled = (0, -REACH) if side < 0 else (length - REACH, length)
-        planes, rows, columns = (REACH if other == axis else n for other, n in enumerate(layout.shape))
-        outgoing, incoming = (cuda.pinned_array(planes * rows * columns, np.float32) for _ in range(2))
-        starts = layout.origin + leaving * stride, layout.origin + filled * stride
-        return _Face(*starts, (planes, rows, columns), cuda.device_array_like(outgoing), outgoing, incoming)
-
-
-def _to_device(array: Any) -> Any:
-    return cuda.to_device(array) if array.size else None
-
-
-def _launch(kernel: Any, threads: int, *arguments: Any) -> None:
-    if threads:
-        kernel[gpu.blocks(threads, _LINE), _LINE](*arguments)
-
-
-def step_cells(
-    now: Any, new: Any, courant: Any, damp_z: Any, damp_y: Any, damp_x: Any, geometry: Any, bounds: Any
-) -> None:
-    """Each thread walks along z with its column in registers, so each value comes from memory about once."""
-    origin, plane, pitch, row, width = geometry
-    x, y, part = cuda.grid(3)
-    y, top = y + bounds[2], bounds[0] + part * _WALK
-    if x < width and y < bounds[3]:
-        at = origin + top * plane + y * pitch + x
-        column, along_y, along_x = column_at(now, at, plane), load(damp_y, y), load(damp_x, x)
-        for z in range(top, min(top + _WALK, bounds[1])):
-            if z > top:
-                column = moved_on(column, load(now, at + REACH * plane))
-            damping = load(damp_z, z) * along_y * along_x
-            new[at] = next_pressure(now, at, row, column, load(new, at), load(courant, at), damping)
-            at += plane
-
-
-def inject(new: Any, sources: Any, forces: Any, step: int) -> None:
-    point = cuda.grid(1)
-    if point < len(sources):
-        new[sources[point]] += forces[step, point]
-
-
-def listen(new: Any, receivers: Any, heard: Any, step: int) -> None:
-    point = cuda.grid(1)
-    if point < len(receivers):
-        heard[step, point] = new[receivers[point]]
-
-
-def mirror(new: Any, plane: int) -> None:
-    cell = cuda.grid(1)
-    if cell < plane:
-        for z in range(1, REACH):
-            new[(REACH - z) * plane + cell] = -new[(REACH + z) * plane + cell]
-
-
-def copy_face(level: Any, face: Any, start: int, shape: Any, strides: Any, packing: bool) -> None:
-    cell = cuda.grid(1)
-    if cell < len(face):
-        line, x = divmod(cell, shape[2])
-        z, y = divmod(line, shape[1])
-        at = start + z * strides[0] + y * strides[1] + x
-        if packing:
-            face[cell] = level[at]
+    def _take(self, first: int, count: int) -> None:
+        """The steps that one exchange serves."""
+        key = first % 2, count
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(*key)
+        compute_inside, compute_edges = self._graphs[key]
+        if not self._rounds:
+            compute_inside()
+            return
+        faces, *corners = self._rounds
+        is_deep = self._patch.interval > 1
+        if not is_deep:
+            # The inside and the edges each need the other's last step, and nothing of this one.
+            self._inside.wait_for(self._edges)
+            faces.pack(first)
+            self._edges.wait_for(self._inside)
+            compute_inside()
         else:
-            level[at] = face[cell]
+            # The inside's later steps overwrite the faces, and the edges' later steps need the inside's.
+            faces.pack(first)
+            self._inside.wait_for(self._edges)
+            compute_inside()
+        faces.swap_and_unpack(first)
+        for later in corners:
+            later.pack(first)
+            later.swap_and_unpack(first)
+        if is_deep:
+            self._edges.wait_for(self._inside)
+        compute_edges()
+
+    def _capture(self, first: int, count: int) -> tuple[Callable[[], None], Callable[[], None]]:
+        arrays, inside, edges = self._arrays, [], []
+        for step in range(count):
+            core, outer = self._patch.core(step + 1), self._patch.core(step + 1 - count)
+            points = arrays.points_in(core)
+            inside += arrays.step(first + step, [core], points)
+            edges += arrays.step(first + step, hpckit.rim(outer, core), ~points)
+        return self._inside.graph(inside), self._edges.graph(edges)
 
 
-_STEP, _INJECT, _LISTEN, _MIRROR, _COPY = map(gpu.kernel, (step_cells, inject, listen, mirror, copy_face))
+class _Round:
+    """One round of an exchange: its buffers, and for each level and each set of them the launches that use them."""
+
+    def __init__(
+        self, owner: ExitStack, arrays: DevicePatch, stream: Stream, halo: Any, strips: exchange.Round
+    ) -> None:
+        self._stream, self._packed = stream, Event(owner)
+        sizes = {face: sum(arrays.strip_bytes(strip.leaving) for strip in own) for face, own in strips.items()}
+        if halo.cuda_aware:
+            self._channel = halo.channel(sizes, lambda size: memory.allocate(owner, size))
+        else:
+            self._channel = halo.channel(sizes)
+        addresses: dict[int, int] = {}
+
+        def address_of(buffer: Any) -> int:
+            if id(buffer) not in addresses:
+                addresses[id(buffer)] = (buffer if halo.cuda_aware else memory.pin(owner, buffer)).address
+            return addresses[id(buffer)]
+
+        self._launches: dict[tuple[int, int], tuple[Launch, Launch]] = {}
+        for turn, buffers in enumerate(self._channel.buffers):
+            for step in (0, 1):
+                leaving, filled = [], []
+                for face, own in strips.items():
+                    (outgoing, incoming), offset = map(address_of, buffers[face]), 0
+                    for strip in own:
+                        leaving.append((step - strip.age, strip.leaving, outgoing + offset))
+                        filled.append((step - strip.age, strip.filled, incoming + offset))
+                        offset += arrays.strip_bytes(strip.leaving)
+                self._launches[step, turn] = arrays.copy_strips(leaving, True), arrays.copy_strips(filled, False)
+
+    def pack(self, step: int) -> None:
+        pack, _ = self._launches[step % 2, self._channel.turn]
+        pack(self._stream)
+        self._packed.record(self._stream)
+
+    def swap_and_unpack(self, step: int) -> None:
+        _, unpack = self._launches[step % 2, self._channel.turn]
+        self._packed.synchronize()
+        self._channel.swap()
+        unpack(self._stream)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+import hpckit
 from hpckit.apps.wave.stencil import REACH
 
 Floats = NDArray[np.float32]
@@ -71,6 +73,12 @@ class Layout:
     def inside(self, array: NDArray[Any]) -> NDArray[Any]:
         return self.padded(array)[REACH:-REACH, self.margin : self.margin + self.shape[1], LINE : LINE + self.shape[2]]
 
+    def box(self, array: NDArray[Any], box: Region) -> NDArray[Any]:
+        """Some planes and rows, which may lie in the halo."""
+        planes, rows = box[:2]
+        along_y = slice(rows.start + self.margin, rows.stop + self.margin)
+        return self.padded(array)[planes.start + REACH : planes.stop + REACH, along_y, LINE : LINE + self.shape[2]]
+
     def index(self, cells: Indices) -> Indices:
         """Of cells that are given as rows of z, y and x."""
         return self.origin + cells @ np.array([self.plane, self.pitch, 1], np.int64)
@@ -78,27 +86,71 @@ class Layout:
 
 @dataclass(frozen=True)
 class Patch:
-    layout: Layout
-    #: (v dt / h) squared.
-    courant: Floats
+    """A block's own cells, and around them those of its neighbours that it computes too, to exchange less often."""
+
+    subdomain: hpckit.Subdomain
+    #: The time steps that one exchange serves.
+    interval: int = 1
+
+    @property
+    def region(self) -> Region:
+        """In the grid."""
+        block, ghosts = self.subdomain.block, REACH * (self.interval - 1)
+        return tuple(
+            slice(
+                part.start - ghosts * ((axis, -1) in block.neighbours),
+                part.stop + ghosts * ((axis, 1) in block.neighbours),
+            )
+            for axis, part in enumerate(block.region)
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(tuple(part.stop - part.start for part in self.region), flat=not self.subdomain.grid.halo[1])
+
+    @cached_property
+    def own(self) -> Region:
+        return self.core(0)
+
+    def core(self, steps: int) -> Region:
+        """The cells that so many steps reach from the block's own. Below 0, those from which they reach all its own."""
+        parts = zip(self.subdomain.core(steps), self.subdomain.block.region, self.region, strict=True)
+        return tuple(
+            slice(core.start + own.start - whole.start, core.stop + own.start - whole.start)
+            for core, own, whole in parts
+        )
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a patch's steps need besides the medium."""
+
     #: The absorbing layer's factors for one step, along z, y and x.
     damping: tuple[Floats, ...]
-    #: Cells, each once and in rising order.
+    #: Cells as rows of z, y and x in the patch, each once and in rising order. Receivers are of the block's own cells.
     sources: Indices
     receivers: Indices
-    #: Whether the block's first plane is a free surface.
+    #: Whether the first plane is a free surface.
     surface: bool = False
 
 
 class Stepper(Protocol):
-    """Holds two time levels: that of step n is in `n % 2`."""
+    """Holds two time levels: that of step n is in `n % 2`. It is made with the patch's (v dt / h) squared."""
 
     def advance(self, first: int, forces: Floats) -> Floats:
         """Take a step for each row of `forces`, which is added at the sources. Gives each step's receivers."""
 
-    def read(self, step: int) -> Floats:
-        """A time level, in the patch's layout. The next call of any method may change it."""
+    def read(self, step: int) -> Any:
+        """The block's own cells of a time level, as an array or like one. The next `advance` changes them."""
 
-    def write(self, step: int, level: Floats) -> None: ...
+    def hold(self, step: int) -> Any:
+        """The same, but they stay as they are until the next call. None if that takes a copy on the host."""
+
+    def write(self, step: int, values: Floats) -> None: ...
 
     def close(self) -> None: ...
+
+
+def mirror_image(values: Floats) -> Floats:
+    """The planes above a free surface, from those that start at it. A block that has one is at least REACH thick."""
+    return -values[REACH - 1 : 0 : -1]

@@ -21,8 +21,9 @@ from hpckit.apps.wave.velocity import open_model
 #: `hpckit plan` reads this, and warns of AMD GPUs.
 HPCKIT_NVIDIA_ONLY = ["simulate"]
 
-#: Two time levels and the medium, two snapshots on their way to disk, and three arrays while a checkpoint is read.
-BYTES_PER_CELL = 32
+#: On the host. A CPU has two time levels, the medium and a snapshot there. Either reads two levels from a checkpoint.
+CPU_BYTES_PER_CELL = 24
+GPU_BYTES_PER_CELL = 8
 #: The driver holds the wavelets and the seismograms.
 MAX_SAMPLES = 2**30
 _UNITS = {"pressure": "Pa", "seismogram": "Pa", "velocity": "m/s", "time": "s"}
@@ -49,18 +50,22 @@ def simulate(
     absorbing: int | None = None,
     device: str = "auto",
     units: Units = None,
+    exchange_every: int | None = None,
 ) -> dict[str, Any]:
     """Fire one shot in the store `model`, and write `pressure(time, z, y, x)` and `velocity` to the store `out`.
 
     With `spacing`, the model keeps its true `size`; without, it is stretched over a cube of `grid` cells a side. With
     `receivers` the store has `seismogram(sample, receiver)` too. Units are metres, seconds and hertz, but for `depth`:
     unless there are `sources`, one lies under the model's middle, `depth` km down. `units` states those that the model
-    lacks or misspells, as in `{"depth": "km"}`.
+    lacks or misspells, as in `{"depth": "km"}`. `exchange_every` overrules the choice of steps between two exchanges
+    of halos.
     """
     ctx = ctx or own_context()
     _check_counts(
         grid=(grid, MIN_GRID), timesteps=(timesteps, 1), snapshots=(snapshots, 0), absorbing=(absorbing or 0, 0)
     )
+    if exchange_every is not None:
+        _check_counts(exchange_every=(exchange_every, 1))
     _check_positive(spacing=spacing, duration=duration, dt=dt, frequency=frequency)
     if not isinstance(free_surface, bool):
         raise hpckit.InputError(f"free_surface is {free_surface!r}", "Give true or false.")
@@ -83,25 +88,35 @@ def simulate(
     for name, points in (("source", positions), ("receiver", heard)):
         if free_surface and (points[:, 0] < 1e-6 * scheme.spacing).any():
             raise hpckit.InputError(f"a {name} lies on the free surface, where the pressure is 0", "Put it deeper.")
-    choice = choose_device(device, ctx)
-    print(choice.why)
+    choice = choose_device(device, ctx, "hpckit.apps.wave.launches")
+    say = partial(_say, ctx)
+    say(choice.why)
     for note in filter(None, (*medium.notes, None if spacing else distortion(medium))):
-        print(f"note: {note}")
+        say(f"note: {note}")
     times = np.arange(steps, dtype=np.float64) * scheme.dt
     wavelets = np.stack([source.wavelet(scheme.frequency, times) for source in fired], axis=1)
     place = partial(footprint, grid=cells, surface=free_surface)
-    shot = Shot(scheme, place(positions), wavelets, place(heard), choice.cuda)
+    shot = Shot(scheme, place(positions), wavelets, place(heard), choice.cuda, exchange_every)
+    bytes_per_cell = GPU_BYTES_PER_CELL if choice.cuda else CPU_BYTES_PER_CELL
 
-    with hpckit.Domain(cells, partial(WaveSolver, shot), ctx, bytes_per_cell=BYTES_PER_CELL) as domain:
-        print(domain)
-        print(
+    with hpckit.Domain(cells, partial(WaveSolver, shot), ctx, bytes_per_cell=bytes_per_cell) as domain:
+        say(str(domain))
+        if (interval := shot.interval(domain.cut.blocks)) > 1:
+            say(f"halos are exchanged every {interval} steps, and are that much deeper")
+        say(
             f"cells of {scheme.spacing:,.1f} m; {steps:,} steps of {scheme.dt * 1000:.3g} ms; {scheme.frequency:.3g} Hz"
         )
         began = time.perf_counter()
         domain.run(steps, _output(out, shot, domain, -(-steps // snapshots) if snapshots else 0, fired, heard))
-        print(f"the time steps took {time.perf_counter() - began:.1f} s")
+        say(f"the time steps took {time.perf_counter() - began:.1f} s")
     facts = {"spacing": scheme.spacing, "dt": scheme.dt, "frequency": scheme.frequency, "timesteps": steps}
     return {"workers": len(domain.cut.blocks), "device": "cuda" if choice.cuda else "cpu", **facts}
+
+
+def _say(ctx: hpckit.Context, text: str) -> None:
+    """Under `launch: ranks` every rank has the same to tell."""
+    if ctx.client or not ctx.rank:
+        print(text)
 
 
 def _check_counts(**counts: tuple[Any, int]) -> None:

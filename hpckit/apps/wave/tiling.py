@@ -3,7 +3,7 @@
 A cell's step needs its neighbours' last one, so each step of a tile lies REACH cells behind the step before, and
 each step of a thread's share is REACH cells narrower. That also makes two time levels enough: no value is overwritten
 while any cell still needs it. What the narrowing leaves out is done afterwards: wedges between threads, and rims along
-the block's neighbours, one exchange at a time. No cell is computed twice, and halos stay REACH cells wide.
+the block's neighbours, one exchange at a time. No cell is computed twice, unless halos are deep (see `exchange`).
 """
 
 from __future__ import annotations
@@ -54,6 +54,17 @@ def schedule(cores: Sequence[Region], threads: int) -> list[Round]:
         between = hpckit.rim(inner[0], inner[step])
         rounds.append(Round(_shared(step, between, width, threads), _shared(step, edges, width, threads)))
     return rounds
+
+
+def deep_round(outer: Sequence[Region], inner: Sequence[Region], threads: int) -> Round:
+    """The steps that one exchange of deep halos serves. Step n computes `outer[n]`, and `inner[n]` needs no halo."""
+    width, regions = outer[0][2].stop, [box[:2] for box in inner]
+    after: list[Phase] = []
+    for step, (whole, core) in enumerate(zip(outer, regions, strict=True)):
+        after += _shared(step, hpckit.rim(whole[:2], core), width, threads)
+    if all(len(phase) == 1 for phase in after):  # one thread can take them all in one call
+        after = [(np.concatenate([tiles for (tiles,) in after]),)]
+    return Round(_inside(regions, width, threads), tuple(after))
 
 
 def _inside(regions: Sequence[Region], width: int, threads: int) -> tuple[Phase, ...]:
