@@ -26,6 +26,7 @@ from hpckit.model.resources import Needs
 from hpckit.model.site import Site
 from hpckit.model.units import human_size, plural, slurm_size
 from hpckit.model.workflow import Step, Workflow
+from hpckit.operations.gpus import judge_extra, judge_health
 from hpckit.operations.learning import (
     LARGEST_NODE,
     TRIAL_TIME,
@@ -101,7 +102,7 @@ class Examination:
         else:
             found, partition = run.values()[0]["value"], prepared.jobs[0].pack.fit.partition.name
             yield from (_python(found), _paths(found), _submitting(found, self.profile, helper, why_none))
-            yield from (_gpus(found, self.profile), *_network(found, trials.site, partition), _storage(found))
+            yield from (*_gpus(found, trials.site), *_network(found, trials.site, partition), _storage(found))
         finally:
             _tidy(run)
 
@@ -245,13 +246,20 @@ def _plan(trials: Trials, helper: Fit | None) -> Plan:
     tried = trials.request(helper or trials.size(trials.smallest))
     flags = [f"--{own.name}={own.value}" if own.value else f"--{own.name}" for own in tried.directives]
     paths = [path for path in (str(Path.home()), os.getcwd(), site.profile.container) if path and os.path.exists(path)]
-    args = {"paths": paths, "trial": flags, "gpu_check": site.profile.gpu_check}
-    # The site's own GPU check would end the job, and here it is one finding among others.
-    profile = replace(site.profile, gpu_check=None)
+    profile = site.profile
+    check = profile.gpu_check and profile.gpu_check.replace("{{", "{{ '{{' }}")
+    of_gpus = {"check": check, "modules": list(profile.modules), "is_simulated": profile.simulated_gpus}
+    args = {"paths": paths, "trial": flags, "gpus": of_gpus}
+    # The site's own GPU check would end the job, and here it is one finding among others. As in any job, it runs
+    # outside the profile's container.
+    profile = replace(profile, gpu_check=None, container=None)
     errors = []
     healthy = sum(node.open for node in site.nodes.values())
-    for gpus, nodes in itertools.product((1, None), dict.fromkeys(min(n, healthy or 1) for n in (3, 2, 1))):
+    node_counts = dict.fromkeys(min(n, healthy or 1) for n in (3, 2, 1))
+    for gpus, nodes in itertools.product(_gpu_counts(trials), node_counts):
         resources: dict[str, Any] = {"nodes": nodes, "gpus_per_node": gpus, "time": f"{TRIAL_TIME}s"}
+        if gpus:
+            resources["processes"] = nodes
         for extra in ([{"sbatch": {"nodelist": trio}}] if nodes == 3 and (trio := _trio(site)) else []) + [{}]:
             step = Step(
                 call="hpckit.operations.probe:probe",
@@ -264,6 +272,13 @@ def _plan(trials: Trials, helper: Fit | None) -> Plan:
             except InputError as error:
                 errors.append(error)
     raise errors[-1]
+
+
+def _gpu_counts(trials: Trials) -> list[int | None]:
+    """The GPUs for each node to ask for, in turn: all that the usual partition's nodes have, then one, then none."""
+    usual = trials.size(trials.smallest)
+    whole = sorted({kind.count() for kind in usual.hardware if kind.count() > 1}, reverse=True)
+    return [*whole, 1, None]
 
 
 def _trio(site: Site) -> str:
@@ -311,17 +326,14 @@ def _submitting(found: Findings, profile: Profile, helper: Fit | None, why_none:
     return Check("submitting", "ok", "a node may submit jobs, so runs recover by themselves", learnt=learnt)
 
 
-def _gpus(found: Findings, profile: Profile) -> Check:
-    if faults := [f"{own['node']}: {fault}" for own in found for fault in own["gpus"]["faults"]]:
-        remedy = "Tell the site, and until then exclude the node with `sbatch: {exclude: NODE}` in the profile."
-        return Check("gpus", "failed", "; ".join(faults), remedy)
-    granted, answering = (sum(own["gpus"][key] for own in found) for key in ("granted", "answering"))
-    if not granted or (profile.simulated_gpus and not answering):
-        return Check("gpus", "skipped", "the GPUs are simulated" if granted else "the job got no GPU")
-    if answering < granted:
-        remedy = "Install hpckit's extra `nvidia`, or put amd-smi on PATH. If it is there, tell the site."
-        return Check("gpus", "failed", f"only {answering} of {plural(granted, 'GPU')} answer", remedy)
-    return Check("gpus", "ok", f"{plural(granted, 'GPU')} answer, with no memory errors")
+def _gpus(found: Findings, site: Site) -> Iterator[Check]:
+    nodes = {own["node"]: own["gpus"] for own in found}
+    installed = {name: site.nodes[name].hardware.count() for name in nodes if name in site.nodes}
+    health = judge_health(nodes, installed)
+    yield Check("gpus", health.state, health.message, health.remedy)
+    extra = judge_extra(nodes)
+    if extra:
+        yield Check("cuda", extra.state, extra.message, extra.remedy)
 
 
 def _network(found: Findings, site: Site, partition: str) -> Iterator[Check]:

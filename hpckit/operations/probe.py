@@ -18,19 +18,22 @@ from typing import Any
 from hpckit.backends.base import BusyError, EarlyError
 from hpckit.backends.slurm.commands import clean_environment
 from hpckit.backends.slurm.refusals import refusal
-from hpckit.node import gauges, hardware, health
+from hpckit.node import gpu_health
+from hpckit.operations.gpus import examine_node
+from hpckit.runtime import gpu_check
 from hpckit.shim.context import Context
 from hpckit.system import durable
 
 #: Seconds that a rank waits for another, and that each measurement may take.
 PATIENCE = 60
 SPELL = 1.5
+_GPU_PATIENCE = gpu_health.TIME_LIMIT + gpu_check.TIME_LIMIT + PATIENCE
 _BLOCK = 4 << 20
 _MAX_WRITTEN = 1 << 30
 
 
-def probe(paths: list[str], trial: list[str], gpu_check: str | None, ctx: Context) -> list[dict[str, Any]] | None:
-    """`trial` are the flags of a job to try out from here."""
+def probe(paths: list[str], trial: list[str], gpus: dict[str, Any], ctx: Context) -> list[dict[str, Any]] | None:
+    """`trial` are the flags of a job to try out from here, and `gpus` the arguments of `examine_node`."""
     folder, rank = ctx.directory, ctx.rank
     secret = os.urandom(16)
     own: dict[str, Any] = {
@@ -38,8 +41,12 @@ def probe(paths: list[str], trial: list[str], gpu_check: str | None, ctx: Contex
         "interface": os.environ.get("HPCKIT_INTERFACE"),
         "python": [os.path.realpath(sys.executable), sys.version],
         "unseen": [path for path in paths if not os.path.exists(path)],
-        "gpus": _check_gpus(gpu_check, ctx),
+        "gpus": examine_node(**gpus),
     }
+    # A GPU that hangs holds its rank up for longer than the others would wait for a connection.
+    _post(folder / f"{rank}.ready", True)
+    for other in range(ctx.world_size):
+        _fetch(folder / f"{other}.ready", patience=_GPU_PATIENCE)
     # The ranks are in network order, so neighbours meet within a switch and across switches. One pair at a time.
     with socket.create_server((ctx.address, 0)) as listener:
         _post(folder / f"{rank}.address", [*listener.getsockname(), secret.hex()])
@@ -66,8 +73,8 @@ def _post(file: Path, value: object) -> None:
     durable.write(file, json.dumps(value).encode(), mode=0o600)
 
 
-def _fetch(file: Path) -> Any:
-    deadline = time.monotonic() + 2 * PATIENCE
+def _fetch(file: Path, patience: float = 2 * PATIENCE) -> Any:
+    deadline = time.monotonic() + patience
     while file.name not in os.listdir(file.parent):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{file}, which another node should have written, does not show here")
@@ -135,12 +142,3 @@ def _try_sbatch(flags: list[str]) -> str:
     if not done.returncode or isinstance(refusal(said), BusyError | EarlyError):
         return ""  # this job itself may take up the last of the user's room
     return " ".join(said.split()) or "no reason given"
-
-
-def _check_gpus(check: str | None, ctx: Context) -> dict[str, Any]:
-    ids = hardware.granted_gpu_ids(os.environ)
-    readings = gauges.gpu_gauge(ids)()
-    faults = [f"GPU {gpu} has {own.errors} uncorrected memory errors" for gpu, own in readings.items() if own.errors]
-    if check and ids and (said := health.gpu_fault(check)):
-        faults.append(f"gpu_check said: {said}")
-    return {"granted": len(ids), "answering": len(readings), "faults": faults}

@@ -15,7 +15,7 @@ MINE = b"MAILTO=''\n# caf\xc3\xa9  \n\n0 0 1 1 * echo mine \\% \t# kept\n"
 NVML = """
     from types import SimpleNamespace as Answer
 
-    class NVMLError(Exception): pass
+    class NVMLError(Exception): value = 3
     NVML_MEMORY_ERROR_TYPE_UNCORRECTED = NVML_VOLATILE_ECC = NVML_TEMPERATURE_GPU = 0
     def nvmlInit(): pass
     def nvmlDeviceGetHandleByIndex(index): return index

@@ -138,9 +138,17 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
     return *value = known.count(attribute) ? known.at(attribute) : 0, 0;
 }
 
+// The GPU that an ordinal stands for, as CUDA_VISIBLE_DEVICES lists them.
+static int physical(int device) {
+    const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+    for (int passed = 0; visible && passed < device; passed++)
+        if ((visible = strchr(visible, ','))) visible++;
+    return visible && *visible ? atoi(visible) : device;
+}
+
 API cuDevicePrimaryCtxRetain(void** context, int device) {
     int faulty, code;
-    if (getenv("MOCK_RETAIN") && sscanf(getenv("MOCK_RETAIN"), "%d:%d", &faulty, &code) == 2 && faulty == device) return code;
+    if (getenv("MOCK_RETAIN") && sscanf(getenv("MOCK_RETAIN"), "%d:%d", &faulty, &code) == 2 && faulty == physical(device)) return code;
     return *context = reinterpret_cast<void*>(PAGE + device), 0;
 }
 
