@@ -10,6 +10,7 @@ from hpckit.cli.common import json_option, print_json, resource_options, resourc
 from hpckit.cli.views import coloured
 from hpckit.interactive.standing import Standing
 from hpckit.model.errors import InputError
+from hpckit.model.profile import DASK_PROTOCOLS
 from hpckit.placement import hostlist
 from hpckit.views.watching import status_line
 
@@ -28,6 +29,12 @@ def cluster() -> None:
 @resource_options
 @click.option("--idle", default="30m", metavar="TIME", show_default=True, help="End after this long with no task.")
 @click.option("--wait/--no-wait", default=True, help="Whether to return only once its scheduler answers.")
+@click.option(
+    "--protocol",
+    type=click.Choice(DASK_PROTOCOLS),
+    help="How workers are reached; by default as the profile says, or tls. With ucx, whoever can reach a worker can "
+    "run any code as you.",
+)
 @click.option("--local", is_flag=True, help="Use this machine, not Slurm.")
 @site_option
 @json_option
@@ -36,6 +43,7 @@ def start(
     named: str | None,
     idle: str,
     wait: bool,
+    protocol: str | None,
     local: bool,
     site: str | None,
     as_json: bool,
@@ -45,7 +53,8 @@ def start(
 
     Example: hpckit cluster start analysis --gpus 8 --time 2h
     """
-    standing = Standing.start(name or named or "default", resources_from(given).given(), {}, idle, site, local)
+    resources = resources_from(given).given()
+    standing = Standing.start(name or named or "default", resources, {}, idle, site, local, protocol)
     if wait:
         try:
             with status_line() as show:

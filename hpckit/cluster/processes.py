@@ -1,4 +1,4 @@
-"""A Dask scheduler and a client that talk over TLS alone and open no other port."""
+"""A Dask scheduler and a client that listen and talk to each other over TLS alone, and open no other port."""
 
 from __future__ import annotations
 
@@ -95,7 +95,8 @@ def describe(client: Client) -> str:
     places = client.run(_whereabouts)
     lines = [f"\n  worker {rank}: {host}{f', GPU {gpu}' if gpu else ''}" for rank, host, gpu in sorted(places.values())]
     nodes = len({host for _, host, _ in places.values()})
-    return f"{plural(len(places), 'Dask worker')} on {plural(nodes, 'node')}, over TLS{''.join(lines)}"
+    way = "UCX, with no TLS" if any(address.startswith("ucx") for address in places) else "TLS"
+    return f"{plural(len(places), 'Dask worker')} on {plural(nodes, 'node')}, over {way}{''.join(lines)}"
 
 
 def _whereabouts(dask_worker: Worker) -> tuple[int, str, str | None]:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
+import math
+import mmap
 import os
 import shutil
 import signal
@@ -15,12 +18,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distributed import Worker
+from distributed import Worker, WorkerPlugin
 from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
-from hpckit.cluster import processes
-from hpckit.model.errors import InputError
+from hpckit.cluster import cuda_worker, processes
+from hpckit.model.dask_options import require_dask_cuda, require_ucx, uses_dask_cuda
+from hpckit.model.errors import GpuError, HpckitError, InputError
 from hpckit.model.profile import Profile
 from hpckit.node import network
 from hpckit.node.binding import Share, apply_binding
@@ -31,8 +35,9 @@ from hpckit.records.contact import CLOSED
 
 #: The part of a node's memory that its workers' limits add up to. The rest is for the scheduler and the driver.
 WORKER_MEMORY = 0.85
-#: A worker that dies this often in a row before it reaches the scheduler will never work.
+#: A worker that dies this often in a row within SETTLED seconds, with no task running, will never work.
 MAX_FALSE_STARTS = 5
+SETTLED = 60
 #: Seconds that a worker takes to hand its results on when its job is ended early.
 LAST_WORDS = 5
 
@@ -56,6 +61,10 @@ class Crew:
     #: When to hand the work on and leave.
     drain_at: float | None = None
 
+    @property
+    def uses_dask_cuda(self) -> bool:
+        return uses_dask_cuda(self.profile, self.shape.gpus_per_node > 0)
+
 
 class QuietWorker(Worker):
     """Dask's own opens an HTTP port that asks for no credentials, and other users share this node's loopback."""
@@ -65,7 +74,33 @@ class QuietWorker(Worker):
         self.http_server.stop()
 
 
+class _Excuse(WorkerPlugin):
+    """Shows the parent, in a byte that they share, whether this worker's death would be no sign that it cannot work.
+
+    That is so once it has served for a while, and while it runs a task: Dask gives up on one that kills workers.
+    """
+
+    name = "hpckit-excuse"
+
+    def __init__(self, excuses: mmap.mmap, index: int) -> None:
+        self._excuses, self._index = excuses, index
+        self._is_settled = False
+
+    def setup(self, worker: Worker) -> None:
+        self._state = worker.state
+
+    def transition(self, *_: Any, **__: Any) -> None:
+        self._excuses[self._index] = bool(self._is_settled or self._state.executing or self._state.long_running)
+
+    def settle(self) -> None:
+        self._is_settled = True
+        self._excuses[self._index] = True
+
+
 def serve(crew: Crew) -> int:
+    """Run the node's workers to their end, and give the exit code. Raises what keeps a worker from ever starting."""
+    require_ucx(crew.profile, os.uname().nodename)
+    require_dask_cuda(crew.profile, crew.shape.gpus_per_node > 0, os.uname().nodename)
     if not crew.on_loopback:
         network.take_address(crew.profile.interface)  # a wrong interface fails here, once and in words
     local = os.path.expandvars(crew.profile.scratch or tempfile.gettempdir())
@@ -74,9 +109,14 @@ def serve(crew: Crew) -> int:
         scratch = tempfile.mkdtemp(prefix="hpckit-", dir=local)
     except OSError as error:
         raise InputError(f"cannot write in {local}: {error.strerror}", "Set `scratch` in the site profile.") from None
-    starters = [partial(_work, crew, index, scratch) for index in range(len(crew.names))]
+    excuses = mmap.mmap(-1, len(crew.names))
+    starters = [partial(_work, crew, index, scratch, _Excuse(excuses, index)) for index in range(len(crew.names))]
     try:
-        code = _keep_alive(crew, starters, scratch) if crew.lasting else supervise([fork(start) for start in starters])
+        if crew.lasting:
+            code = _keep_alive(crew, starters, scratch, excuses)
+        else:
+            code = supervise([fork(start) for start in starters])
+        _raise_obstacle(scratch)
         if code not in (0, 128 + signal.SIGTERM):
             print(f"hpckit: a Dask worker on {os.uname().nodename} ended with exit code {code}")
         return code
@@ -84,43 +124,65 @@ def serve(crew: Crew) -> int:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _keep_alive(crew: Crew, starters: list[partial[int]], scratch: str) -> int:
+def _keep_alive(crew: Crew, starters: list[partial[int]], scratch: str, excuses: mmap.mmap) -> int:
     signals, code = Signals(), 0
-    started = {fork(start): (start, 0) for start in starters}
+    started = {fork(start): (index, 0) for index, start in enumerate(starters)}
     workers = Children(started, signals)
     while workers.running:
         for pid, own in workers.wait().items():
-            start, false_starts = started.pop(pid)
-            false_starts = 0 if _arrival(scratch, pid).exists() else false_starts + 1
-            _arrival(scratch, pid).unlink(missing_ok=True)
+            index, false_starts = started.pop(pid)
+            false_starts = 0 if excuses[index] else false_starts + 1
+            excuses[index] = False
             # An elastic cluster's worker that ends well was retired. A fixed cluster pays for its GPU in any case.
             if signals.stopped or code or (crew.keys / CLOSED).exists() or (crew.drain_at and not own):
                 continue
-            if false_starts >= MAX_FALSE_STARTS:
+            if false_starts >= MAX_FALSE_STARTS or _obstacle_file(scratch).exists():
+                print(f"hpckit: a worker on {os.uname().nodename} cannot work, and is not started again")
                 code = shell_code(own) or 1
                 workers.stop()
                 continue
             print(f"hpckit: a worker on {os.uname().nodename} ended with exit code {own}; starting it again")
-            replacement = fork(start)
-            started[replacement] = start, false_starts
+            replacement = fork(starters[index])
+            started[replacement] = index, false_starts
             workers.running.add(replacement)
     return code
 
 
-def _arrival(scratch: str, pid: int) -> Path:
-    return Path(scratch, f"{pid}.arrived")
+def _obstacle_file(scratch: str) -> Path:
+    """It has the error of a worker that found that it cannot start."""
+    return Path(scratch, "obstacle.json")
 
 
-def _work(crew: Crew, index: int, scratch: str) -> int:
+def _raise_obstacle(scratch: str) -> None:
+    if _obstacle_file(scratch).exists():
+        is_of_node, *parts = json.loads(_obstacle_file(scratch).read_text())
+        raise GpuError(*parts) if is_of_node else InputError(*parts)
+
+
+def _work(crew: Crew, index: int, scratch: str, excuse: _Excuse) -> int:
+    try:
+        return _bind_and_work(crew, index, scratch, excuse)
+    except HpckitError as error:
+        draft = Path(scratch, f"{os.getpid()}.obstacle")
+        draft.write_text(json.dumps([isinstance(error, GpuError), error.cause, error.remedy, error.place]))
+        draft.replace(_obstacle_file(scratch))
+        return 1
+
+
+def _bind_and_work(crew: Crew, index: int, scratch: str, excuse: _Excuse) -> int:
     shape, count, rank = crew.shape, len(crew.names), list(crew.names)[index]
-    binding = apply_binding(Share(index, count, shape.cpus), together=True, rotate=crew.rotate)
+    # dask-cuda takes the first visible GPU for the worker's own.
+    binding = apply_binding(Share(index, count, shape.cpus), together=True, rotate=crew.rotate or crew.uses_dask_cuda)
     os.environ.update(HPCKIT_RANK=str(rank), HPCKIT_LOCAL_RANK=str(index))
     crew.prepare()
+    if crew.uses_dask_cuda:
+        cuda_worker.require_context()
     memory = shape.memory or MEMORY_LIMIT * crew.lasting
     options = {
         "name": crew.names[rank],
         "host": "127.0.0.1" if crew.on_loopback else network.take_address(crew.profile.interface, binding),
-        "protocol": "tls",
+        # This is how the worker is reached. It reaches the scheduler over TLS in any case.
+        "protocol": crew.profile.dask_protocol,
         "security": processes.security(crew.keys),
         # A GPU runs one task at a time; CPUs each run their own.
         "nthreads": 1 if shape.gpus_per_node else int(os.environ["HPCKIT_CPUS"]),
@@ -132,24 +194,25 @@ def _work(crew: Crew, index: int, scratch: str) -> int:
     }
     processes.configure()
     try:
-        asyncio.run(_run(crew, options))
+        asyncio.run(_run(crew, options, excuse))
     except TimeoutError:
         print(f"hpckit: no scheduler answers at {crew.scheduler}; check `interface` in the site profile")
         return 0 if crew.drain_at else 1
     return 0
 
 
-async def _run(crew: Crew, options: dict[str, Any]) -> None:
-    arrival = _arrival(options["local_directory"], os.getpid())
-    if crew.profile.dask_worker == "dask-cuda" and crew.shape.gpus_per_node:
-        nannies = await _cuda_worker(crew.scheduler, options)
-        arrival.touch()
-        await nannies.finished()
-        return
+async def _run(crew: Crew, options: dict[str, Any], excuse: _Excuse) -> None:
+    scratch = options["local_directory"]
+    if crew.uses_dask_cuda:
+        workers_per_gpu = math.ceil(len(crew.names) / crew.shape.gpus_per_node)
+        options |= await cuda_worker.cuda_options(crew.scheduler, options["memory_limit"], workers_per_gpu, scratch)
+    if crew.profile.dask_protocol == "ucx":
+        _start_ucx()
+    options["plugins"] = (*options.get("plugins", ()), excuse)
     place = {"node": lambda _: os.uname().nodename, "gpu_id": lambda _: os.environ.get("HPCKIT_GPU")}
     resources = {"GPU": 1.0} if crew.shape.gpus_per_node else None
     worker = await QuietWorker(crew.scheduler, resources=resources, startup_information=place, **options)
-    arrival.touch()
+    asyncio.get_running_loop().call_later(SETTLED, excuse.settle)
     if crew.drain_at:
         loop, leaving = asyncio.get_running_loop(), []
         loop.call_later(crew.drain_at - time.time(), lambda: leaving.append(loop.create_task(_drain(worker, None))))
@@ -157,14 +220,15 @@ async def _run(crew: Crew, options: dict[str, Any]) -> None:
     await worker.finished()
 
 
-def _cuda_worker(scheduler: str, options: dict[str, Any]) -> Any:
+def _start_ucx() -> None:
+    """As the worker's listener would, whose failure Dask reports only as "Worker failed to start"."""
     try:
-        from dask_cuda import CUDAWorker
-    except ImportError:
-        raise InputError("dask-cuda is not installed", "Install it, or remove dask_worker from the profile.") from None
-    # It starts a worker for each GPU that it sees.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HPCKIT_GPU"]
-    return CUDAWorker(scheduler, resources="GPU=1", worker_class=QuietWorker, **options)
+        from distributed_ucxx.ucxx import init_once
+
+        init_once()
+    except Exception as error:  # its libraries, UCX and CUDA each have errors of their own
+        remedy = "Check distributed-ucxx's installation and the UCX_* variables, or use the protocol tls."
+        raise InputError(f"UCX does not start: {type(error).__name__}: {error}", remedy, os.uname().nodename) from None
 
 
 async def _drain(worker: Worker, patience: float | None) -> None:

@@ -28,6 +28,9 @@ class Cluster(DaskCluster):
 
     The keywords are those of a step's `resources`. It returns when every worker answers. A cluster with a `name`
     outlives this process; one without is closed when Python exits. Either ends itself after `idle` with no task.
+
+    `protocol` is how workers are reached: "tls", or "ucx" for InfiniBand and NVLink. By default it is the profile's
+    `dask_protocol`. UCX has no TLS and asks for no key, so whoever can reach a worker can run any code as you.
     """
 
     _supports_scaling = False
@@ -47,11 +50,12 @@ class Cluster(DaskCluster):
         python: str | None = None,
         container: str | None = None,
         conda: str | None = None,
+        protocol: str | None = None,
         **resources: Any,
     ) -> None:
         software = {"env": env or {}, "modules": modules, "python": python, "container": container, "conda": conda}
         own_name = name or f"unnamed-{os.urandom(3).hex()}"
-        standing = Standing.start(own_name, {"gpus": gpus, **resources}, software, idle, site, local)
+        standing = Standing.start(own_name, {"gpus": gpus, **resources}, software, idle, site, local, protocol)
         try:
             self._connect(standing, timeout)
         except BaseException:

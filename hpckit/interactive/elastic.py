@@ -34,6 +34,7 @@ from hpckit.engine.boosts import try_request
 from hpckit.interactive.cluster import workers_table
 from hpckit.interactive.links import Links, links_to
 from hpckit.interactive.standing import cluster_root
+from hpckit.model.dask_options import UCX_WARNING, require_dask_cuda, require_ucx, with_protocol
 from hpckit.model.errors import HpckitError, InputError, UnreachableError
 from hpckit.model.resources import parse_needs
 from hpckit.model.units import parse_time, plural
@@ -44,7 +45,7 @@ from hpckit.planning.directives import directives
 from hpckit.planning.fit import fit
 from hpckit.planning.place import Placement
 from hpckit.records import files
-from hpckit.records.contact import CLOSED, ELASTIC, Elastic
+from hpckit.records.contact import CLOSED, ELASTIC, Elastic, gave_up_mark
 from hpckit.records.logs import tail
 from hpckit.system.imports import own_import_path
 from hpckit.views import markup
@@ -53,7 +54,8 @@ from hpckit.views import markup
 with mock.patch("signal.signal"):
     from dask_jobqueue.slurm import SLURMCluster, SLURMJob
 
-#: After this many jobs in a row that end before any of their workers arrives, the cluster gives up.
+#: After this many jobs in a row that end before any of their workers arrives, or whose workers cannot work, the
+#: cluster gives up.
 MAX_FALSE_STARTS = 3
 
 logger = logging.getLogger("hpckit")
@@ -112,6 +114,7 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
     """A scheduler in this process, and one-node jobs that come and go. `scale` and `adapt` count GPUs.
 
     The keywords are a step's `resources`, for each job. A job hands its work on `drain` before its time limit.
+    `protocol` is as for `Cluster`: with "ucx", whoever can reach a worker can run any code as you.
     """
 
     job_cls = _Job
@@ -125,11 +128,17 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
         drain: int | str | None = None,
         interface: str | None = None,
         site: SiteChoice = None,
+        protocol: str | None = None,
         **resources: Any,
     ) -> None:
         if default_backend() != "slurm":
             raise InputError("an elastic cluster needs Slurm", "Use hpckit.Cluster, which runs on this machine too.")
-        profile = profile_of(site)
+        profile = with_protocol(profile_of(site), protocol)
+        require_ucx(profile, "ElasticCluster")  # the scheduler, which is in this process, calls the workers
+        if not profile.modules:
+            require_dask_cuda(profile, gpus_per_job > 0, "ElasticCluster")
+        if profile.dask_protocol == "ucx":
+            logger.warning("%s.", UCX_WARNING)
         self._backend = backend = open_backend("slurm", profile)
         snapshot, name = backend.site(), f"elastic-{os.urandom(3).hex()}"
         sized = fit(parse_needs({**resources, "gpus": gpus_per_job, "nodes": 1}, Where()), "dask", snapshot, Where())
@@ -149,6 +158,7 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
         write_keys(folder)
         self._leaving: list[_Job] = []
         self._interval, self._asked, self._false_starts = profile.poll_interval, 0.0, 0
+        self._jobs_that_gave_up = 0
         self._numbers, self._gpus_per_job = itertools.count(), gpus_per_job
         #: Why it gave up, if it has.
         self.error: HpckitError | None = None
@@ -255,13 +265,17 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
     async def _bury(self, job: _Job) -> None:
         began = job.log.exists() or (job.refusal and not isinstance(job.refusal, BusyError | UnreachableError))
         self._false_starts += bool(began and not job.arrived and job.name in self.workers)
+        # Workers that arrive and then die are no false start, and would have their job replaced for ever.
+        gave_up = gave_up_mark(self._folder, job.name).exists()
+        self._jobs_that_gave_up = self._jobs_that_gave_up + 1 if gave_up else 0
         self._replace(job)
         if job in self._leaving:
             self._leaving.remove(job)
         await ProcessInterface.close(job)
-        if self._false_starts >= MAX_FALSE_STARTS:
+        if max(self._false_starts, self._jobs_that_gave_up) >= MAX_FALSE_STARTS:
             said = job.refusal.cause if job.refusal else tail(job.log, 10).replace("\n", "\n    ")
-            cause = f"{self._false_starts} jobs in a row ended before their workers arrived:\n    {said}"
+            how = "since their workers kept dying" if job.arrived else "before their workers arrived"
+            cause = f"{MAX_FALSE_STARTS} jobs in a row ended {how}:\n    {said}"
             self.error = HpckitError(cause, f"Mend that, and start the cluster again. The logs are in {self._folder}.")
             logger.error("%s", self.error)
             await self._close()

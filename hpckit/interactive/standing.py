@@ -6,6 +6,7 @@ Nothing here imports Dask.
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import time
@@ -21,6 +22,7 @@ from hpckit.engine.decide import needs_advance
 from hpckit.engine.state import RunState
 from hpckit.engine.task import TaskState
 from hpckit.interactive.links import Links, links_to
+from hpckit.model.dask_options import UCX_WARNING, with_protocol
 from hpckit.model.errors import HpckitError, InputError, suggest
 from hpckit.model.profile import Profile, state_folder
 from hpckit.model.resources import parse_needs
@@ -61,21 +63,24 @@ class Standing:
         idle: int | str = "30m",
         site: SiteChoice = None,
         local: bool = False,
+        protocol: str | None = None,
     ) -> Standing:
         """Submit it, unless one of this name and size is under way."""
         if not re.fullmatch(r"\w[\w.-]{0,63}", name):
             raise Where("name").expected("up to 64 letters, digits, dots, dashes and underscores", name)
-        profile = profile_of(site)
+        profile = with_protocol(profile_of(site), protocol)
         root, seconds = cluster_root(profile), Where("idle").parse(parse_time, idle)
         args = {"idle": seconds, "path": [folder.replace("{{", "{{ '{{' }}") for folder in own_import_path()]}
         step = Step(call=STANDING, args=args, launch="dask", resources=_shared_out(resources), **software)
         for old in map(Run, list_runs(root)):
             if old.name == f"cluster.{name}" and not (state := old.observe()).finished:
-                return cls._found(old, state, step)
+                return cls._found(old, state, step, profile.dask_protocol)
             if old.name == f"cluster.{name}" or old.submitted < time.time() - KEEP:
                 with contextlib.suppress(HpckitError):
                     old.remove()
         prepared = _plan(step, name, replace(profile, run_root=str(root)), local)
+        if profile.dask_protocol == "ucx":
+            logging.getLogger("hpckit").warning("%s.", UCX_WARNING)
         try:
             return cls(start(prepared), is_new=True)
         except BaseException:
@@ -95,7 +100,7 @@ class Standing:
         return [cls(Run(run)) for run in list_runs(cluster_root(profile_of(site)))]
 
     @classmethod
-    def _found(cls, run: Run, state: RunState, step: Step) -> Standing:
+    def _found(cls, run: Run, state: RunState, step: Step, protocol: str) -> Standing:
         assert isinstance(step.resources, Mapping)
         asked, held = parse_needs(step.resources, Where()), state.plan.steps[STEP].variants[0].needs
         running, software = state.plan.steps[STEP], Workflow("cluster", {STEP: step}).steps[STEP]
@@ -104,10 +109,11 @@ class Standing:
             for key in ("env", "modules", "python", "container", "conda")
             if (value := getattr(software, key))
         )
+        same_software = same_software and protocol == state.plan.profile.dask_protocol
         if not same_software or any(getattr(asked, key) != getattr(held, key) for key in step.resources):
             name = cls(run).name
             remedy = f"Use it with Cluster.attach('{name}'), or end it with `hpckit cluster stop {name}`."
-            raise InputError(f"the cluster '{name}' is under way with other resources or software", remedy)
+            raise InputError(f"the cluster '{name}' is under way with other resources, software or protocol", remedy)
         return cls(run)
 
     def await_scheduler(self, tell: Callable[[str], None], timeout: float | None = None) -> tuple[Contact, Path, int]:
@@ -162,6 +168,7 @@ class Standing:
             "gpus": entry and entry.batch.shape.gpus_per_node * entry.batch.shape.nodes,
             "workers": entry and entry.batch.shape.processes,
             "scheduler": contact and contact.scheduler,
+            "protocol": state.plan.profile.dask_protocol,
             "dashboard": links and links.url,
             "tunnel": links and links.tunnel,
             "dir": str(self.run.dir),

@@ -17,6 +17,7 @@ from hpckit.model.yamlfile import read_yaml
 
 PROFILE_VERSION = 1
 SHIPPED = Path(__file__).parent.parent / "profiles"
+DASK_PROTOCOLS = ("tls", "ucx")
 RATE_UNITS = ("gpu_hour", "cpu_hour", "node_hour", "kwh")
 
 
@@ -89,6 +90,7 @@ class Profile:
     cores_per_node: int | None = None
     memory_per_node: int | None = None
     update_jobs: bool = True
+    dask_protocol: str = "tls"
 
 
 def profile_folders() -> list[Path]:
@@ -165,6 +167,7 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
         "stripe_size": by(parse_stripe_size),
         "gpu_flag": lambda where, value: where.choice(value, ("gpus-per-node", "gres", "none")),
         "dask_worker": lambda where, value: where.choice(value, ("distributed", "dask-cuda")),
+        "dask_protocol": lambda where, value: where.choice(value, DASK_PROTOCOLS),
         "memory_flag": lambda where, value: where.choice(value, ("mem", "mem-per-cpu", "none")),
         "sbatch": lambda where, value: parse_flags(value, where),
         "drop": lambda where, value: tuple(word.removeprefix("--") for word in words(where, value)),

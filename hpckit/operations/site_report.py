@@ -17,7 +17,7 @@ from hpckit.model.site import Hardware, Partition, Site
 _PLAIN_KEYS = (
     *("default_time", "max_jobs", "submit_from_nodes", "client", "gpus_per_node", "gpu_flag", "memory_flag"),
     *("dask_worker", "simulated_gpus", "schedule_via", "poll_interval", "whole_nodes", "threads_per_core"),
-    *("cores_per_node", "update_jobs"),
+    *("cores_per_node", "update_jobs", "dask_protocol"),
 )
 _PLAIN_PARTITION_KEYS = (
     *("default", "max_time", "min_nodes", "max_nodes", "max_cpus_per_node", "max_memory_per_node"),

@@ -25,6 +25,7 @@ from hpckit.planning import checks, graph, recipes, training
 from hpckit.planning.calls import check_call, split_call
 from hpckit.planning.checks import Sample
 from hpckit.planning.code import code_request, identity, with_copies
+from hpckit.planning.dask import check_dask_packages
 from hpckit.planning.fanout import FanOut, sample_of
 from hpckit.planning.groups import parse_group
 from hpckit.planning.sweep import SweepReader, check_room
@@ -175,6 +176,7 @@ class _StepPlanner:
             secrets=self.secrets(draft),
         )
         check_warm(planned, self.written)
+        check_dask_packages(planned, self.plan, self.where)
         training.check_launch(planned, self.where)
         notes = dict.fromkeys([*self.notes(draft), *training.notes_on_training(planned, code)])
         return replace(planned, notes=tuple(notes), folds=folds(planned, self.plan)), code

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from hpckit.model.profile import Profile
 from hpckit.records.batch import Shape
@@ -11,6 +12,11 @@ CONTACT = "contact.json"
 #: Says that the scheduler has closed, so that no worker is started again.
 CLOSED = "closed"
 ELASTIC = "elastic.json"
+
+
+def gave_up_mark(folder: Path, job: str) -> Path:
+    """Says that an elastic cluster's job has ended because its workers cannot work."""
+    return folder / f"{job}.gave-up"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -9,10 +10,10 @@ from pathlib import Path
 
 from hpckit.backends.allocation import current_allocation
 from hpckit.model.errors import HpckitError
-from hpckit.node import health
 from hpckit.node.binding import assume_gpus, set_threads
 from hpckit.records import files
-from hpckit.records.contact import CLOSED, ELASTIC, Elastic
+from hpckit.records.contact import CLOSED, ELASTIC, Elastic, gave_up_mark
+from hpckit.runtime.gpu_check import run_gpu_check
 from hpckit.runtime.software import with_modules
 
 _LOADED = "HPCKIT_MODULES_LOADED"
@@ -25,8 +26,9 @@ def run_elastic_job(folder: Path, name: str) -> int:
     shape, profile = told.shape, told.profile
     if profile.modules and os.environ.get(_LOADED) != name:
         os.execvpe("bash", with_modules(profile.modules, sys.orig_argv), {**os.environ, _LOADED: name})
-    if profile.gpu_check and shape.gpus_per_node and (fault := health.gpu_fault(profile.gpu_check)):
-        raise HpckitError(f"the GPU check failed on {os.uname().nodename}: {fault}")
+    fault = run_gpu_check(profile.gpu_check, modules=()) if profile.gpu_check and shape.gpus_per_node else None
+    if fault:
+        raise HpckitError(fault.cause, fault.remedy)
     os.chdir(told.directory)
     sys.path[:0] = told.path
     sys.path.append(told.directory)
@@ -38,6 +40,12 @@ def run_elastic_job(folder: Path, name: str) -> int:
     lead = told.drain * (1 + int(name.removeprefix("job")) % 4 / 6)
     names = {rank: f"{name}-{rank}" if shape.processes > 1 else name for rank in range(shape.processes)}
     deadline = current_allocation().deadline or began + shape.time
-    return workers.serve(
-        workers.Crew(told.scheduler, folder, shape, profile, names, lasting=True, drain_at=deadline - lead)
-    )
+    crew = workers.Crew(told.scheduler, folder, shape, profile, names, lasting=True, drain_at=deadline - lead)
+    code = 1
+    try:
+        code = workers.serve(crew)
+    finally:
+        if code:
+            with contextlib.suppress(FileNotFoundError):  # a cluster that has closed removes its folder
+                gave_up_mark(folder, name).touch()
+    return code

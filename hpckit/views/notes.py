@@ -13,6 +13,7 @@ from hpckit.engine.secrets import missing_secret
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State, TaskState
 from hpckit.model.accounting import Cap
+from hpckit.model.dask_options import UCX_WARNING
 from hpckit.model.params import is_url
 from hpckit.model.secrets import markers_in
 from hpckit.model.units import plural
@@ -51,6 +52,8 @@ def _on_jobs(plan: Proposal) -> Iterator[str]:
         note = device_note(job.pack.fit, Scope(state.run, state.plan, step, index)) if index < len(step.tasks) else None
         if note:
             yield note
+        if job.batch.shape.launch == "dask" and state.plan.profile.dask_protocol == "ucx":
+            yield UCX_WARNING
 
 
 def _chain_of_short_steps(plan: Proposal) -> list[str]:
