@@ -1,25 +1,10 @@
-"""Signs that a node, and not the task, is at fault, or that memory ran out."""
+"""Signs that memory ran out."""
 
 from __future__ import annotations
 
 import re
-import subprocess
 from functools import cache
 from pathlib import Path
-
-CHECK_TIMEOUT = 120
-
-
-def gpu_fault(check: str) -> str | None:
-    """Run the site's GPU check, and give what it said if it failed."""
-    try:
-        result = subprocess.run(
-            ["bash", "-c", check], capture_output=True, text=True, timeout=CHECK_TIMEOUT, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return f"it hung for {CHECK_TIMEOUT} s"
-    said = (result.stderr.strip() or result.stdout.strip()).splitlines()[-1:]
-    return "".join(said) or f"exit code {result.returncode}" if result.returncode else None
 
 
 @cache

@@ -178,14 +178,18 @@ def describe_start(task: Task, allocation: Allocation, backend: Backend) -> Star
 
 
 def _gpus_work(slot: Slot) -> bool:
-    """On a bad node, fail one task, so that the retries exclude this node. Several nodes each check their own."""
+    """On a bad node, fail one task, so that the retries exclude this node. Several nodes each check their own.
+
+    A check that cannot be run fails every task, since no other job would fare better.
+    """
     template = slot.template
     if template.batch.shape.launch != "single" or (fault := gpu_fault(template)) is None:
         return True
     with contextlib.closing(replace(slot, template=_for_slot(slot, 0)).open_book()) as book:
-        task = next(book.begin_each(lambda: True), None)
-        if task:
+        for task in book.begin_each(lambda: not slot.signals.stopped):
             book.finish(task, fault, is_quiet=True)
+            if fault.node:
+                break
     return False
 
 

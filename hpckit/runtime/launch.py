@@ -10,11 +10,12 @@ from functools import partial
 from typing import NoReturn
 
 from hpckit.backends.allocation import srun
-from hpckit.node import health, network
+from hpckit.node import network
 from hpckit.node.children import supervise
 from hpckit.node.signals import fork
 from hpckit.placement.devices import Binding
 from hpckit.records.attempt import End, Outcome, Reason
+from hpckit.runtime.gpu_check import run_gpu_check
 from hpckit.runtime.task import Task
 
 Play = Callable[[str, Task], int]
@@ -64,11 +65,16 @@ def this_node() -> str:
 
 
 def gpu_fault(task: Task) -> End | None:
-    """The end of an attempt whose node fails the site's GPU check."""
-    check = task.plan.profile.gpu_check
-    if not check or not task.batch.shape.gpus_per_node or (said := health.gpu_fault(check)) is None:
+    """The end of an attempt for which the site's GPU check does not pass. Only a check that ran blames the node."""
+    profile = task.plan.profile
+    if not profile.gpu_check or not task.batch.shape.gpus_per_node:
         return None
-    return End(Outcome.FAILED, time.time(), Reason.GPU, f"the GPU check failed on {this_node()}: {said}", this_node())
+    fault = run_gpu_check(profile.gpu_check, profile.modules if task.plan.backend != "local" else ())
+    if fault is None:
+        return None
+    if fault.is_of_node:
+        return End(Outcome.FAILED, time.time(), Reason.GPU, fault.cause, this_node())
+    return End(Outcome.FAILED, time.time(), Reason.ERROR, f"{fault.cause.rstrip('.')}. {fault.remedy}")
 
 
 def check_gpus(task: Task) -> bool:

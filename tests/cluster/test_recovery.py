@@ -133,6 +133,21 @@ def test_a_node_that_fails_the_gpu_check_is_named_and_avoided(mini, step):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("launch", ["single", "ranks", "dask"])
+def test_the_gpu_check_has_the_profiles_modules_and_excludes_no_node_without_them(mini, launch):
+    mini.write("tools/site-smi", '#!/bin/sh\necho checked >> "$(dirname "$0")/log"\n')
+    mini.write("modules/smi", f"#%Module\nprepend-path PATH {{{mini.dir}/tools}}\n")
+    mini.write("flow.yaml", f"steps: {{a: {{run: 'true', launch: {launch}, resources: {{gpus: 1}}}}}}")
+    mini.sh("chmod +x tools/site-smi")
+    mini.profile(gpu_check="site-smi")
+    (failure,) = only(mini.finish(check=1), "a")["failures"]
+    assert (failure["reason"], failure["node"]) == ("error", None) and "site-smi: command not" in failure["message"]
+    mini.profile(gpu_check="site-smi", modules="smi")
+    mini.sh("MODULEPATH=$PWD/modules hpckit submit flow.yaml --label again --wait")
+    assert mini.lines("tools/log") == ["checked"]
+
+
 def test_a_packed_task_that_overruns_comes_back_with_more_time(mini):
     status = mini.finish(
         "steps: {a: {sweep: {s: [0, 0.1, 4]}, run: 'sleep {{ s }}', resources: {time: 2s}, retries: 1}}"
