@@ -24,13 +24,23 @@ from hpckit.views.watching import status_line
 
 
 class Cluster(DaskCluster):
-    """One well-placed job that holds a Dask scheduler and a worker for each GPU.
+    """One well-placed job that holds a Dask scheduler and a worker for each GPU. It returns when every worker answers.
 
-    The keywords are those of a step's `resources`. It returns when every worker answers. A cluster with a `name`
-    outlives this process; one without is closed when Python exits. Either ends itself after `idle` with no task.
+    Args:
+        gpus: how many in all.
+        name: by which `attach` finds it. With a name it outlives this process; without, it is closed when Python exits.
+        idle: it ends itself after this long with no task; 0 for never.
+        timeout: the most seconds to wait for it to start. Its job is then cancelled.
+        site: a site profile, or its name or file.
+        local: use this machine, not Slurm.
+        env, modules, python, container, conda: the workers' software, as a step's.
+        protocol: how workers are reached: "tls", or "ucx" for InfiniBand and NVLink. By default it is the profile's
+            `dask_protocol`. UCX has no TLS and asks for no key, so whoever can reach a worker can run any code as you.
+        resources: any other of a step's resources, such as `time`.
 
-    `protocol` is how workers are reached: "tls", or "ucx" for InfiniBand and NVLink. By default it is the profile's
-    `dask_protocol`. UCX has no TLS and asks for no key, so whoever can reach a worker can run any code as you.
+    Example:
+        with hpckit.Cluster(gpus=8, time="1h") as cluster:
+            print(cluster.get_client().submit(sum, [40, 2]).result())
     """
 
     _supports_scaling = False
@@ -66,7 +76,16 @@ class Cluster(DaskCluster):
 
     @classmethod
     def attach(cls, name: str, *, timeout: float | None = None, site: SiteChoice = None) -> Self:
-        """The cluster of this name, with the data that was published on it."""
+        """The cluster of this name, with the data that was published on it.
+
+        Args:
+            name: the one that it was started with.
+            timeout: the most seconds to wait, if it has not started yet.
+            site: a site profile whose `run_root` holds its records.
+
+        Example:
+            field = hpckit.Cluster.attach("analysis").get_client().get_dataset("field")
+        """
         cluster = cls.__new__(cls)
         cluster._connect(Standing.find(name, site), timeout)
         atexit.register(cluster.detach)
@@ -74,6 +93,14 @@ class Cluster(DaskCluster):
 
     @classmethod
     def from_name(cls, name: str) -> Self:
+        """The same as `attach`, under Dask's name for it.
+
+        Args:
+            name: the one that it was started with.
+
+        Example:
+            cluster = hpckit.Cluster.from_name("analysis")
+        """
         return cls.attach(name)
 
     @property
@@ -82,24 +109,41 @@ class Cluster(DaskCluster):
 
     @property
     def dashboard_link(self) -> str:
+        """The address of Dask's dashboard, with its token."""
         return self.links.proxied or self.links.direct
 
     @property
     def job(self) -> str | None:
+        """The id of its job."""
         job: str | None = self._standing.describe()["job"]
         return job
 
     def logs(self) -> str:
-        """What the job has printed, its workers included."""
+        """What the job has printed, its workers included.
+
+        Example:
+            print(cluster.logs())
+        """
         return self._standing.run.logs("dask")
 
     def close(self, timeout: float | None = None) -> None:
-        """End the job, and with it every result that it holds."""
+        """End the job, and with it every result that it holds.
+
+        Args:
+            timeout: has no effect. Dask passes it.
+
+        Example:
+            hpckit.Cluster.attach("analysis").close()
+        """
         self.detach()
         self._standing.run.cancel()
 
     def detach(self) -> None:
-        """Let go of the cluster, and leave it running."""
+        """Let go of the cluster, and leave it running.
+
+        Example:
+            hpckit.Cluster(gpus=4, name="analysis").detach()
+        """
         atexit.unregister(self.close)
         atexit.unregister(self.detach)
         if self._loop_runner.is_started():
@@ -110,6 +154,13 @@ class Cluster(DaskCluster):
             self._loop_runner.stop()
 
     def scale(self, n: int) -> None:
+        """Dask's way to resize a cluster, which this one refuses.
+
+        Args:
+            n: the workers that were asked for.
+
+        :meta private:
+        """
         raise HpckitError("this cluster is one job, and keeps its size", "Use hpckit.ElasticCluster to scale.")
 
     def __repr__(self) -> str:

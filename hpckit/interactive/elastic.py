@@ -113,8 +113,20 @@ class _Job(SLURMJob):  # type: ignore[misc]
 class ElasticCluster(SLURMCluster):  # type: ignore[misc]
     """A scheduler in this process, and one-node jobs that come and go. `scale` and `adapt` count GPUs.
 
-    The keywords are a step's `resources`, for each job. A job hands its work on `drain` before its time limit.
-    `protocol` is as for `Cluster`: with "ucx", whoever can reach a worker can run any code as you.
+    Args:
+        gpus: how many to start with.
+        gpus_per_job: how many each job has.
+        drain: how long before its time limit a job hands its work on; by default a quarter of its time, and 10 minutes
+            at most.
+        interface: the one of this machine by which the nodes reach the scheduler.
+        site: a site profile, or its name or file.
+        protocol: as for `Cluster`. With "ucx", whoever can reach a worker can run any code as you.
+        resources: any other of a step's resources, for each job.
+
+    Example:
+        with hpckit.ElasticCluster(gpus=4, time="1h") as cluster:
+            client = cluster.get_client()
+            losses = client.gather(client.map(fit, arrays))
     """
 
     job_cls = _Job
@@ -180,13 +192,31 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
 
     @property
     def dashboard_link(self) -> str:
+        """The address of Dask's dashboard, with its token."""
         return self.links.proxied or self.links.direct
 
     def workers_of(self, job: str) -> list[Any]:
+        """The scheduler's records of one job's workers.
+
+        Args:
+            job: the job's name in this cluster.
+
+        :meta private:
+        """
         return [worker for worker in list(self.scheduler.workers.values()) if _job_of(worker) == job]
 
     def scale(self, n: int | None = None, jobs: int = 0, *, gpus: int | None = None, **others: object) -> Any:
-        """Keep this many workers, which by default is GPUs, in whole jobs. Jobs that still wait are the first to go."""
+        """Keep a certain size, in whole jobs. Jobs that still wait are the first to go.
+
+        Args:
+            n: so many workers, which by default is so many GPUs.
+            jobs: or so many jobs.
+            gpus: or so many GPUs.
+            others: dask-jobqueue's `cores` and `memory`, which are refused.
+
+        Example:
+            cluster.scale(gpus=8)
+        """
         if given := [key for key, value in others.items() if value is not None]:
             raise InputError(f"this cluster does not scale by {given[0]}", "Give workers, gpus= or jobs=.")
         jobs = jobs if n is None else -(-n // self._job_kwargs["processes"])
@@ -197,7 +227,15 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
         return super().scale(jobs=jobs)
 
     def adapt(self, minimum: int = 0, maximum: float = math.inf, **options: Any) -> Any:
-        """Follow the work, between these numbers of GPUs."""
+        """Grow and shrink with the work.
+
+        Args:
+            minimum, maximum: the fewest and the most GPUs.
+            options: those of Dask's `Adaptive`, such as `wait_count`.
+
+        Example:
+            cluster.adapt(minimum=0, maximum=16)
+        """
         workers = self._job_kwargs["processes"]
         each = self._gpus_per_job or workers
         if maximum < max(minimum, each):
@@ -207,6 +245,15 @@ class ElasticCluster(SLURMCluster):  # type: ignore[misc]
         return super().adapt(minimum=least, maximum=most, **{"worker_key": _job_of, **options})
 
     def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> None:
+        """Return once enough workers are running. If the cluster gives up, this raises its `error`.
+
+        Args:
+            n_workers: how many.
+            timeout: the seconds after which `TimeoutError` is raised.
+
+        Example:
+            cluster.wait_for_workers(4, timeout=600)
+        """
         began = time.monotonic()
         while len(self.scheduler.running) < n_workers:
             if self.status != Status.running:

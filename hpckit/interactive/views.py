@@ -41,7 +41,18 @@ def topology(
     name: str | None = None,
     site: SiteChoice = None,
 ) -> Network:
-    """The cluster's network with its free GPUs, or the one in `file`. `name` chooses where there are several."""
+    """The cluster's network with its free GPUs, to print or to show in a notebook.
+
+    Args:
+        file: read the network from here instead: the output of `scontrol show topology`, a topology.conf or a
+            topology.yaml.
+        partition: the network and the nodes of this partition.
+        name: chooses a topology, where there are several.
+        site: a site profile, or its name or file.
+
+    Example:
+        print(hpckit.topology(partition="gpu"))
+    """
     nodes: dict[str, Node] = {}
     if file:
         found = parse_topologies(read_text(Path(file), 64 * MIB), os.fspath(file))
@@ -59,7 +70,14 @@ def topology(
 
 @dataclass(frozen=True)
 class Store:
-    """A Zarr store on disk. Showing it checks that no shard is missing."""
+    """A Zarr store on disk. Showing it checks that no shard is missing.
+
+    Args:
+        path: the store's.
+
+    Example:
+        display(hpckit.Store("era5.zarr"))
+    """
 
     path: str | os.PathLike[str]
 
@@ -67,6 +85,14 @@ class Store:
         return os.fspath(self.path)
 
     def to_xarray(self, **options: Any) -> Any:
+        """The store as an xarray Dataset. One that lacks a shard is refused.
+
+        Args:
+            options: those of `xarray.open_zarr`.
+
+        Example:
+            hpckit.Store("era5.zarr").to_xarray(chunks=None).t2m.mean()
+        """
         from hpckit.store.verify import open_store
 
         open_store(self.path)

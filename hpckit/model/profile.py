@@ -35,7 +35,57 @@ class PartitionLimits:
 
 @dataclass(frozen=True)
 class Profile:
-    """Every key is optional; docs/sites.md describes them. Times are seconds and sizes are bytes."""
+    """What Slurm cannot tell of a site, for any `site=`. Every key is optional. Times are seconds and sizes are bytes.
+
+    docs/reference/sites.md has more on each.
+
+    Args:
+        name: the site's.
+        run_root: where runs live; by default `./.hpckit`.
+        account, qos, constraint: for every job.
+        partitions: those to use, in order of preference.
+        service_partition, service_qos, service_constraint: for helper jobs.
+        transfer_partition: for steps that reach a remote URL.
+        default_time: for a step with no `time`.
+        max_jobs: how many jobs you may queue at once.
+        limits: by partition, what a submit filter enforces and Slurm does not show.
+        submit_from_nodes: whether jobs may call sbatch.
+        update_jobs: whether you may change a waiting job with `scontrol update`.
+        client: `commands` or `pyslurm`.
+        whole_nodes: a job on GPU nodes gets them whole, although its partition does not say so.
+        gpus_per_node: where Slurm is not told of the GPUs.
+        cores_per_node, memory_per_node: the most that a job may have of a GPU node.
+        threads_per_core: how many threads of each core the site gives a job.
+        gpu_flag: `gpus-per-node`, `gres` or `none`.
+        memory_flag: `mem`, `mem-per-cpu` or `none`.
+        sbatch, drop, rename: directives to add, as pairs of a flag and its value; to leave out; to spell another way.
+        modules: loaded before each step's own.
+        container: the image for steps that name none.
+        container_command: the words before the image.
+        mpi: srun's `--mpi`.
+        interface: the network's, as a name or a pattern; by default the fastest.
+        scratch: node-local space.
+        stripe_count, stripe_size: Lustre striping for staged stores.
+        dask_worker: `distributed` or `dask-cuda`.
+        dask_protocol: `tls` or `ucx`. With `ucx`, whoever can reach a worker can run any code as you.
+        gpu_memory: by model, where its name does not tell.
+        simulated_gpus: no hardware stands behind the GPUs.
+        gpu_check: a command that must pass on each GPU node before a task starts.
+        topology_file, rack_features: the network where Slurm knows none: a file, or the features that name racks.
+        idle_gpu: how long a GPU may sit idle before it is flagged.
+        rates, currency: prices for reports.
+        schedule_via: `cron` or `scrontab`.
+        scrontab: the sbatch flags of a tick's job.
+        poll_interval: between queries of the queue.
+        file_latency: how long a file may take to show on another node.
+        submit_grace: how long a lost submission from another host may take to turn up.
+        query_timeout: for one of Slurm's commands.
+        file: the file that this was read from. hpckit sets it.
+        allocation: an enclosing job, whose nodes stand in for this machine in a local run. hpckit sets it.
+
+    Example:
+        hpckit.submit("train.yaml", site=hpckit.Profile(account="my_project", partitions=("gpu",)))
+    """
 
     name: str = ""
     run_root: str | None = None
@@ -78,9 +128,7 @@ class Profile:
     file_latency: int = 30
     submit_grace: int = 180
     query_timeout: int = 30
-    #: The file that this was read from.
     file: str | None = None
-    #: An enclosing job, whose nodes stand in for this machine in a local run.
     allocation: str | None = None
     service_qos: str | None = None
     service_constraint: str | None = None
