@@ -34,6 +34,7 @@ from hpckit.runtime.launchers import launcher_of
 from hpckit.runtime.pickled import CallEndedError
 from hpckit.runtime.secrets import load_secrets
 from hpckit.runtime.task import PAUSED, Task, own_index
+from hpckit.shim.call import abandon_mpi
 from hpckit.shim.context import Paused
 
 
@@ -179,7 +180,11 @@ def _enter(role: str, task: Task) -> int:
 def _call(task: Task) -> int:
     call.open_imports(task)
     call.heed_termination(task)
-    call.call(task)
+    try:
+        call.call(task)
+    except Exception:
+        abandon_mpi()
+        raise
     return 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import inspect
 import io
@@ -52,7 +53,26 @@ def serve(request_file: int, reply_file: int) -> int:
     if os.getpid() == pid:
         with open(reply_file, "w") as file:
             json.dump({"python": sys.version.split()[0], **reply}, file)
+    if "error" in reply:
+        abandon_mpi()
     return int("error" in reply)
+
+
+def abandon_mpi() -> None:
+    """Let a rank that has failed exit. mpi4py would call MPI_Finalize, and wait there for ranks that wait for it.
+
+    MPI_Abort would do too, but it has srun kill every rank before this one's error is reported.
+    """
+
+    def leave() -> None:
+        atexit.unregister(leave)
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+    if "mpi4py.MPI" in sys.modules:
+        atexit.register(leave)
 
 
 def open_imports(first: list[str], last: str) -> None:

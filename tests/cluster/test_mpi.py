@@ -97,7 +97,8 @@ def test_a_rank_that_fails_outside_the_domain_ends_the_step(mini):
         "steps: {a: {call: program:crash, launch: ranks, resources: {nodes: 1, processes: 2, cpus: 1, time: 5m}}}",
         check=1,
     )
-    assert only(status, "a")["reason"] == "error" and "between two calls" in only(status, "a")["message"]
+    assert only(status, "a")["reason"] == "error" and only(status, "a")["message"].startswith("rank 1 ")
+    assert "between two calls" in only(status, "a")["message"]
 
 
 def test_ranks_that_mpi_does_not_join_are_told_what_to_do(project):
