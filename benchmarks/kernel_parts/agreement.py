@@ -31,7 +31,7 @@ def stepped(
     random = np.random.default_rng(1)
     grid = hpckit.Grid(shape, (4, 4 * (shape[1] > 1), 0), corners=False, whole=(2,))
     courant, levels = 0.05 * random.random(shape, np.float32), random.random((2, *shape), np.float32)
-    damping = [1 - random.random(length, np.float32) / 9 for length in shape]
+    damping = [random.uniform(0.9, 1, length).astype(np.float32) for length in shape]
     damping[0][0] = 0
     points = np.unique([(1, 0, 2), np.subtract(shape, 1), *random.integers((1, 0, 0), shape, (40, 3))], axis=0)
     sources, receivers = points[:-3], points[::2]

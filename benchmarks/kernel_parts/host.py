@@ -19,7 +19,6 @@ import numpy as np
 import hpckit
 from benchmarks.kernel_parts.peers import seconds
 from benchmarks.kernel_parts.work import CELLS, Work, alone
-from hpckit.domain.cutting import cut
 from hpckit.domain.sockets import SocketHalo
 
 STEPS = 1000
@@ -61,9 +60,13 @@ def _measure() -> list[float]:
     grid = hpckit.Grid(
         (2 * CELLS, 2 * CELLS, CELLS), (4, 4, 0), periodic=(True, True, False), corners=False, whole=(2,)
     )
-    halos = [SocketHalo(grid, block) for block in cut(grid, [("here",)] * 4).blocks]
-    if len(halos[0].block.neighbours) != 4 or halos[0].block.rank in halos[0].block.neighbours.values():
-        raise RuntimeError("the grid was not cut in both directions")
+    blocks = []
+    for z, y in np.ndindex(2, 2):
+        region = slice(z * CELLS, (z + 1) * CELLS), slice(y * CELLS, (y + 1) * CELLS), slice(0, CELLS)
+        beyond = {0: 2 * (1 - z) + y, 1: 2 * z + 1 - y}
+        neighbours = {(axis, side): rank for axis, rank in beyond.items() for side in (-1, 1)}
+        blocks.append(hpckit.Block(2 * z + y, (z, y, 0), region, neighbours))
+    halos = [SocketHalo(grid, block) for block in blocks]
     addresses = {halo.block.rank: halo.addresses for halo in halos}
 
     def build(halo: SocketHalo) -> Work:

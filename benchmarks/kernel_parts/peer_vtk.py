@@ -51,6 +51,7 @@ class Scene:
         self.window.SetSize(size, size)
         self.renderer.AddVolume(self.volume)
         self.lamp = core.vtkLight()
+        self.lamp.SetAmbientColor(1, 1, 1)
         self.renderer.AddLight(self.lamp)
         if light:
             look.ShadeOn()
@@ -67,7 +68,7 @@ class Scene:
         camera.SetParallelScale(view["pixel"] * self.size / 2)
         camera.SetClippingRange(500, 1500)
         self.lamp.SetFocalPoint(*centre)
-        self.lamp.SetPosition(*(centre - 1000 * np.array(view["lamp"][::-1])))
+        self.lamp.SetPosition(*camera.GetPosition())
         began = time.perf_counter()
         image, stage = self.image, (self.renderer, self.volume)
         self.mapper.PerImageInitialization(*stage, 0, image.GetOrigin(), image.GetSpacing(), image.GetExtent())

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.kernel_parts import peers
 from benchmarks.kernel_parts.peers import CORES, seconds
 from hpckit.apps.render.bricks import Brick, Floats, make_brick
-from hpckit.apps.render.camera import Camera, make_paint
+from hpckit.apps.render.camera import Camera, make_paint, triple
 from hpckit.apps.render.canvas import Ground
 from hpckit.apps.render.on_cpu import CpuCanvas
 from hpckit.apps.render.ray import AMBIENT, DIFFUSE
@@ -62,7 +62,6 @@ def _compare(folder: Path, ask: Callable[..., Any], name: str, cells: Floats, ta
 
     def vtk(dtype: str, camera: Camera, **more: bool) -> float:
         view = {"forward": camera.axes[0].tolist(), "down": camera.axes[1].tolist(), "pixel": camera.pixel}
-        view["lamp"] = [float(part) for part in make_paint(camera, (0, 1), True).lamp]
         scene = {"name": name, "dtype": dtype, "size": PIXELS, "step": STEP, "threads": CORES}
         scene["light"] = (float(AMBIENT), float(DIFFUSE)) if shaded else None
         return float(ask(scene=scene, view=view, **more))
@@ -88,7 +87,9 @@ def _compare(folder: Path, ask: Callable[..., Any], name: str, cells: Floats, ta
 
 
 def _march(brick: Brick, table: Floats, camera: Camera, shaded: bool) -> Floats:
-    canvas = CpuCanvas(camera.rays(), make_paint(camera, (0, 1), shaded), table, empty_ground(camera.picture), CORES)
+    # The lamp is at the camera. Elsewhere VTK would leave dark what faces the camera and not the lamp.
+    paint = make_paint(camera, (0, 1), shaded)._replace(lamp=triple(camera.axes[0]))
+    canvas = CpuCanvas(camera.rays(), paint, table, empty_ground(camera.picture), CORES)
     canvas.march(brick)
     return canvas.gathered()
 

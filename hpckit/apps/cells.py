@@ -54,8 +54,13 @@ def real(a: Value) -> Value:
 
 
 def load(array: Any, index: Value) -> Value:
-    """The cell at `index`; on a CPU, the cells from there on."""
+    """The cell at `index`; compiled, the cells from there on."""
     return array[uintp(index)]  # a signed index would be tested for counting from the end
+
+
+def load_wide(array: Any, index: Value) -> Value:
+    """The same, with as many cells as the processor's vectors hold."""
+    return load(array, index)
 
 
 def pick(array: Any, index: Value, offset: int) -> Value:

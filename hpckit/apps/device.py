@@ -34,7 +34,7 @@ def choose_device(wanted: str, ctx: hpckit.Context, kernels: str) -> Choice:
         answers = list(ctx.client.run(_try_here, wanted, kernels).values())
     else:
         answers = [_try_here(wanted, kernels, ctx)]
-    choices = []
+    choices: list[Choice] = []
     for answer in answers:
         if isinstance(answer, hpckit.HpckitError):
             raise answer

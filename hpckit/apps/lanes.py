@@ -26,12 +26,14 @@ _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _X86 = platform.machine() in ("x86_64", "AMD64")
 #: Without the instruction, a fused multiply-add is a slow call to the C library.
 _FUSES = not _X86 or binding.get_host_cpu_features().get("fma", False)
+#: For a kernel that only loads, stores and does arithmetic.
+WIDEST = 16 if _X86 and binding.get_host_cpu_features().get("avx512f", False) else WIDTH
 
 
 class Lanes(types.Type):  # type: ignore[misc]
-    def __init__(self, element: Any) -> None:
-        self.vector = ir.VectorType(element, WIDTH)
-        super().__init__(f"Lanes({element})")
+    def __init__(self, element: Any, width: int = WIDTH) -> None:
+        self.vector = ir.VectorType(element, width)
+        super().__init__(f"Lanes({element}, {width})")
 
 
 @register_model(Lanes)
@@ -41,6 +43,7 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 
 
 REALS, WHOLES, MASK = Lanes(_FLOAT), Lanes(_INT), Lanes(ir.IntType(1))
+WIDE_REALS = Lanes(_FLOAT, WIDEST)
 
 
 def _common(kinds: Sequence[Any]) -> Lanes:
@@ -54,10 +57,15 @@ def _vectors(context: Any, builder: Any, kinds: Sequence[Any], values: Sequence[
     common, vectors = _common(kinds), []
     for kind, value in zip(kinds, values, strict=True):
         if not isinstance(kind, Lanes):
-            number = context.cast(builder, value, kind, types.float32 if common == REALS else types.int32)
-            value = _shuffle(builder, builder.insert_element(common.vector(None), number, _INT(0)), None, [0] * WIDTH)
+            number = context.cast(builder, value, kind, types.float32 if _is_real(common.vector) else types.int32)
+            first = builder.insert_element(common.vector(None), number, _INT(0))
+            value = _shuffle(builder, first, None, [0] * common.vector.count)
         vectors.append(value)
     return vectors
+
+
+def _is_real(vector: Any) -> bool:
+    return bool(vector.element == _FLOAT)
 
 
 def _shuffle(builder: Any, a: Any, b: Any, order: Sequence[int]) -> Any:
@@ -65,12 +73,13 @@ def _shuffle(builder: Any, a: Any, b: Any, order: Sequence[int]) -> Any:
 
 
 def _llvm(builder: Any, name: str, *values: Any) -> Any:
-    kind = ir.FunctionType(REALS.vector, [REALS.vector] * len(values))
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32"), values)
+    vector = values[0].type
+    kind = ir.FunctionType(vector, [vector] * len(values))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{vector.count}f32"), values)
 
 
 def _compare(builder: Any, sign: str, a: Any, b: Any) -> Any:
-    return (builder.fcmp_ordered if a.type == REALS.vector else builder.icmp_signed)(sign, a, b)
+    return (builder.fcmp_ordered if _is_real(a.type) else builder.icmp_signed)(sign, a, b)
 
 
 def _operator(function: Any, on_reals: str, on_wholes: str = "") -> None:
@@ -87,7 +96,7 @@ def _operator(function: Any, on_reals: str, on_wholes: str = "") -> None:
         a, b = _vectors(context, builder, called.args, values)
         if not on_wholes:
             return _compare(builder, on_reals, a, b)
-        return getattr(builder, on_reals if a.type == REALS.vector else on_wholes)(a, b)
+        return getattr(builder, on_reals if _is_real(a.type) else on_wholes)(a, b)
 
     for kinds in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
         lower_builtin(function, *kinds)(generate)
@@ -128,7 +137,7 @@ def _primitive(plain: Any, result: Callable[..., Any]) -> Callable[[Any], None]:
     return register
 
 
-@_primitive(cells.fma, lambda *_: REALS)
+@_primitive(cells.fma, lambda *kinds: _common(kinds))
 def _fma(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     a, b, c = _vectors(context, builder, kinds, values)
     return _llvm(builder, "fma", a, b, c) if _FUSES else builder.fadd(builder.fmul(a, b), c)
@@ -185,6 +194,11 @@ def _load(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     return builder.load(_pointer(context, builder, kinds[0], values[0], values[1:], WIDTH), align=4)
 
 
+@_primitive(cells.load_wide, lambda *_: WIDE_REALS)
+def _load_wide(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    return builder.load(_pointer(context, builder, kinds[0], values[0], values[1:], WIDEST), align=4)
+
+
 def _gather(context: Any, builder: Any, kinds: Any, values: Any, count: int) -> list[Any]:
     """One plain load for each lane, then a transposition: that beats `count` gather instructions."""
     indices = (builder.zext(builder.extract_element(values[1], _INT(lane)), ir.IntType(64)) for lane in range(WIDTH))
@@ -228,12 +242,13 @@ def _pick_four(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """The inverse of `load`."""
+    """The inverse of `load` and of `load_wide`."""
 
     def generate(context: Any, builder: Any, called: Any, values: Any) -> None:
-        builder.store(values[2], _pointer(context, builder, array, values[0], [values[1]], WIDTH), align=4)
+        place = _pointer(context, builder, array, values[0], [values[1]], vector.vector.count)
+        builder.store(values[2], place, align=4)
 
-    return types.none(array, types.intp, REALS), generate
+    return types.none(array, types.intp, vector), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -156,8 +156,8 @@ class _OneSnapshot:
         return len(self.shape)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.field.dtype)
+    def dtype(self) -> Any:
+        return self.field.dtype
 
     def __getitem__(self, box: Region) -> NDArray[Any]:
         return np.asarray(self.field[box[1:]])[np.newaxis]

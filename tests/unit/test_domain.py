@@ -253,7 +253,7 @@ def test_free_memory_heeds_a_cgroup_above_the_process(tmp_path, line, file):
 
 
 def test_the_manuals_example_conserves_heat(on, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/simulation.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/reference/simulation.md").read_text(), re.DOTALL)
     exec(code, names := {})
     names["main"](tmp_path / "heat.zarr", hpckit.Context(client=on(4)))
     heat = xr.open_zarr(tmp_path / "heat.zarr", chunks=None).heat

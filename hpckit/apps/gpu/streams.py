@@ -37,7 +37,9 @@ Argument = DeviceMemory | int | NDArray[Any]
 class Launch:
     """One call of a kernel, which can be made again and again."""
 
-    def __init__(self, source: Source, kernel: str, blocks: tuple[int, int], threads: int, *arguments: Argument) -> None:
+    def __init__(
+        self, source: Source, kernel: str, blocks: tuple[int, int], threads: int, *arguments: Argument
+    ) -> None:
         self._values = [np.array(_value_of(argument)) for argument in arguments]
         self._pointers = (ctypes.c_void_p * len(arguments))(*(value.ctypes.data for value in self._values))
         self._form = (_kernel(source, kernel), *blocks, 1, threads, 1, 1, 0)

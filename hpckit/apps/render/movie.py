@@ -80,7 +80,8 @@ def render_movie(
 ) -> dict[str, Any]:
     """Render an array of the store `field`, as a map or as a volume, to PNG files in `frames` and to the MP4 `out`.
 
-    Frames that an earlier call left are kept if they are of the same data and settings. docs/rendering.md has the rest.
+    Frames that an earlier call left are kept if they are of the same data and settings.
+    docs/reference/rendering.md has the rest.
     """
     need("av", "PIL", "matplotlib")
     is_step = ctx is not None and "HPCKIT_TASK_DIR" in os.environ

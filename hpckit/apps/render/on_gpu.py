@@ -32,7 +32,9 @@ SOURCE = read_source(
     Path(__file__).with_name("march.cu"),
     {
         **{name: getattr(ray, name) for name in _SHARED},
-        "FARTHEST": bricks.FARTHEST, "THREADS": THREADS, "TILE_COLUMNS": TILE_COLUMNS,
+        "FARTHEST": bricks.FARTHEST,
+        "THREADS": THREADS,
+        "TILE_COLUMNS": TILE_COLUMNS,
     },
 )
 

@@ -27,7 +27,9 @@ SOURCE = read_source(
     Path(__file__).with_name("wave.cu"),
     {
         **{name: getattr(stencil, name) for name in ("REACH", "CENTRE", "W1", "W2", "W3", "W4")},
-        "THREADS": THREADS, "TILE_ROWS": TILE_ROWS, "RESIDENT": RESIDENT,
+        "THREADS": THREADS,
+        "TILE_ROWS": TILE_ROWS,
+        "RESIDENT": RESIDENT,
     },
 )
 

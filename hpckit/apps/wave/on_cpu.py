@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from hpckit.apps import cpu
-from hpckit.apps.cells import load
-from hpckit.apps.lanes import WIDTH, store, update_float_mode
+from hpckit.apps.cells import load_wide as load
+from hpckit.apps.lanes import WIDEST, store, update_float_mode
 from hpckit.apps.wave import exchange, tiling
 from hpckit.apps.wave.patch import LINE, Floats, Indices, Patch, Setting, mirror_image
 from hpckit.apps.wave.stencil import REACH, column_at, next_pressure
@@ -108,9 +108,9 @@ class CpuStepper:
 
 def _undamped(factors: Floats) -> tuple[int, int]:
     """The first stretch of whole vectors in which every factor is 1."""
-    ones = [bool((factors[x : x + WIDTH] == 1).all()) for x in range(0, len(factors) - WIDTH + 1, WIDTH)]
+    ones = [bool((factors[x : x + WIDEST] == 1).all()) for x in range(0, len(factors) - WIDEST + 1, WIDEST)]
     first = [*ones, True].index(True)
-    return WIDTH * first, WIDTH * [*ones, False].index(False, first)
+    return WIDEST * first, WIDEST * [*ones, False].index(False, first)
 
 
 @cache
@@ -148,11 +148,11 @@ def _sweep(
                 across, line = damp_z[z] * damp_y[y], start + y * pitch
                 # Outside the absorbing layer, a factor that is known to be 1 saves a tenth of the arithmetic.
                 low, high = undamped if across == 1 else (0, 0)
-                for x in range(0, low, WIDTH):
+                for x in range(0, low, WIDEST):
                     _update(now, new, courant, line + x, row, plane, across * load(damp_x, x))
-                for x in range(low, high, WIDTH):
+                for x in range(low, high, WIDEST):
                     _update(now, new, courant, line + x, row, plane, np.float32(1))
-                for x in range(high, width, WIDTH):
+                for x in range(high, width, WIDEST):
                     _update(now, new, courant, line + x, row, plane, across * load(damp_x, x))
             first, last = start + front * pitch, start + (back - 1) * pitch + width
             for point in range(_rank(sources, first), _rank(sources, last)):

@@ -6,7 +6,8 @@ from typing import Any
 
 from numpy import float32
 
-from hpckit.apps.cells import Value, fma, load
+from hpckit.apps.cells import Value, fma
+from hpckit.apps.cells import load_wide as load
 
 #: The stencil reaches this many cells each way.
 REACH = 4
