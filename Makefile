@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install gromacs pytorch demo test test-full test-oldest lint bench
+.PHONY: gpu-check gpu-wheels install gromacs pytorch dask-cuda demo test test-full test-oldest lint docs bench
 
 install: .venv/installed
 
@@ -29,6 +29,20 @@ else
 	touch $@
 endif
 
+# dask-cuda and distributed-ucxx pin their own Dask. Their tests need no GPU. The Python is conda's, since that of a
+# virtual environment would be missing on the mini cluster's nodes.
+dask-cuda: .dask-cuda/installed
+
+.dask-cuda/installed: setup.cfg
+ifeq ($(CONDA),)
+	@echo "$(@D) needs micromamba, mamba or conda to install it; its tests will be skipped" >&2
+else
+	rm -rf $(@D)
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge python=3.12 pip
+	$(@D)/bin/python -m pip install --quiet --editable '.[nvidia]' dask-cuda distributed-ucxx-cu12
+	touch $@
+endif
+
 # CPython's tests of executors, for a Python that was built without them. Debian has them as a package.
 .cpython-tests: | install
 	$(BIN)/python -c 'import test.test_concurrent_futures' 2>/dev/null && mkdir $@ || { \
@@ -46,7 +60,7 @@ test: install .cpython-tests
 
 EACH_RELEASE := cluster and (each_release or not slow)
 
-test-full: install gromacs pytorch .cpython-tests
+test-full: install gromacs pytorch dask-cuda .cpython-tests
 	$(PYTEST) -m ''
 	$(MAKE) test-oldest
 	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m '$(EACH_RELEASE)'
@@ -74,11 +88,29 @@ test-oldest: $(OLDEST)/installed
 	$(PYTEST) -m 'not cluster' --basetemp $(OLDEST)/stores $(OLDEST_TESTS)
 	$(OLDEST)/bin/python -m tests.open_stores $(OLDEST)/stores
 
+# With wheels in .wheels it needs no network, and adds them to the packages that $(PYTHON) has.
+ifeq ($(wildcard .wheels/*.whl),)
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+else
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu-check .wheels/*.whl
+	PYTHONPATH="$(CURDIR)/build/gpu-check" $(PYTHON) benchmarks/gpu_check.py $(ARGS)
+endif
+
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A warning, such as one of a broken link or of a page that the index lacks, is an error.
+docs: install
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --keep-going docs build/docs
+	@echo build/docs/index.html
 
 bench: install pytorch
 	$(BIN)/python benchmarks/overhead.py
