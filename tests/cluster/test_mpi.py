@@ -5,7 +5,11 @@ import json
 import pytest
 
 from tests.cuda import emulator
-from tests.harness import REPOSITORY, only
+from tests.harness import REPOSITORY, MiniProject, only
+
+pytestmark = pytest.mark.skipif(
+    MiniProject.release == "26.05", reason="Debian builds it without PMIx, which Open MPI needs"
+)
 
 PROGRAM = """
 import json, numpy as np, hpckit
