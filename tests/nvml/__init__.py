@@ -8,9 +8,11 @@ from tests.cuda import emulator
 
 
 def environment(folder):
-    """The variables with which libcuda.so.1 and libnvidia-ml.so.1 are the stand-ins, which it builds in `folder`."""
-    variables, own = emulator.environment(folder), Path(folder, "nvml")
+    """The variables with which libcuda.so.1 and libnvidia-ml.so.1 are the stand-ins. NVML's goes in `folder`."""
+    driver = emulator.build('#include "device.h"')  # with no kernels, so it needs no CUDA extra
+    own = Path(folder, "nvml")
     own.mkdir(exist_ok=True)
     source = Path(__file__).with_name("nvml.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", own / "libnvidia-ml.so.1", source], check=True)
-    return {**variables, "LD_LIBRARY_PATH": f"{own}{os.pathsep}{variables['LD_LIBRARY_PATH']}"}
+    paths = [str(own), str(driver), os.environ.get("LD_LIBRARY_PATH")]
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
