@@ -29,6 +29,8 @@ FILES = {
 import json, os, signal, time
 import torch, torch.distributed as dist
 
+# The nodes share the host's cores, so ranks that are bound to a core of their node would be bound to the same one.
+os.sched_setaffinity(0, range(os.cpu_count()))
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
