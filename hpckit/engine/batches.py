@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from hpckit.engine.state import RunState
-from hpckit.engine.task import TaskState
-from hpckit.engine.upstream import Group
+from hpckit.engine.task import Group, TaskState
 from hpckit.records.batch import Batch, Pins, Round
 from hpckit.records.entry import Attempt
 from hpckit.records.recipe import combine, provenance

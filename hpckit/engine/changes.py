@@ -11,9 +11,8 @@ from hpckit.engine.derive import derive_step, mark_tolerated
 from hpckit.engine.expanding import list_tasks
 from hpckit.engine.inspection import Finding, Harm, inspect
 from hpckit.engine.state import RunState, Unexpanded
-from hpckit.engine.task import Standing, State, TaskState
+from hpckit.engine.task import Group, Standing, State, TaskState
 from hpckit.engine.unlisted import can_stay_unlisted
-from hpckit.engine.upstream import Group
 from hpckit.model.where import Where
 from hpckit.planning.scope import Scope
 from hpckit.records import files, folding, results

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from hpckit.engine.state import RunState, Unexpanded
-from hpckit.engine.task import DEAD_ENDS, Standing, State, TaskState, judge
-from hpckit.engine.upstream import Group, Grouper, keep_in_step, results_of
+from hpckit.engine.task import DEAD_ENDS, Group, Standing, State, TaskState, judge
+from hpckit.engine.upstream import Grouper, keep_in_step, results_of
 from hpckit.model.errors import InputError
 from hpckit.model.flow import is_true
 from hpckit.model.template import fill, names_in

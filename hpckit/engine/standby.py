@@ -13,8 +13,7 @@ from dataclasses import replace
 from hpckit.engine.actions import Fill
 from hpckit.engine.batches import with_tasks
 from hpckit.engine.state import RunState
-from hpckit.engine.task import Standing, State, TaskState
-from hpckit.engine.upstream import Group
+from hpckit.engine.task import Group, Standing, State, TaskState
 from hpckit.records.batch import Batch
 from hpckit.records.entry import Attempt, Entry
 from hpckit.records.plan import StepPlan

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hpckit.engine.snapshot import Queue
-from hpckit.engine.task import DEAD_ENDS, State, TaskState, summarise
-from hpckit.engine.upstream import Group
+from hpckit.engine.task import DEAD_ENDS, Group, State, TaskState, summarise
 from hpckit.model.errors import InputError, suggest
 from hpckit.records.attempt import End
 from hpckit.records.batch import Receipt

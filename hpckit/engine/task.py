@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpckit.model.errors import InputError
 from hpckit.model.fields import pick
@@ -15,12 +15,10 @@ from hpckit.model.where import Where
 from hpckit.records.attempt import NODE_FAULTS, End, Outcome, Reason
 from hpckit.records.batch import Continuation
 from hpckit.records.entry import Attempt
+from hpckit.records.joins import Edge
 from hpckit.records.plan import Restart, StepPlan
 from hpckit.records.recipe import next_round
 from hpckit.records.tasks import TaskPlan
-
-if TYPE_CHECKING:
-    from hpckit.engine.upstream import Group
 
 #: A task that is given a job in vain this often has met a fault that repeats.
 MAX_RELEASES = 20
@@ -53,6 +51,20 @@ class Standing(IntEnum):
     SKIPPED = 4
     #: What it names does not exist.
     UNMATCHED = 5
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """The tasks of one parent step that a task waits for. Tasks that wait for the same ones share it."""
+
+    edge: Edge
+    is_single: bool
+    standing: Standing
+    #: Without those that were skipped, or failed and were `tolerated`.
+    tasks: Sequence[TaskState] = ()
+    tolerated: Sequence[TaskState] = ()
+    #: The combined ids of their results. None while one has neither a result nor an attempt that may give one.
+    ids: str | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from hpckit.engine.actions import Free
 from hpckit.engine.state import RunState
-from hpckit.engine.task import State, TaskState
-from hpckit.engine.upstream import Group
+from hpckit.engine.task import Group, State, TaskState
 from hpckit.model.template import names_in
 from hpckit.model.where import Where
 from hpckit.planning.scope import Scope

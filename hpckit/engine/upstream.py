@@ -5,26 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from hpckit.engine.task import DEAD_ENDS, Standing, State, TaskState
+from hpckit.engine.task import DEAD_ENDS, Group, Standing, State, TaskState
 from hpckit.model.flow import Tolerance
 from hpckit.planning.scope import Result, Results
 from hpckit.records.entry import Attempt
-from hpckit.records.joins import Edge, Join
+from hpckit.records.joins import Join
 from hpckit.records.recipe import combine
-
-
-@dataclass(eq=False, slots=True)
-class Group:
-    """The tasks of one parent step that a task waits for. Tasks that wait for the same ones share it."""
-
-    edge: Edge
-    is_single: bool
-    standing: Standing
-    #: Without those that were skipped, or failed and were `tolerated`.
-    tasks: Sequence[TaskState] = ()
-    tolerated: Sequence[TaskState] = ()
-    #: The combined ids of their results. None while one has neither a result nor an attempt that may give one.
-    ids: str | None = None
 
 
 @dataclass

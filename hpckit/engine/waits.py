@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hpckit.engine.task import TaskState
-from hpckit.engine.upstream import Group
+from hpckit.engine.task import Group, TaskState
 from hpckit.planning.packing import Pack
 from hpckit.records.batch import Dependency, Wait
 from hpckit.records.entry import Attempt, Entry

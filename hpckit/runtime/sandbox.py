@@ -10,8 +10,7 @@ from pathlib import Path
 
 from hpckit.engine.batches import with_tasks
 from hpckit.engine.state import RunState
-from hpckit.engine.task import Standing, TaskState
-from hpckit.engine.upstream import Group
+from hpckit.engine.task import Group, Standing, TaskState
 from hpckit.model.errors import InputError
 from hpckit.planning.scope import Scope
 from hpckit.records import files, revisions
