@@ -15,7 +15,7 @@ from hpckit.engine.batches import with_tasks
 from hpckit.engine.state import RunState
 from hpckit.engine.task import Group, Standing, State, TaskState
 from hpckit.records.batch import Batch
-from hpckit.records.entry import Attempt, Entry
+from hpckit.records.entry import Entry
 from hpckit.records.plan import StepPlan
 from hpckit.records.recipe import digest
 
@@ -117,12 +117,8 @@ def _fill(state: RunState, step: str, entries: Sequence[Entry]) -> dict[Entry, B
             own = [task for task in ready if task.task.variant == standby.variant][: standby.tasks]
             taken = set(own)
             ready = [task for task in ready if task not in taken]
-            filled[entry] = with_tasks(entry.batch, state, own, _results)
+            filled[entry] = with_tasks(entry.batch, state, own, Group.results)
     return filled
-
-
-def _results(group: Group) -> list[Attempt]:
-    return [task.result for task in group.tasks if task.result]
 
 
 def _is_ready(task: TaskState) -> bool:

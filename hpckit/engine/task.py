@@ -66,6 +66,10 @@ class Group:
     #: The combined ids of their results. None while one has neither a result nor an attempt that may give one.
     ids: str | None = None
 
+    def results(self) -> list[Attempt]:
+        """Of those of its tasks that have one."""
+        return [task.result for task in self.tasks if task.result]
+
 
 @dataclass(slots=True, eq=False)
 class TaskState:

@@ -16,7 +16,6 @@ from hpckit.planning.scope import Scope
 from hpckit.records import files, revisions
 from hpckit.records.attempt import Workspace
 from hpckit.records.batch import Batch, Shape
-from hpckit.records.entry import Attempt
 from hpckit.records.layout import RunDir
 from hpckit.records.plan import RunPlan
 from hpckit.runtime.debug import BATCH, WORKSPACE
@@ -35,7 +34,7 @@ def check_parents(state: RunState, step: str, task: TaskState) -> None:
             raise InputError(
                 f"it needs a result of {parent}, which is not there", f"Let {parent} succeed first.", place
             )
-        for result in _results(group):
+        for result in group.results():
             for output in result.freed:
                 if f"{parent}.{output}" in reads:
                     remedy = f"Make it again with `hpckit submit FILE --force {parent} --until {parent}`."
@@ -60,7 +59,7 @@ def fill_folder(folder: RunDir, state: RunState, plan: RunPlan, step: str, task:
     if task.rounds and task.latest == task.rounds[-1]:
         task = replace(task, rounds=task.rounds[:-1])  # a loop that ran out of rounds has no next one
     empty = Batch(step, BATCH, folder.new_token(), 0, "", "", (), (), (), (), shape)
-    batch = with_tasks(empty, state, [task], _results)
+    batch = with_tasks(empty, state, [task], Group.results)
     # With a continuation it would take over the files of a real attempt.
     batch = replace(batch, plan=revisions.write_plan(folder, plan), expansions={}, continues={})
     folder.make(folder.batch(step, BATCH).bucket(0))
@@ -87,7 +86,3 @@ def remove_if_unused(folder: RunDir) -> bool:
         return False
     shutil.rmtree(folder.path, ignore_errors=True)
     return True
-
-
-def _results(group: Group) -> list[Attempt]:
-    return [task.result for task in group.tasks if task.result]
