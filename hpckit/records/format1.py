@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpckit.model.secrets import conceal, markers_in
 from hpckit.model.template import names_in
@@ -31,9 +31,6 @@ from hpckit.records.layout import BatchDir, Mark, RunDir, displaced_folder, task
 from hpckit.records.plan import Head, Restart, RunPlan, StepPlan
 from hpckit.records.recipe import combine, digest, provenance
 from hpckit.records.tasks import TaskSet, Varying, make_axis, unfiled
-
-if TYPE_CHECKING:
-    from hpckit.records.ledger import StepLedger
 
 #: If an attempt has two end records, the earlier kind here holds.
 _OUTCOMES = (Outcome.SUCCEEDED, Outcome.CANCELLED, Outcome.FAILED, Outcome.PAUSED, Outcome.RELEASED)
@@ -208,9 +205,9 @@ def _read_head(path: Path) -> _Head | None:
         return None
 
 
-def fill_in_provenance(run: RunDir, steps: Mapping[str, StepLedger]) -> None:
+def fill_in_provenance(run: RunDir, steps: Mapping[str, Iterable[Entry]]) -> None:
     """Say what each attempt consumed and goes on from, so that whatever was current or under way still is."""
-    entries = {name: [e for e in ledger.entries.values() if e.format == 1] for name, ledger in steps.items()}
+    entries = {name: [entry for entry in own if entry.format == 1] for name, own in steps.items()}
     last = read_last_plan(run) if any(entries.values()) else None
     if last is None:
         return

@@ -112,7 +112,7 @@ def read_records(
             entry.ends = dict(old.ends)
             entry.journals = {worker: replace(own, ends=list(own.ends)) for worker, own in old.journals.items()}
         ledger.refresh(run, entry)
-    format1.fill_in_provenance(run, records.steps)
+    format1.fill_in_provenance(run, {name: step.entries.values() for name, step in records.steps.items()})
     if earlier:
         records.values = dict(earlier.values)
     read_results(records)
