@@ -34,7 +34,7 @@ from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.runtime import live_code, sandbox
 from hpckit.runtime.debug import BATCH
 from hpckit.runtime.recall import choose_task
-from hpckit.views.account_text import title
+from hpckit.views.account import title
 from hpckit.views.text import printable
 
 

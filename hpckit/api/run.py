@@ -362,7 +362,7 @@ class Run:
             print(run.show("fit", 2))
         """
         from hpckit.runtime.recall import choose_task
-        from hpckit.views.account import account_of_task
+        from hpckit.views.explaining import account_of_task
 
         state = self.focus_on([index or 0])
         return account_of_task(state, step, choose_task(state, step, index, State.FAILED))

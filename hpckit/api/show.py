@@ -7,7 +7,8 @@ from pathlib import Path
 
 from hpckit.api.run import Run, SiteChoice, profile_of
 from hpckit.records.finding import run_root
-from hpckit.views.account import Account, account_of_file
+from hpckit.views.account import Account
+from hpckit.views.explaining import account_of_file
 from hpckit.views.origin import find_run_of, origin_in_run, origin_of_published
 
 

@@ -14,7 +14,8 @@ from hpckit.engine.task import State
 from hpckit.model.errors import InputError
 from hpckit.records.layout import RunDir
 from hpckit.runtime.recall import choose_task
-from hpckit.views.account import Account, account_of_task
+from hpckit.views.account import Account
+from hpckit.views.explaining import account_of_task
 
 
 @click.command()
