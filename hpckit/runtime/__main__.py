@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpckit.model.errors import HpckitError, InputError
 from hpckit.records.layout import RunDir
+
+if TYPE_CHECKING:
+    from hpckit.runtime.task import Task
 
 #: How many arguments follow the directory, where that is not three. hpckit adds a job's last one as it submits.
 _ARGUMENTS = {"mend": 0, "elastic": 1, "advance": 1, "debug": 1, "shell": 1}
@@ -48,10 +52,20 @@ def main(role: str = "", directory: str = "", *rest: str) -> int:
         from hpckit.runtime.debug import run_attached
 
         run_attached(run, rest[0], int(rest[1]), int(rest[2]))
-    from hpckit.runtime.roles import play
+    from hpckit.runtime.roles import perform, play
     from hpckit.runtime.task import Task
 
-    return play(role, Task.open(run, rest[0], int(rest[1]), int(rest[2])))
+    task = Task.open(run, rest[0], int(rest[1]), int(rest[2]))
+    if role == "worker":
+        return perform(_serve_warm, task)
+    return play(role, task)
+
+
+def _serve_warm(task: Task) -> int:
+    """The import is in here so that its failure, in a step's own Python, is reported as the task's."""
+    from hpckit.runtime.warm import serve
+
+    return serve(task)
 
 
 def _started_by_hand() -> InputError:

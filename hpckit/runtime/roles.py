@@ -8,10 +8,10 @@ command     the one that becomes the step's command, or calls its function
 head, node  under `launch: dask`, the one that becomes the driver, and one on each node that becomes its workers
 call, driver, workers
             the function, the scheduler with its client, and a node's workers, inside the step's own software
-warm, worker, warm_call
-            under `warm`, the one that enters the step's software, what it becomes there, and each of its tasks
 fetch, deliver
             for a step with `scratch`, one on each node that copies its inputs there, and one that copies outputs back
+
+The process of a `warm` step outlives its attempts, and is in warm.py.
 """
 
 from __future__ import annotations
@@ -39,9 +39,14 @@ from hpckit.shim.context import Paused
 
 
 def play(role: str, task: Task) -> int:
-    """Play a role, tell the job's runner why if it fails, and give the exit code."""
+    """Play a role, and give the exit code."""
+    return perform(lambda own: _ROLES[role](own), task)
+
+
+def perform(action: Callable[[Task], int], task: Task) -> int:
+    """Call `action`, tell the job's runner why if it fails, and give the exit code."""
     try:
-        return _ROLES[role](task)
+        return action(task)
     except Paused:
         task.report_fault(Outcome.PAUSED, Reason.CHECKPOINT, "saved a checkpoint")
         # Without agents, a rank that failed would take the others down before they have saved.
@@ -188,25 +193,6 @@ def _call(task: Task) -> int:
     return 0
 
 
-def _warm(task: Task) -> int:
-    load_secrets(task.plan, task.step)
-    os.environ.update(task.environment())
-    os.chdir(task.home)
-    software.set_environment(task)
-    return _enter("worker", task)
-
-
-def _worker(task: Task) -> int:
-    from hpckit.runtime.warm import serve
-
-    return serve(task)
-
-
-def _warm_call(task: Task) -> int:
-    call.call(task)
-    return 0
-
-
 def _driver(task: Task) -> int:
     from hpckit.runtime.on_dask import drive
 
@@ -228,9 +214,6 @@ _ROLES: dict[str, Callable[[Task], int]] = {
     "node": _node,
     "head": _head,
     "call": _call,
-    "warm": _warm,
-    "worker": _worker,
-    "warm_call": _warm_call,
     "driver": _driver,
     "workers": _workers,
     "fetch": scratch.fetch,

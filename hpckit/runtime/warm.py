@@ -20,9 +20,9 @@ from hpckit.node.children import Children
 from hpckit.node.signals import Deaf, flush_all, fork, run_program, send
 from hpckit.records.journal import Journal
 from hpckit.records.layout import Mark
-from hpckit.runtime import call, roles
+from hpckit.runtime import call, roles, software
 from hpckit.runtime.books import GivenUpWatch
-from hpckit.runtime.secrets import open_log
+from hpckit.runtime.secrets import load_secrets, open_log
 from hpckit.runtime.slot import Slot
 from hpckit.runtime.supervisor import Exit, time_suspended, warning_time
 from hpckit.runtime.task import MADE_FOLDER, Task
@@ -71,7 +71,17 @@ def _become_worker(slot: Slot) -> int:
     os.environ[_JOB] = json.dumps([slot.start.job, slot.start.nodes, slot.deadline, slot.has_run])
     # The step's software uses no swept name, so any of its tasks can stand for them all.
     template = slot.template.at(slot.template.batch.positions(slot.start.job)[0], slot.start)
-    return run_program(partial(roles.play, "warm", template))
+    return run_program(partial(roles.perform, _enter_software, template))
+
+
+def _enter_software(template: Task) -> int:
+    load_secrets(template.plan, template.step)
+    os.environ.update(template.environment())
+    os.chdir(template.home)
+    software.set_environment(template)
+    if software.has_own_python(template):
+        software.exec_python(template, "worker")
+    return serve(template)
 
 
 def serve(template: Task) -> int:
@@ -111,13 +121,18 @@ class _Caller:
                 os.close(plain)
 
     def _call(self, task: Task) -> Exit:
-        code = roles.play("warm_call", task)
+        code = roles.perform(_call_function, task)
         flush_all()
         _reopen_streams()
         if context.asked_for and task.reports is not None:
             context.asked_for.clear()
             task.reports[MADE_FOLDER] = True
         return Exit(code)
+
+
+def _call_function(task: Task) -> int:
+    call.call(task)
+    return 0
 
 
 def _reopen_streams() -> None:
