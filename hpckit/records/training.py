@@ -30,6 +30,16 @@ class Restarts:
     failures: tuple[End, ...] = ()
 
 
+@dataclass(frozen=True)
+class RecentMetrics:
+    """What the end of a metrics file holds."""
+
+    #: The latest value of each metric.
+    latest: Metrics
+    #: Whether it has lines, and none of them gives a number.
+    is_unreadable: bool
+
+
 def read_restarts(attempt: Attempt) -> tuple[End, ...]:
     restarts = files.read_intact(attempt.entry.dir.restarts(attempt.position), Restarts)
     return restarts.failures if restarts else ()
@@ -40,17 +50,16 @@ def read_metrics(attempt: Attempt) -> Iterator[Metrics]:
         yield from _parse(file)
 
 
-def latest_metrics(attempt: Attempt) -> Metrics:
-    latest: Metrics = {}
-    for line in _parse(tail(Path(attempt.entry.dir.metrics(attempt.position)), _RECENT_LINES).splitlines()):
-        latest |= line
-    latest.pop(TIME, None)
-    return {name: int(value) if name == STEP and value.is_integer() else value for name, value in latest.items()}
-
-
-def has_unreadable_metrics(attempt: Attempt) -> bool:
+def read_recent_metrics(attempt: Attempt) -> RecentMetrics:
     text = tail(Path(attempt.entry.dir.metrics(attempt.position)), _RECENT_LINES)
-    return bool(text) and not any(_parse(text.splitlines()))
+    latest: Metrics = {}
+    for line in _parse(text.splitlines()):
+        latest |= line
+    is_unreadable = bool(text) and not latest
+    latest.pop(TIME, None)
+    if STEP in latest and latest[STEP].is_integer():
+        latest[STEP] = int(latest[STEP])
+    return RecentMetrics(latest, is_unreadable)
 
 
 def is_finite(line: Metrics, name: str) -> bool:

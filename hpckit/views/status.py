@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from hpckit.engine.state import Publication, RunState
@@ -24,13 +25,16 @@ from hpckit.records.layout import Mark
 from hpckit.records.logs import Log, log_of
 from hpckit.records.plan import StepPlan, Variant
 from hpckit.records.queue import IN_GROUP, JobState
-from hpckit.records.training import has_unreadable_metrics, latest_metrics, read_restarts
+from hpckit.records.training import RecentMetrics, read_recent_metrics, read_restarts
 from hpckit.views.functions import Functions
 
 #: Each detail costs a file, so in a larger step only the tasks that failed or are running get theirs.
 MAX_DETAILED = 200
 LOG_LINES = 10
 MAX_METRICS = 5
+
+#: A view that shows both warnings and metrics passes a cached one, so that it reads each file once.
+MetricsReader = Callable[[Attempt], RecentMetrics]
 
 _WAITING = {
     "None": "",
@@ -73,11 +77,12 @@ def status_json(state: RunState) -> dict[str, Any]:
 
 
 def _step_json(state: RunState, step: StepPlan, functions: Functions) -> dict[str, Any]:
+    read = cache(read_recent_metrics)
     data: dict[str, Any] = {
         "state": state.state_of(step.name).value,
-        "tasks": [_task_json(state, step, task, functions) for task in state.tasks[step.name]],
+        "tasks": [_task_json(state, step, task, functions, read) for task in state.tasks[step.name]],
         "counts": count_tasks(state.tasks[step.name]),
-        "warnings": alerts_of(state, step.name),
+        "warnings": alerts_of(state, step.name, read),
     }
     if step.is_fed:
         data["functions"] = functions.counts(step.name)
@@ -167,13 +172,13 @@ def failure(state: RunState) -> HpckitError:
     return HpckitError(f"the run was {state.state}", "Submit the workflow again to resume it.", state.run.name)
 
 
-def alerts_of(state: RunState, step: str) -> list[str]:
+def alerts_of(state: RunState, step: str, read: MetricsReader = read_recent_metrics) -> list[str]:
     """What could not be published, and what the step's running jobs have flagged."""
     alerts = [_describe_refusal(state, own) for own in state.refused if own.step == step]
     if state.plan.steps[step].checkpoint and any(map(_starts_anew, state.tasks[step])):
         alerts.append("a slice ended with no checkpoint, so the next one starts from the beginning")
     first = next((task.latest for task in state.tasks[step] if task.latest and task.latest.started), None)
-    if first and has_unreadable_metrics(first):
+    if first and read(first).is_unreadable:
         alerts.append('its metrics cannot be read; each line must be one JSON object of numbers, as {"loss": 0.3}')
     for entry in state.records.ledger(step).entries.values():
         alerts += entry.retirements
@@ -216,10 +221,11 @@ def how_far(state: RunState, step: str) -> tuple[float, str]:
     done = sum(task.size for task in tasks if task.state in (State.SUCCEEDED, State.SKIPPED))
     if not tasks:
         return 0, why_no_tasks(state, step)
-    if alerts := alerts_of(state, step):
+    read = cache(read_recent_metrics)
+    if alerts := alerts_of(state, step, read):
         return done, alerts[0]
     running = next((task for task in tasks if task.state is State.RUNNING), None)
-    metrics = describe_metrics(metrics_of(running)) if running else ""
+    metrics = describe_metrics(metrics_of(running, read)) if running else ""
     if len(tasks) == 1 and (progress := progress_of(tasks[0])):
         share = progress.done / progress.total if progress.total else 0
         return share, ", ".join(filter(None, (describe_progress(progress), metrics)))
@@ -232,9 +238,9 @@ def how_far(state: RunState, step: str) -> tuple[float, str]:
     return done, explain(state, state.plan.steps[step], tasks[0])
 
 
-def metrics_of(task: TaskState) -> dict[str, float]:
+def metrics_of(task: TaskState, read: MetricsReader = read_recent_metrics) -> dict[str, float]:
     """The latest value of each."""
-    return next(filter(None, (latest_metrics(own) for own in reversed(task.own) if own.started)), {})
+    return next(filter(None, (read(own).latest for own in reversed(task.own) if own.started)), {})
 
 
 def describe_metrics(metrics: Mapping[str, float]) -> str:
@@ -310,7 +316,9 @@ def _why_waiting(reason: str, start: str) -> str:
     return f"{words or 'is queued'}{f'; Slurm expects it to start at {start}' if start else ''}"
 
 
-def _task_json(state: RunState, step: StepPlan, task: TaskState, functions: Functions) -> dict[str, Any]:
+def _task_json(
+    state: RunState, step: StepPlan, task: TaskState, functions: Functions, read: MetricsReader
+) -> dict[str, Any]:
     data: dict[str, Any] = {
         "index": task.index,
         "params": functions.params(step.name, task.index) if step.is_fed else task.task.params,
@@ -332,11 +340,11 @@ def _task_json(state: RunState, step: StepPlan, task: TaskState, functions: Func
     if task.result and task.result.freed:
         data["deleted"] = sorted(task.result.freed)
     if task.latest and (len(step.tasks) <= MAX_DETAILED or task.state in (State.FAILED, State.RUNNING)):
-        data |= _details(state, task, task.latest)
+        data |= _details(state, task, task.latest, read)
     return data
 
 
-def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, Any]:
+def _details(state: RunState, task: TaskState, attempt: Attempt, read: MetricsReader) -> dict[str, Any]:
     batch, logs, end = attempt.entry.batch, logs_of(task), attempt.end
     job = attempt.entry.job
     data: dict[str, Any] = {"job": job and slurm_id(job), "log": str(logs[-1].path) if logs else None}
@@ -363,7 +371,7 @@ def _details(state: RunState, task: TaskState, attempt: Attempt) -> dict[str, An
             data["first_failure"] = asdict(end.origin)
     if progress := progress_of(task):
         data["progress"] = {"done": progress.done, "total": progress.total, "note": progress.note}
-    if metrics := metrics_of(task):
+    if metrics := metrics_of(task, read):
         data["metrics"] = metrics
     if state.plan.steps[batch.step].restarts and (restarts := [end for own in task.own for end in read_restarts(own)]):
         data["restarts"] = [{"time": own.time, "reason": own.reason.value, "message": own.message} for own in restarts]
