@@ -13,6 +13,7 @@ from hpckit.records import files, format1
 from hpckit.records.attempt import VALUE_FILE, End, Extent, Value, Workspace
 from hpckit.records.entry import Attempt
 from hpckit.records.layout import Mark, RunDir, displaced_folder, task_folder
+from hpckit.system.durable import sync_file
 
 
 def read_link(run: RunDir, step: str, key: str) -> str | None:
@@ -73,8 +74,7 @@ def sync(path: str) -> None:
     below = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
     for file in below if os.path.isdir(path) else [path]:
         if stat.S_ISREG(os.lstat(file).st_mode) and os.access(file, os.R_OK):
-            with open(file, "rb") as opened:
-                os.fsync(opened.fileno())
+            sync_file(file)
 
 
 def file_statuses(folder: str) -> list[os.stat_result]:

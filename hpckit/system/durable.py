@@ -85,11 +85,16 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     draft.unlink(missing_ok=True)
     try:
         yield draft
-        with draft.open("rb") as file:
-            _sync(file)
+        sync_file(draft)
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync_file(path: str | os.PathLike[str]) -> None:
+    """Wait until a file that another writer has closed is on the disk."""
+    with open(path, "rb") as file:
+        _sync(file)
 
 
 def remove_temporaries(folder: Path) -> None:
