@@ -9,7 +9,7 @@ import numpy as np
 
 from hpckit.model.errors import InputError
 from hpckit.model.secrets import redact
-from hpckit.store.cf import is_time
+from hpckit.store.cf import is_scaled, is_time
 from hpckit.store.sources import Source
 from hpckit.store.sources.base import Variable
 from hpckit.store.sources.mosaic import dims_of, repeated
@@ -40,6 +40,6 @@ def ready_to_grow(source: Source, dim: str) -> tuple[Source, int]:
 
 def _widened(times: Variable) -> Variable:
     """A narrow type may do for the hours of one file, and not for those of many years from one origin."""
-    if times.dtype.kind not in "if" or times.attrs.keys() & {"scale_factor", "add_offset", "_Unsigned"}:
+    if times.dtype.kind not in "if" or is_scaled(times.attrs) or "_Unsigned" in times.attrs:
         return times
     return replace(times, dtype=np.dtype(f"{times.dtype.kind}8"))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError
-from hpckit.store.cf import PACKING, clock_of, convert_times, decode, is_time, same_calendar
+from hpckit.store.cf import PACKING, clock_of, convert_times, decode, is_scaled, is_time, same_calendar
 from hpckit.store.codec import Read
 from hpckit.store.layout import ArraySpec, Region
 from hpckit.store.metadata import plain, stored_attributes
@@ -77,7 +77,7 @@ def _check_meaning(
         if not same_calendar(own, wanted):
             one, other = (plain(attrs.get("calendar", "standard")) for attrs in (own, wanted))
             raise InputError(f"its {name} has the calendar '{one}', and the store's '{other}'", remedy, file)
-        if units != stored_units and ("scale_factor" in spec.attrs or "add_offset" in spec.attrs):
+        if units != stored_units and is_scaled(spec.attrs):
             cause = f"its {name} is in '{units}', and the store's is packed in '{stored_units}'"
             raise InputError(cause, f"Convert it, or {START_AGAIN}.", file)
     elif units != stored_units:

@@ -10,8 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from hpckit.store.metadata import plain, read_fill_attribute
 
+SCALING = ("scale_factor", "add_offset")
 #: The attributes that `decode` reads.
-PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+PACKING = (*SCALING, "_FillValue", "missing_value", "_Unsigned")
 #: It reads these too, where they are given. xarray does not, so they count only where they would otherwise be lost.
 VALIDITY = ("valid_range", "valid_min", "valid_max")
 
@@ -33,7 +34,7 @@ def unpack(array: Any, stored: NDArray[Any], dtype: DTypeLike = np.float32, only
     """
     attrs = {key: value for key, value in array_attributes(array).items() if only_valid or key not in VALIDITY}
     # A scale is applied at the precision of the stored floats, or in double precision to integers.
-    working = np.result_type(stored.dtype, 1.0) if _is_scaled(attrs) else np.dtype(dtype)
+    working = np.result_type(stored.dtype, 1.0) if is_scaled(attrs) else np.dtype(dtype)
     with np.errstate(over="ignore"):
         if any(key in attrs for key in PACKING + VALIDITY):
             return decode(stored, attrs, working).astype(dtype, copy=False)
@@ -44,7 +45,7 @@ def decode(stored: NDArray[Any], attrs: Mapping[str, Any], dtype: np.dtype[Any])
     """A new array of `dtype`, which must be a type of float if `attrs` has any of PACKING or VALIDITY."""
     numbers = _with_true_sign(stored, attrs)
     values = np.array(numbers, dtype)
-    if _is_scaled(attrs):
+    if is_scaled(attrs):
         values *= dtype.type(plain(attrs.get("scale_factor", 1)))
         values += dtype.type(plain(attrs.get("add_offset", 0)))
     for marker in _missing_markers(attrs, stored.dtype):
@@ -52,7 +53,7 @@ def decode(stored: NDArray[Any], attrs: Mapping[str, Any], dtype: np.dtype[Any])
         if numbers is not stored:  # files give a byte's marker as -1 or as 255
             values[numbers == marker] = np.nan
     for limit, is_beyond in _limits(attrs):
-        if limit.dtype.kind == "f" and stored.dtype.kind in "iu" and _is_scaled(attrs):
+        if limit.dtype.kind == "f" and stored.dtype.kind in "iu" and is_scaled(attrs):
             values[is_beyond(values, limit)] = np.nan  # against CF, some files give them unpacked
         elif stored.dtype.kind == "f":
             values[is_beyond(stored, limit.astype(stored.dtype))] = np.nan
@@ -82,8 +83,8 @@ def array_attributes(array: Any) -> dict[str, Any]:
     return attrs
 
 
-def _is_scaled(attrs: Mapping[str, Any]) -> bool:
-    return "scale_factor" in attrs or "add_offset" in attrs
+def is_scaled(attrs: Mapping[str, Any]) -> bool:
+    return any(key in attrs for key in SCALING)
 
 
 def _with_true_sign(stored: NDArray[Any], attrs: Mapping[str, Any]) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from enum import Enum, auto
 from typing import Any
 
 from hpckit.model.errors import InputError
-from hpckit.store.cf import PACKING
+from hpckit.store.cf import PACKING, SCALING
 from hpckit.store.layout import Index, overlap
 from hpckit.store.sources.base import Dataset, Variable
 from hpckit.store.sources.merging import Family, merge
@@ -39,8 +39,6 @@ from hpckit.store.sources.parts import (
     unit_attributes,
 )
 from hpckit.store.sources.units import harmonise
-
-_SCALING = ("scale_factor", "add_offset")
 
 
 class Order(Enum):
@@ -247,7 +245,7 @@ def _assemble(grid: _Grid, corners: dict[str, dict[str, int]]) -> Dataset:
         _check_alike(grid, own)
         units = [unit_attributes(part.variables, name) for part in grid.parts]
         given, own = own, harmonise(own, units, [part.file for part in grid.parts])
-        if any(key in variable.attrs and key not in own[0].attrs for variable in given for key in _SCALING):
+        if any(key in variable.attrs and key not in own[0].attrs for variable in given for key in SCALING):
             grid.notes.append(f"{name} is stored unpacked, because the files pack it in different ways")
         if lost := sorted({key for variable in given for key in lost_attributes(variable.attrs, own[0].attrs)}):
             grid.notes.append(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError
-from hpckit.store.cf import PACKING, VALIDITY, Clock, clock_of, decode, is_time, same_calendar
+from hpckit.store.cf import PACKING, SCALING, VALIDITY, Clock, clock_of, decode, is_time, same_calendar
 from hpckit.store.codec import Read
 from hpckit.store.layout import Region
 from hpckit.store.metadata import plain
@@ -87,7 +87,7 @@ def _packing(part: Variable) -> str:
 
 def _decodes_as_single(part: Variable) -> bool:
     """As xarray decodes it."""
-    factors = [np.asarray(part.attrs[key]).dtype for key in ("scale_factor", "add_offset") if key in part.attrs]
+    factors = [np.asarray(part.attrs[key]).dtype for key in SCALING if key in part.attrs]
     return np.result_type(np.float32, part.dtype, *factors) == np.float32
 
 
