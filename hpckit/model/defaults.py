@@ -16,7 +16,8 @@ KINDS = ("run", "call", "stage", "use")
 #: All that a step with `use` may have.
 USE_KEYS = ("use", "with", "after", "when", "sweep", "each", "by")
 
-_EXPORT = "hpckit:export"
+#: The `call` that stages results out.
+EXPORT = "hpckit:export"
 #: These describe a user's own program, so a step that only moves data does not inherit them.
 _PROGRAM_KEYS = (
     "args",
@@ -73,7 +74,7 @@ def _for_kind(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, 
     usable = _without(usable, ["with"])
     if action.get("run") is not None:
         return _without(usable, ["args"])
-    if own.get("stage") is not None or own.get("call") == _EXPORT:
+    if own.get("stage") is not None or own.get("call") == EXPORT:
         usable = _without(usable, _PROGRAM_KEYS + _SOFTWARE_KEYS)
         if "resources" in usable:
             usable["resources"] = _without(usable["resources"], _PROGRAM_RESOURCES)

@@ -12,7 +12,7 @@ from hpckit.model.errors import suggest
 from hpckit.model.params import locate
 from hpckit.model.resources import flag_name, parse_flags
 from hpckit.model.units import parse_size, parse_stripe_size, parse_time
-from hpckit.model.where import Where, parse_count, parse_flag, parse_line, parse_stripe_count
+from hpckit.model.where import Where, parse_count, parse_flag, parse_line, parse_stripe_count, parsed_by
 from hpckit.model.yamlfile import read_yaml
 
 PROFILE_VERSION = 1
@@ -186,9 +186,6 @@ def _named(wanted: str, here: Path, where: Where, but: Path | None = None) -> Pa
 
 
 def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
-    def by(parser: Callable[[Any], Any]) -> Callable[[Where, Any], Any]:
-        return lambda where, value: where.parse(parser, value)
-
     def path(where: Where, value: Any) -> str:
         text = os.path.expandvars(where.text(value))
         if "$" in text:
@@ -199,20 +196,20 @@ def _readers(folder: Path) -> dict[str, Callable[[Where, Any], Any]]:
         return tuple(where.parse(parse_line, word) for word in where.texts(value))
 
     return {
-        **dict.fromkeys(("name", "account", "qos", "constraint", "service_partition"), by(parse_line)),
-        **dict.fromkeys(("mpi", "interface", "scratch", "currency", "transfer_partition"), by(parse_line)),
-        **dict.fromkeys(("service_qos", "service_constraint"), by(parse_line)),
+        **dict.fromkeys(("name", "account", "qos", "constraint", "service_partition"), parsed_by(parse_line)),
+        **dict.fromkeys(("mpi", "interface", "scratch", "currency", "transfer_partition"), parsed_by(parse_line)),
+        **dict.fromkeys(("service_qos", "service_constraint"), parsed_by(parse_line)),
         **dict.fromkeys(("run_root", "topology_file", "container"), path),
         **dict.fromkeys(("partitions", "rack_features", "modules"), words),
-        **dict.fromkeys(("default_time", "poll_interval", "file_latency"), by(parse_time)),
-        **dict.fromkeys(("submit_grace", "query_timeout", "idle_gpu"), by(parse_time)),
-        **dict.fromkeys(("submit_from_nodes", "simulated_gpus", "whole_nodes", "update_jobs"), by(parse_flag)),
-        **dict.fromkeys(("max_jobs", "gpus_per_node", "threads_per_core", "cores_per_node"), by(parse_count)),
-        "memory_per_node": by(parse_size),
+        **dict.fromkeys(("default_time", "poll_interval", "file_latency"), parsed_by(parse_time)),
+        **dict.fromkeys(("submit_grace", "query_timeout", "idle_gpu"), parsed_by(parse_time)),
+        **dict.fromkeys(("submit_from_nodes", "simulated_gpus", "whole_nodes", "update_jobs"), parsed_by(parse_flag)),
+        **dict.fromkeys(("max_jobs", "gpus_per_node", "threads_per_core", "cores_per_node"), parsed_by(parse_count)),
+        "memory_per_node": parsed_by(parse_size),
         "limits": lambda where, value: {k: _limits(where / k, v) for k, v in where.mapping(value).items()},
         "client": lambda where, value: where.choice(value, ("commands", "pyslurm")),
-        "stripe_count": by(parse_stripe_count),
-        "stripe_size": by(parse_stripe_size),
+        "stripe_count": parsed_by(parse_stripe_count),
+        "stripe_size": parsed_by(parse_stripe_size),
         "gpu_flag": lambda where, value: where.choice(value, ("gpus-per-node", "gres", "none")),
         "dask_worker": lambda where, value: where.choice(value, ("distributed", "dask-cuda")),
         "dask_protocol": lambda where, value: where.choice(value, DASK_PROTOCOLS),

@@ -130,3 +130,8 @@ def parse_line(value: object) -> str:
     if is_number(value):
         return text_of(value)
     return str(value)
+
+
+def parsed_by(parser: Callable[[Any], T]) -> Callable[[Where, Any], T]:
+    """For a table of keys: a check that applies `parser`, and names the value's place if that refuses it."""
+    return lambda where, value: where.parse(parser, value)

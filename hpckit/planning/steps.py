@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hpckit.code import Code, CodeRequest
+from hpckit.model.defaults import EXPORT
 from hpckit.model.errors import InputError
 from hpckit.model.flow import parse_repetition, parse_tolerance
 from hpckit.model.numbers import spellings_of
@@ -33,7 +34,7 @@ from hpckit.planning.variants import plan_variants
 from hpckit.planning.workers import check_warm, folds
 from hpckit.planning.written import Written, early_value, head_of
 from hpckit.records.layout import RunDir
-from hpckit.records.plan import EXPORT, RunPlan, StepPlan
+from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.records.tasks import MAX_FOLDED_TASKS, MAX_TASKS, NO_TASKS, TaskSet
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from hpckit.model.defaults import EXPORT
 from hpckit.model.errors import InputError, suggest
 from hpckit.model.params import is_url
 from hpckit.model.template import fill, names_in
 from hpckit.model.where import Where, parse_count
 from hpckit.planning.scope import Scope, is_value
-from hpckit.records.plan import EXPORT, RunPlan, StepPlan
+from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.store.locations import check_destination, check_protocol, is_remote
 from hpckit.store.options import Options, parse_options
 

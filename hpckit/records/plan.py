@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from hpckit.model.checkpointing import Checkpointing
+from hpckit.model.defaults import EXPORT
 from hpckit.model.flow import Repetition, Tolerance
 from hpckit.model.numbers import respell
 from hpckit.model.profile import Profile
@@ -25,8 +26,6 @@ from hpckit.records.tasks import Axis, TaskSet
 STANDING = "hpckit.cluster.standing:hold"
 #: The function of a step whose tasks are an executor's calls.
 FED = "hpckit.runtime.pickled:run_call"
-#: The `call` that stages results out.
-EXPORT = "hpckit:export"
 
 
 @dataclass(frozen=True)

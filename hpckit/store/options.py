@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 
 from hpckit.model.profile import Profile
 from hpckit.model.units import parse_size, parse_stripe_size
-from hpckit.model.where import Where, parse_count, parse_line, parse_stripe_count
+from hpckit.model.where import Where, parse_count, parse_line, parse_stripe_count, parsed_by
 
 ACCESS = ("slice", "series", "block")
 #: The options that say what the source holds. A repair needs them again.
@@ -163,26 +163,22 @@ def _settings(value: Any) -> dict[str, Any]:
     return settings
 
 
-def _by(parser: Callable[[Any], Any]) -> Callable[[Where, Any], Any]:
-    return lambda where, value: where.parse(parser, value)
-
-
 _READERS: dict[str, Callable[[Where, Any], Any]] = {
     "variables": Where.texts,
-    "join": _by(parse_line),
-    "append": _by(_dimension),
-    "shape": _by(lambda value: _lengths(value, unknown=True)),
-    "dtype": _by(_dtype),
+    "join": parsed_by(parse_line),
+    "append": parsed_by(_dimension),
+    "shape": parsed_by(lambda value: _lengths(value, unknown=True)),
+    "dtype": parsed_by(_dtype),
     "order": lambda where, value: where.choice(value, ("C", "F")),
-    "offset": _by(_whole),
-    "reader": _by(parse_line),
-    "reader_options": _by(_settings),
+    "offset": parsed_by(_whole),
+    "reader": parsed_by(parse_line),
+    "reader_options": parsed_by(_settings),
     "access": lambda where, value: where.choice(value, ACCESS),
-    "chunks": _by(_lengths),
-    "shards": _by(_lengths),
-    "max_files": _by(parse_count),
-    "memory": _by(parse_size),
-    "threads": _by(parse_count),
-    "stripe_count": _by(parse_stripe_count),
-    "stripe_size": _by(parse_stripe_size),
+    "chunks": parsed_by(_lengths),
+    "shards": parsed_by(_lengths),
+    "max_files": parsed_by(parse_count),
+    "memory": parsed_by(parse_size),
+    "threads": parsed_by(parse_count),
+    "stripe_count": parsed_by(parse_stripe_count),
+    "stripe_size": parsed_by(parse_stripe_size),
 }
