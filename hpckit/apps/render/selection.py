@@ -75,7 +75,7 @@ def select(field: Field, view: View, over: str | None = None, at: Any = None, in
     free = [number for number in range(len(axes)) if number not in held]
     least = 3 if view is View.VOLUME else 2
     if along is None and len(free) > least:
-        along = _movie_axis(axes, free, view)
+        along = _movie_axis(axes, free)
     shown = [number for number in free if number != along]
     for number in list(shown):
         others = [axes[other] for other in shown if other != number]
@@ -140,7 +140,7 @@ def _held(field: Field, at: Any, index: Any) -> dict[int, int]:
     return held
 
 
-def _movie_axis(axes: Sequence[Axis], free: Sequence[int], view: View) -> int | None:
+def _movie_axis(axes: Sequence[Axis], free: Sequence[int]) -> int | None:
     """Time, wherever it stands. Or else the first of four axes, as in (time, z, y, x)."""
     times = [number for number in free if axes[number].direction is Direction.TIME]
     if times:
