@@ -40,7 +40,7 @@ from hpckit.shim.context import Paused
 
 def play(role: str, task: Task) -> int:
     """Play a role, and give the exit code."""
-    return perform(lambda own: _ROLES[role](own), task)
+    return perform(_ROLES[role], task)
 
 
 def perform(action: Callable[[Task], int], task: Task) -> int:
