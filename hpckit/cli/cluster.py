@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
-from hpckit.cli.common import json_option, print_json, resource_options, resources_from, say, site_option, table
+from hpckit.cli.common import json_option, print_json, resource_options, resources_from, say, site_option
 from hpckit.cli.views import coloured
 from hpckit.interactive.standing import Standing
 from hpckit.model.errors import InputError
 from hpckit.model.profile import DASK_PROTOCOLS
 from hpckit.placement import hostlist
+from hpckit.views.text import table
 from hpckit.views.watching import status_line
 
 

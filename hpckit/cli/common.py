@@ -142,12 +142,3 @@ def json_list(items: Iterable[str], comma: str = ", ") -> Iterator[str]:
     for number, item in enumerate(items):
         yield comma + item if number else item
     yield "]\n"
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    widths = [max(len(click.unstyle(str(cell))) for cell in column) for column in zip(*rows, strict=True)]
-    padded = (
-        [f"{cell}{' ' * (width - len(click.unstyle(str(cell))))}" for cell, width in zip(row, widths, strict=True)]
-        for row in rows
-    )
-    return "\n".join("  ".join(row).rstrip() for row in padded)

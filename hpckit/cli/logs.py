@@ -11,7 +11,6 @@ import click
 from hpckit.api.run import Run, open_run
 from hpckit.cli.choosing import open_with_step
 from hpckit.cli.common import json_option, print_json_list, run_argument, say, site_option
-from hpckit.cli.views import task_title
 from hpckit.engine.choice import Choice
 from hpckit.engine.state import RunState
 from hpckit.engine.task import State
@@ -19,6 +18,7 @@ from hpckit.model.errors import InputError
 from hpckit.records.logs import Log
 from hpckit.views.functions import Functions
 from hpckit.views.status import check_rank, explain
+from hpckit.views.status_text import task_title
 from hpckit.views.unfolding import each_log
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import click
 
 from hpckit.api.run import open_run
-from hpckit.cli.common import json_option, print_json, run_argument, say, site_option, table
+from hpckit.cli.common import json_option, print_json, run_argument, say, site_option
 from hpckit.cli.views import coloured
 from hpckit.model.units import human_time, plural
 from hpckit.operations.report import words
 from hpckit.operations.report.figures import report_json
 from hpckit.placement import hostlist
 from hpckit.views.functions import step_title
+from hpckit.views.text import table
 
 
 @click.command()

@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from hpckit.api import run as api
-from hpckit.cli.common import json_option, print_json, say, site_option, table
+from hpckit.cli.common import json_option, print_json, say, site_option
 from hpckit.cli.views import coloured
 from hpckit.engine.task import State
 from hpckit.model.errors import HpckitError
 from hpckit.views.status import count_tasks
+from hpckit.views.text import table
 
 
 @click.command()

@@ -7,13 +7,14 @@ from typing import Any
 
 import click
 
-from hpckit.cli.common import json_option, param_option, print_json, say, site_option, table
+from hpckit.cli.common import json_option, param_option, print_json, say, site_option
 from hpckit.cli.views import coloured
 from hpckit.model.errors import HpckitError
 from hpckit.model.units import parse_time
 from hpckit.model.where import Where
 from hpckit.operations.schedules import manage
 from hpckit.operations.schedules.records import Policy, all_schedules
+from hpckit.views.text import table
 
 
 @click.group()

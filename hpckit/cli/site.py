@@ -10,13 +10,14 @@ from typing import Any
 import click
 
 from hpckit.backends import default_backend, open_backend
-from hpckit.cli.common import json_option, print_json, say, site_option, table
+from hpckit.cli.common import json_option, print_json, say, site_option
 from hpckit.model.profile import PROFILE_VERSION, Profile, find_profile, profile_folders
 from hpckit.model.resources import Needs
 from hpckit.model.site import Hardware, Site
 from hpckit.model.units import human_size, human_time, plural
 from hpckit.planning.policy import policy_of
 from hpckit.planning.requests import helper_fit
+from hpckit.views.text import table
 
 _CARRIED_OVER = ("account", "qos", "max_jobs", "run_root", "mpi", "simulated_gpus")
 

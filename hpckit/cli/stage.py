@@ -7,13 +7,14 @@ from typing import Any
 
 import click
 
-from hpckit.cli.common import json_option, print_json, say, site_option, table
+from hpckit.cli.common import json_option, print_json, say, site_option
 from hpckit.cli.transfer import progress_display, threads_option
 from hpckit.model.errors import InputError
 from hpckit.model.profile import find_profile
 from hpckit.model.units import human_size, plural
 from hpckit.model.where import Where
 from hpckit.store.options import ACCESS, parse_options, with_profile
+from hpckit.views.text import table
 
 
 class _Flags(Where):
