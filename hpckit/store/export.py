@@ -21,9 +21,10 @@ from hpckit.model.textfile import missing_file
 from hpckit.store import durable
 from hpckit.store.changes import current_version, has_moved_on
 from hpckit.store.locations import check_destination, filesystem_of, nested, request, resolve, words_for
-from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, UNFINISHED, WORK, digest
+from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, UNFINISHED, WORK
 from hpckit.store.parallel import default_threads, each
 from hpckit.store.progress import Progress
+from hpckit.store.stamps import stamp_export
 from hpckit.store.verify import problem_of, read_manifest, require_whole
 
 _FORMAT = 1
@@ -165,7 +166,7 @@ def _export_folder(folder: Path, remote: _Remote, root: str, overwrite: bool, pr
         for name in names
         if not (key := (file := Path(base, name)).relative_to(folder).as_posix()).startswith(f"{WORK}/")
     }
-    identity = digest(sorted((key, status.st_size, status.st_mtime_ns) for key, status in local.items()))
+    identity = stamp_export(local)
     is_store, manifest = not local.keys().isdisjoint(ROOT_DOCUMENTS), read_manifest(folder)
     there, marker = remote.sizes(root), remote.marker(root)
     was_store = marker.get("store", True) if marker is not None else not there.keys().isdisjoint(ROOT_DOCUMENTS)

@@ -5,10 +5,13 @@ import os
 import socket
 import time
 
+import xxhash
+
 from hpckit.operations.schedules import watched
 from hpckit.records import stamps
 from hpckit.records.recipe import digest
 from hpckit.records.stamps import remote_stamps, stamp
+from hpckit.store.stamps import stamp_export, stamp_store
 
 
 def remote_stamp(url):
@@ -19,6 +22,18 @@ def test_a_folder_without_links_keeps_the_digest_that_schedules_have_stored(tmp_
     (tmp_path / "data/sub").mkdir(parents=True)
     (tmp_path / "data/sub/a").write_text("one")
     assert stamp(str(tmp_path / "data"), coarse=True) == hashlib.sha256(b"data/sub/a\x003\x00one").hexdigest()[:16]
+
+
+def test_a_store_and_an_export_keep_the_stamps_that_earlier_releases_have_stored(tmp_path):
+    (tmp_path / "sub").mkdir()
+    files = {key: tmp_path / key for key in ("zarr.json", "sub/a")}
+    for file in files.values():
+        file.write_text("one")
+        os.utime(file, ns=(0, 2_000_000_000))
+    lines = (b"/zarr.json 3 2000000000", b"/sub/a 3 2000000000")
+    assert stamp_store(str(tmp_path)) == f"{sum(map(xxhash.xxh3_64_intdigest, lines)):x}"
+    listed = b'[["sub/a", 3, 2000000000], ["zarr.json", 3, 2000000000]]'
+    assert stamp_export({key: file.stat() for key, file in files.items()}) == hashlib.sha256(listed).hexdigest()[:32]
 
 
 def test_files_under_a_linked_subfolder_count_and_loops_end(tmp_path):

@@ -23,7 +23,8 @@ from hpckit.store.sources.files import File, find_file, stamp
 from hpckit.store.sources.formats import find_reader, open_file, read_with
 from hpckit.store.sources.joined import Joined, Order, join
 from hpckit.store.sources.parts import Part, check_spelling
-from hpckit.store.sources.stores import read_zarr, stamp_store
+from hpckit.store.sources.stores import read_zarr
+from hpckit.store.stamps import stamp_store
 from hpckit.store.verify import read_member, require_whole
 
 #: Opening the files of a pattern is mostly waiting.

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from hpckit.model.errors import InputError
 from hpckit.model.params import is_url
 from hpckit.store.cf import array_attributes
 from hpckit.store.layout import Region
-from hpckit.store.locations import filesystem_of, is_web, request, version_of, zarr_store
-from hpckit.store.manifest import MANIFEST, ROOT_DOCUMENTS, digest
+from hpckit.store.locations import filesystem_of, is_web, request, zarr_store
+from hpckit.store.manifest import ROOT_DOCUMENTS
 from hpckit.store.sources.base import Dataset, Variable, own_dims
 from hpckit.store.sources.chunks import direct_reader
 from hpckit.store.verify import member, read_member, require_whole
@@ -109,25 +107,3 @@ class _Library:
         if self.filesystem is None:
             return np.asarray(self.array[region])
         return np.asarray(request(self.filesystem, lambda: self.array[region]))
-
-
-def stamp_store(location: str) -> str:
-    """The manifest covers every file. Without one they are listed, which a web server cannot be trusted to do."""
-    if manifest := read_member(location, MANIFEST) if is_url(location) else None:
-        return xxhash.xxh3_128_hexdigest(manifest)
-    if is_web(location):
-        return digest([read_member(location, name) for name in (*ROOT_DOCUMENTS, ".zmetadata")])
-    # A sum needs neither an order nor all the names in memory.
-    return f"{sum(xxhash.xxh3_64_intdigest(os.fsencode(line)) for line in _listing(location)):x}"
-
-
-def _listing(location: str) -> Iterator[str]:
-    if is_url(location):
-        filesystem, path = filesystem_of(location)
-        for name, info in request(filesystem, lambda: filesystem.find(path, detail=True)).items():
-            yield f"{name} {info['size']} {version_of(info)}"
-        return
-    for folder, _, names in os.walk(location):
-        for name in names:
-            status = os.stat(os.path.join(folder, name))
-            yield f"{folder[len(location) :]}/{name} {status.st_size} {status.st_mtime_ns}"
