@@ -44,6 +44,7 @@ _OUTAGES = (
 _FOR_NOW = (
     "Resource temporarily unavailable",
     "Unable to create job record, try again",
+    "MaxJobCount limit reached",  # the same, from 26.05
     "Requested nodes are busy",
     "Required ports are in use",
     "Rate limit exceeded",
@@ -86,7 +87,6 @@ def refusal(said: str) -> HpckitError:
         return UnreachableError(f"Slurm did not answer: {said}", "Try again later.")
     cause = f"Slurm refuses the job: {'; '.join(said.splitlines())}"
     remedy = "Change the resources or the site profile, which `hpckit doctor --save` can write."
-    remedy += " `hpckit plan --scripts` shows what is asked for."
     if _says(said, ("Job dependency problem",)):
         return DependencyError(cause)
     if _says(said, ("Invalid time specified",)):
