@@ -17,7 +17,7 @@ from hpckit.operations.schedules.manage import describe_schedule
 from hpckit.operations.schedules.records import ScheduleDir
 from hpckit.records.layout import RunDir
 from hpckit.system import durable
-from hpckit.views.status import alerts_of, count_tasks
+from hpckit.views.status import count_tasks, idle_gpu_alerts
 
 _RUN_STATES = ("pending", "running", "succeeded", "failed", "cancelled", "blocked", "unknown")
 _TASK_STATES = (*_RUN_STATES, "skipped")
@@ -67,7 +67,7 @@ class _Metrics:
             self.set("run_gpu_use_ratio", used.get("gpu_use"), **own, step=name)
             self.set("run_gpu_energy_joules", step["energy_kwh"], 3.6e6, **own, step=name)
             self.set("run_memory_peak_bytes", used.get("memory"), **own, step=name)
-            self.set("run_idle_gpu_nodes", len(alerts_of(state, name)), **own, step=name)
+            self.set("run_idle_gpu_nodes", len(idle_gpu_alerts(state, name)), **own, step=name)
 
     def add_schedule(self, folder: ScheduleDir) -> list[Run]:
         """Gives its latest run, if it has one."""

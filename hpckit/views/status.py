@@ -182,6 +182,13 @@ def alerts_of(state: RunState, step: str, read: MetricsReader = read_recent_metr
         alerts.append('its metrics cannot be read; each line must be one JSON object of numbers, as {"loss": 0.3}')
     for entry in state.records.ledger(step).entries.values():
         alerts += entry.retirements
+    return [*alerts, *idle_gpu_alerts(state, step)]
+
+
+def idle_gpu_alerts(state: RunState, step: str) -> list[str]:
+    """One for each node on which a running job has a GPU sitting idle."""
+    alerts = []
+    for entry in state.records.ledger(step).entries.values():
         if not entry.started or entry.finished:
             continue
         from hpckit.records.usage import Alert

@@ -117,6 +117,7 @@ def test_a_file_that_appears_during_the_run_is_kept_and_the_run_says_so(local):
     status = local.finish(flow, check=1)
     assert "was not published: hpckit did not put it there" in status["steps"]["a"]["warnings"][0]
     assert local.read("o") == "mine\n"
+    assert 'idle_gpu_nodes{run="flow.default",step="a",workflow="flow"} 0.0' in local.hpckit("metrics").stdout
     local.sh("rm o")
     assert only(local.finish(), "a")["attempts"] == 1 and local.read("o") == "new\n"
 
