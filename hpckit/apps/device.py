@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import socket
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -57,13 +56,6 @@ def cpu_threads() -> int:
     return hpckit.usable_cpus()
 
 
-def node_fault(cause: str) -> hpckit.GpuError:
-    """An error after which a retry avoids this node."""
-    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    remedy = "If `nvidia-smi` fails there too, tell the site. `device: cpu` runs without the GPU."
-    return hpckit.GpuError(f"GPU {hpckit.Context.current().gpu or 0} does not work: {cause}", remedy, node)
-
-
 def _try_here(wanted: str, kernels: str, ctx: hpckit.Context | None = None) -> Choice | hpckit.HpckitError:
     """An error is returned, since Dask would log one that is raised with a traceback."""
     try:
@@ -85,7 +77,7 @@ def _choose_here(wanted: str, kernels: str, ctx: hpckit.Context) -> Choice:
             "this is an AMD GPU, and these kernels run on NVIDIA's or on CPUs", "Set `device: cpu`."
         )
     # Within a task, a GPU that is in sight but was not granted belongs to someone else.
-    if not granted and (in_task or (wanted == "auto" and not (DEV / "nvidiactl").exists())):
+    if not granted and (in_task or (wanted == "auto" and not _has_driver())):
         if wanted == "cuda":
             raise hpckit.InputError(
                 "device is cuda, and this step has no GPU", "Ask for `gpus`, or set `device: auto`."
@@ -99,15 +91,19 @@ def _choose_here(wanted: str, kernels: str, ctx: hpckit.Context) -> Choice:
         return Choice(False, f"the GPU cannot be used ({error.cause}), so the kernels run on the CPU")
 
 
-def _open_gpu(kernels: str) -> str:
-    """Try the driver, the device and the compiler. Gives the device's name."""
+def _has_driver() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        if not (DEV / "nvidiactl").exists():
-            raise node_fault("this node has no driver for it") from None
-        remedy = "In a container, give it the GPU's libraries (`--nv`). Otherwise check LD_LIBRARY_PATH."
-        raise hpckit.HpckitError("the node has a GPU, and its driver's libcuda.so.1 is not found", remedy) from None
+        return False
+    return True
+
+
+def _open_gpu(kernels: str) -> str:
+    """Try the driver, the device and the compiler. Gives the device's name."""
+    if not _has_driver():
+        remedy = "Check LD_LIBRARY_PATH, give a container `--nv`, or set `simulated_gpus` in the profile if they are."
+        raise hpckit.HpckitError("the GPU's driver, libcuda.so.1, is not found", remedy)
     if not find_spec("cuda") or not find_spec("cuda.bindings"):
         remedy = "Install hpckit with the extra 'cuda12' or 'cuda13'; `hpckit doctor` says which."
         raise hpckit.InputError("the kernels need the Python package 'cuda-bindings', which is not installed", remedy)

@@ -55,6 +55,7 @@ class Domain:
         timeout: float = TIMEOUT,
     ) -> None:
         self.grid, self.ctx, self.step = grid, ctx or Context(), 0
+        self._is_one_of_many = ctx is None and Context.current().world_size > 1
         world = mpi_world(self.ctx) if self.ctx.client is None and self.ctx.world_size > 1 else None
         self._workers = find_ranks(world) if world else find_workers(self.ctx)
         self.cut = cut(grid, [worker.place for worker in self._workers])
@@ -63,7 +64,7 @@ class Domain:
             self._check_memory(bytes_per_cell, used)
         self._team: Team[Resident]
         if world:
-            self._team = MpiTeam(world, partial(_on_rank, grid, self.cut.blocks, timeout))
+            self._team = MpiTeam(world, partial(_on_rank, grid, self.cut.blocks, timeout), timeout)
         else:
             makers = {
                 worker.address: partial(_on_worker, grid, self.cut.blocks, timeout, block, worker.host)
@@ -76,14 +77,17 @@ class Domain:
                 self._team.each(_connect, addresses, os.urandom(32))
             self._team.each(Resident.build, build)
         except BaseException:
-            self.close()
+            self._team.close()
             raise
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self._team.close()  # the other ranks may never come to close it
+        else:
+            self.close()
 
     def __str__(self) -> str:
         shape, counts = (" x ".join(map(str, numbers)) for numbers in (self.grid.shape, self.cut.counts))
@@ -115,6 +119,9 @@ class Domain:
                 raise InputError(f"{name} is {value!r}", f"Give a whole number, {least} or more.")
         if self.step:
             raise InputError(f"this domain is at step {self.step}, and a run starts from 0", "Make a new Domain.")
+        self._team.agree_on(f"run({steps})")
+        if self._is_one_of_many:
+            print("note: this Domain was given no `ctx`, so each of the step's processes runs the whole grid")
         self.step = steps
         run = partial(Run, self.ctx, self._team, self.grid, self.cut, steps, output)
         return self._team.lead(lambda: run().carry_out(checkpoint_every))
@@ -130,7 +137,8 @@ class Domain:
                 domain.advance(100)
         """
         first, self.step = self.step, self.step + steps
-        return self.each(lambda solver: solver.advance(first, first + steps))
+        self._team.agree_on(f"advance({steps})")
+        return self._team.each(Resident.apply, lambda solver: solver.advance(first, first + steps))
 
     def each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call `function(solver, *args)` on every block at once. The results are in the order of `cut.blocks`.
@@ -142,6 +150,7 @@ class Domain:
         Example:
             hottest = max(domain.each(lambda solver: solver.state()["heat"].max()))
         """
+        self._team.agree_on("each")
         return self._team.each(Resident.apply, function, *args)
 
     def gather(self, name: str) -> NDArray[Any]:
@@ -153,7 +162,8 @@ class Domain:
         Example:
             plt.imshow(domain.gather("heat"))
         """
-        parts = self.each(lambda solver: np.asarray(solver.snapshot()[name]))
+        self._team.agree_on("gather")
+        parts = self._team.each(Resident.apply, lambda solver: np.asarray(solver.snapshot()[name]))
         whole = np.empty((*parts[0].shape[: -len(self.grid.shape)], *self.grid.shape), parts[0].dtype)
         for block, part in zip(self.cut.blocks, parts, strict=True):
             view(whole, block.region)[...] = part
@@ -165,7 +175,10 @@ class Domain:
         Example:
             domain.close()
         """
-        self._team.close()
+        try:
+            self._team.agree_on("close")
+        finally:
+            self._team.close()
 
     def _check_memory(self, bytes_per_cell: float, workers: list[Worker]) -> None:
         cells = math.prod(length + 2 * width for length, width in zip(self.cut.block, self.grid.halo, strict=True))

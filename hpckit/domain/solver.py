@@ -183,7 +183,7 @@ class Stencil:
     """A solver from plain functions.
 
     Args:
-        start: `start(subdomain)` gives the fields at step 0.
+        start: `start(subdomain)` gives the fields at step 0. Each keeps its type, so give floats as floats.
         kernel: `kernel(old, new)` fills `new` from `old`, for some box of cells. `new` holds views of just that box,
             and `old` of the box with a halo. Beyond an edge that is not periodic, `old` is 0. A field that the kernel
             leaves alone stays as it is.
@@ -241,7 +241,16 @@ class _StencilSolver(Solver):
         for part in old.values():
             part.flags.writeable = False
         new = {name: view(self.subdomain.inside(field), box) for name, field in self.new.items()}
-        self.stencil.kernel(old, given := dict(new))
+        returned = self.stencil.kernel(old, given := dict(new))
         for name, part in new.items():
             if given[name] is not part:  # the kernel wrote new[name] = ..., not new[name][...] = ...
                 part[...] = given[name]
+            if isinstance(returned, Mapping) and _is_other_field(returned.get(name), part):
+                cause = f"the kernel returns new values of {name}, and what it returns is not used"
+                raise InputError(cause, f"Write them: new[{name!r}][...] = values.")
+
+
+def _is_other_field(values: object, field: NDArray[Any]) -> bool:
+    if not isinstance(values, np.ndarray) or values.shape != field.shape:
+        return False
+    return not np.array_equal(values.astype(field.dtype), field, equal_nan=True)

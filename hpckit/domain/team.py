@@ -60,6 +60,9 @@ class Team(Protocol[M]):
     def each(self, method: Callable[Concatenate[M, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
         """Call `method(member, ...)` on every member at once, and give the results in the members' order."""
 
+    def agree_on(self, call: str) -> None:
+        """Where every member runs the user's program, raise unless all of them have come to this call."""
+
     def lead(self, function: Callable[[], R]) -> R:
         """Call `function`, which may call `each`, in just one process."""
 
@@ -127,6 +130,9 @@ class DaskTeam(Generic[M]):
             if not busy:
                 return [answers[worker][1] for worker in self._workers]
             answers |= self._ask(busy, _answer)
+
+    def agree_on(self, call: str) -> None:
+        pass
 
     def lead(self, function: Callable[[], R]) -> R:
         return function()

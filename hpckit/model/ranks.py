@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 #: The launches that start the same program once for each rank.
+#: A note on an exception that every rank raises, on those that did not have it first.
+PASSED_ON = "this error is another rank's"
+
 RANKED = ("ranks", "torch")
 
 

@@ -62,6 +62,13 @@ def main(ctx):
     unequal = hpckit.Stencil(lambda part: {"u": np.zeros(part.block.shape, "f4" if ctx.rank else "f8")}, lambda *_: None)
     found["unequal"] = error_of(unequal, ctx)
 
+    try:
+        with hpckit.Domain(GRID, STENCIL, ctx) as domain:
+            if ctx.rank == 0:
+                domain.gather("u")
+    except hpckit.InputError as error:
+        found["only one"] = str(error)
+
     output = hpckit.Output(ctx.directory / "out.zarr", every=3)
     for context in (Hurried(**vars(ctx)), ctx):
         with hpckit.Domain(GRID, STENCIL, context) as domain:
@@ -71,6 +78,14 @@ def main(ctx):
                 found["first call"] = type(error).__name__
     found["stored"] = bool((hpckit.open_store(path)["u"][-1] == alone(20)).all()) and not hpckit.verify(path)
     return MPI.COMM_WORLD.gather(found)
+
+def crash_in_kernel(ctx):
+    def kernel(old, new):
+        if ctx.rank == 1:
+            raise ValueError("in the kernel")
+
+    with hpckit.Domain(GRID, hpckit.Stencil(start, kernel), ctx) as domain:
+        domain.run(5, "out.zarr")
 
 def crash(ctx):
     with hpckit.Domain(GRID, STENCIL, ctx) as domain:
@@ -91,18 +106,18 @@ def test_the_same_program_runs_on_ranks_and_every_rank_hears_of_an_error(mini):
         assert found["same"] and found["stored"] and found["halo"] == ["MpiHalo"] * 4
         assert found["too small"] == [1, 0] and found["first call"] == "Paused"
         for case in ("kernel", "kernel in a run"):
-            assert found[case].startswith("KeyError: 'mine' ['on rank 2:")
+            assert found[case].startswith("KeyError: 'mine'") and "on rank 2:" in found[case]
+            assert ("another rank's" in found[case]) == (found is not ranks[2])
+        assert "rank 0 calls the domain's `gather`, and rank 1 its `close`" in found["only one"]
         assert "Exchange the same fields" in found["unequal"]
 
 
-def test_a_rank_that_fails_outside_the_domain_ends_the_step(mini):
+@pytest.mark.parametrize(("function", "words"), [("crash", "between two calls"), ("crash_in_kernel", "in the kernel")])
+def test_a_rank_that_fails_ends_the_step_and_is_the_one_named(mini, function, words):
     mini.write("program.py", PROGRAM)
-    status = mini.finish(
-        "steps: {a: {call: program:crash, launch: ranks, resources: {nodes: 1, processes: 2, cpus: 1, time: 5m}}}",
-        check=1,
-    )
-    assert only(status, "a")["reason"] == "error" and only(status, "a")["message"].startswith("rank 1 ")
-    assert "between two calls" in only(status, "a")["message"]
+    step = f"call: program:{function}, launch: ranks, resources: {{nodes: 1, processes: 2, cpus: 1, time: 5m}}"
+    task = only(mini.finish(f"steps: {{a: {{{step}}}}}", check=1), "a")
+    assert task["reason"] == "error" and task["message"].startswith("rank 1 ") and words in task["message"]
 
 
 def test_ranks_that_mpi_does_not_join_are_told_what_to_do(project):

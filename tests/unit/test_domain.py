@@ -239,6 +239,23 @@ def test_a_mistake_in_a_solver_is_put_in_words(tmp_path, first, options, message
         domain.run(2, hpckit.Output(tmp_path / "out.zarr", **options))
 
 
+def test_a_kernel_that_returns_its_result_and_does_not_write_it_is_told_so():
+    def halve(old, new, write):
+        result = {"u": old["u"][1:-1] / 2}
+        new.update(result if write else {})
+        return result
+
+    def advanced(write):
+        stencil = hpckit.Stencil(lambda _: {"u": 1.0}, lambda old, new: halve(old, new, write))
+        with hpckit.Domain(hpckit.Grid([2]), stencil) as domain:
+            domain.advance(2)
+            return domain.gather("u").tolist()
+
+    assert advanced(write=True) == [0.25, 0.25]
+    with pytest.raises(hpckit.InputError, match="returns new values of u"):
+        advanced(write=False)
+
+
 @pytest.mark.parametrize(
     ("line", "file"),
     [("0::/slurm/job/task", "slurm/job/memory.max"), ("4:memory:/slurm/job", "memory/slurm/memory.limit_in_bytes")],

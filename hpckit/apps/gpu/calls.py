@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver
 
 import hpckit
-from hpckit.apps.device import node_fault
 
 
 class DriverError(hpckit.HpckitError):
@@ -28,7 +29,9 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 def _error(function: str, status: driver.CUresult) -> hpckit.HpckitError:
     cause = f"{function} failed with {status.name}"
     if hpckit.GpuError.is_fault_of_node(int(status)):
-        return node_fault(cause)
+        node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        remedy = "If `nvidia-smi` fails there too, tell the site. `device: cpu` runs without the GPU."
+        return hpckit.GpuError(f"GPU {hpckit.Context.current().gpu or 0} does not work: {cause}", remedy, node)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         return DriverError(cause, "Ask for more GPUs, use a coarser grid, or see who else uses this GPU.")
     if status == driver.CUresult.CUDA_ERROR_STUB_LIBRARY:

@@ -18,6 +18,7 @@ from hpckit.apps.gpu.calls import DriverError
 
 #: Only what says `fmaf` is fused, and denormal numbers are zero, as on the CPU. So the bits are the CPU's.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=true")
+_VOLTA = 70
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _target(architecture: int) -> str:
     if older := [known for known in supported if known < architecture]:
         return f"compute_{max(older)}"
     cause = f"CUDA {major} does not support this GPU, of compute capability {architecture / 10}"
-    if major > 12:
+    if major > 12 and architecture >= _VOLTA:
         raise DriverError(cause, "Install hpckit with the extra 'cuda12' in place of 'cuda13'.")
     raise DriverError(cause, "Set `device: cpu`.")
 

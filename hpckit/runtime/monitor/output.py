@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from hpckit.model.ranks import PASSED_ON
 from hpckit.runtime.secrets import Redactor
 from hpckit.shim.secrets import held_secrets
 
@@ -110,7 +111,7 @@ def read_ending(text: str, age: float) -> Ending:
     else:
         lines = re.findall(r"what\(\): +(.*)", text)[-1:]
     message = "\n".join(lines[:5])
-    has_lost_a_peer = bool(_COLLECTIVE.search(message) and _LOST_PEER.search(message))
+    has_lost_a_peer = PASSED_ON in message or bool(_COLLECTIVE.search(message) and _LOST_PEER.search(message))
     return Ending("".join(lines[:1])[:500], age, has_lost_a_peer, bool(_BROKEN_GPU.search(message)))
 
 
