@@ -121,18 +121,34 @@ def _tightest_cap(snapshot: Site) -> int | None:
 
 def _kind(kind: Hardware, count: int) -> dict[str, Any]:
     gpus = {gres.model or "gpu": gres.count for gres in kind.gres if gres.name == "gpu" and gres.count}
-    return {"count": count, "cpus": kind.cpus, "memory": kind.memory, "gpus": gpus, "features": kind.features}
+    cpus = {"cpus": kind.cpus, "cores": kind.cpus // kind.threads}
+    return {"count": count, **cpus, "memory": kind.memory, "gpus": gpus, "features": kind.features}
 
 
 def _describe(snapshot: Site, facts: dict[str, Any]) -> list[str]:
     rows: list[tuple[object, ...]] = [("PARTITION", "TIME", "NETWORK", "NODES", "CPUS", "MEMORY", "GPUS")]
     for partition in facts["partitions"]:
         name = partition["name"] + "*" * partition["default"] + " (closed)" * bool(partition["closed"])
+        own = snapshot.partition(partition["name"])
+        name += " (hidden)" * own.is_hidden + " (with a reservation)" * own.needs_reservation
         limit = human_time(partition["max_time"]) if partition["max_time"] else "any"
         counts: Counter[tuple[object, ...]] = Counter()
         for kind in partition["nodes"]:
             gpus = ", ".join(f"{count} x {model}" for model, count in kind["gpus"].items())
-            counts[kind["cpus"], human_size(kind["memory"]), gpus or "none"] += kind["count"]
+            cpus = f"{kind['cpus']} ({kind['cores']} cores)" if kind["cores"] < kind["cpus"] else kind["cpus"]
+            counts[cpus, human_size(kind["memory"]), gpus or "none"] += kind["count"]
         rows += ((name, limit, partition["topology"], count, *kind) for kind, count in counts.items())
     system = f"Slurm {facts['slurm']}" if facts["slurm"] else "no Slurm, so workflows run on this machine"
-    return [f"{snapshot.name}: {system}, {plural(len(snapshot.nodes), 'node')}", "", *table(rows).splitlines()]
+    lines = [f"{snapshot.name}: {system}, {plural(len(snapshot.nodes), 'node')}", "", *table(rows).splitlines()]
+    if snapshot.hides_nodes:
+        lines.append("The site hides its nodes, so these are averages, and the GPUs' models are not known.")
+    return [*lines, *_accounts(snapshot)]
+
+
+def _accounts(snapshot: Site) -> list[str]:
+    accounting = snapshot.accounting
+    rows = {
+        (own.account + "*" * (own.account == accounting.default_account), ", ".join(own.qos))
+        for own in accounting.associations
+    }
+    return ["", *table([("ACCOUNT", "QOS"), *sorted(rows)]).splitlines()] if rows else []

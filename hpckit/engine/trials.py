@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from hpckit.backends.base import Backend, Directive, Estimate, NodesUnavailableError, RefusedError
@@ -24,6 +25,8 @@ from hpckit.records.plan import RunPlan
 MAX_TRIALS = 3
 #: And, for a step that it refuses, at most this many partitions.
 MAX_PARTITIONS = 8
+#: Long, and seldom the cause of a refusal.
+_UNTELLING = ("chdir", "comment", "exclude", "output")
 
 
 def try_jobs(
@@ -38,12 +41,22 @@ def try_jobs(
         directives = draft.request.directives
         if directives not in answers and (tried[draft.step] < MAX_TRIALS or draft.pack.fit.doubt):
             tried[draft.step] += 1
-            with (where(draft.step) / "resources").blame():
+            with (where(draft.step) / "resources").blame(), _showing(directives):
                 answers[directives] = try_out(draft, site, backend.estimate)
         estimate = answers.get(directives)
         if estimate:
             estimates[draft.step, draft.number] = estimate
     return estimates
+
+
+@contextmanager
+def _showing(directives: Sequence[Directive]) -> Iterator[None]:
+    """A refused job has no script to look at, so its error lists the flags."""
+    try:
+        yield
+    except RefusedError as error:
+        flags = " ".join(f"--{own.name}={own.value}".rstrip("=") for own in directives if own.name not in _UNTELLING)
+        raise type(error)(error.cause, f"{error.remedy}\n  The job asks for {flags}".lstrip(), error.place) from None
 
 
 def try_out(draft: Draft, site: Site, estimate: Estimator) -> Estimate | None:

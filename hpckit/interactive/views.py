@@ -24,7 +24,7 @@ from hpckit.views.pages import network_page
 @dataclass(frozen=True)
 class Network:
     topology: Topology
-    #: Empty for a captured network.
+    #: Empty for a captured network, and where the site hides its nodes.
     nodes: Mapping[str, Node] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -63,6 +63,8 @@ def topology(
         found = [snapshot.topology(partition), *snapshot.topologies.values()]
         members = snapshot.partition(partition).nodes if partition else snapshot.nodes
         nodes = {node: snapshot.nodes[node] for node in members if node in snapshot.nodes}
+        if snapshot.hides_nodes:
+            nodes = {}  # what is free is not known
     if name and name not in (names := [own.name for own in found if own.name]):
         raise InputError(f"there is no topology '{name}'", suggest(name, names))
     return Network(next((own for own in found if not name or own.name == name), Topology()), nodes)

@@ -83,6 +83,10 @@ class Accounting:
     #: False if the site hides part of it, so that a limit which is known may be lifted by what is not.
     is_complete: bool = True
 
+    @property
+    def accounts(self) -> list[str]:
+        return sorted({association.account for association in self.associations})
+
     def association(self, account: str | None, partition: str) -> Association | None:
         """Slurm compares accounts in lower case, and takes the partition's own association before the general one."""
         wanted = (account or self.default_account).lower()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +14,7 @@ from hpckit.model.site import Hardware, Partition, Site
 from hpckit.model.units import human_size
 from hpckit.model.where import Where
 from hpckit.planning.constraint import satisfies
-from hpckit.planning.gpus import GpuOffer, offers
+from hpckit.planning.gpus import GpuOffer, gpu_memory, offers
 from hpckit.planning.policy import flags_of, policy_of
 from hpckit.planning.sizing import MAX_SLOTS, Boost, Fit, Sizer, UnfitError
 from hpckit.records.batch import Shape
@@ -46,9 +48,9 @@ def fit(needs: Needs, launch: str, site: Site, where: Where, boost: Boost | None
     allowed = [option for option in options if option.breach is None]
     fits = allowed or [option for option in options if _may_be_wrong(option, site)]
     if not fits:
-        raise unknown or _impossible(problems, launch, where)
+        raise unknown or _impossible(problems, needs, launch, site, where)
     best = min(fits, key=lambda option: _merit(option, site))
-    doubt = unknown or (None if allowed else _impossible(problems, launch, where))
+    doubt = unknown or (None if allowed else _impossible(problems, needs, launch, site, where))
     return _chosen(best, fits, site, doubt)
 
 
@@ -213,7 +215,13 @@ def _offers(needs: Needs, kinds: Mapping[Hardware, int], site: Site) -> Sequence
     if not needs.gpus:
         return [None]
     if site.hides_nodes and any(kind.count() for kind in kinds):
-        return [GpuOffer(model=needs.gpu_type or "")]  # only Slurm knows their models
+        # Only Slurm knows their models, so memory can be had only by naming one.
+        named = Hardware(0, 0, features=tuple(re.findall(r"[\w.-]+", needs.constraint or "")))
+        memory = gpu_memory(needs.gpu_type or "", named, site.profile)
+        if needs.gpu_memory and (memory or 0) < needs.gpu_memory:
+            wanted = human_size(needs.gpu_memory)
+            raise UnfitError("gpu_memory", f"it hides its GPUs' models; name one that has {wanted} as gpu_type")
+        return [GpuOffer(model=needs.gpu_type or "", memory=memory)]
     if found := list(dict.fromkeys(offer for kind in kinds for offer in offers(kind, needs, site.profile))):
         return found
     models = sorted(
@@ -256,12 +264,31 @@ def _why_partition(best: Fit, fits: Sequence[Fit], site: Site) -> str:
     return "the default partition, and it fits" if best.partition.default else "the closest fit that is open to you"
 
 
-def _impossible(problems: Sequence[tuple[str, str, str]], launch: str, where: Where) -> InputError:
+def _impossible(
+    problems: Sequence[tuple[str, str, str]], needs: Needs, launch: str, site: Site, where: Where
+) -> InputError:
     # A partition that has GPUs of the right kind says more about what is wrong than one that has none.
     telling = sorted(problems, key=lambda problem: problem[1] == "partition" or problem[2] == "it has no GPUs")
     key, why = telling[0][1:] if telling else ("partition", "")
     details = "".join(f"\n    {name or 'the default one'}: {reason}" for name, _, reason in telling[:8])
     remedy = f"Change {key}; `hpckit site show` lists what the site has."
+    if key == "account" and site.accounting.accounts:
+        accounts = ", ".join(site.accounting.accounts)
+        remedy = f"Your accounts are {accounts}. `hpckit doctor --save` finds one that works."
+    elif others := _qos_that_would_do(needs, launch, site):
+        remedy = f"Change {key}, or ask for `qos: {others[0]}`, which allows it."
     if launch == "single" and key == "gpus" and "at most" in why:
         remedy = "launch: single stays on one node. Add launch: ranks, torch or dask to the step, or ask for fewer."
     return (where / key).error(f"no partition can ever meet this request{details}", remedy)
+
+
+def _qos_that_would_do(needs: Needs, launch: str, site: Site) -> list[str]:
+    """Of those that the job's account may use."""
+    found = []
+    for partition in _partitions(needs, site, Where())[0]:
+        association = site.accounting.association(needs.account, partition.name)
+        for qos in association.qos if association else ():
+            with contextlib.suppress(UnfitError):
+                options = _fits(replace(needs, qos=qos), launch, partition, site, Boost())
+                found += [qos for option in options if option.breach is None]
+    return found

@@ -78,6 +78,8 @@ def place(fit: Fit, site: Site, pool: bool, taken: Collection[str] = (), now: fl
     if mode == "strict":
         # A node that is down or drained now is left out of the pool, so that the job never waits for it.
         return _pooled(placement, at_once if at_once and at_once.spans <= best.spans else best, fit, site)
+    if site.hides_nodes:
+        return replace(placement, notes=("the site hides which nodes are free, so the job gets no pool",))
     has_room = len(best.pool) < len(nodes.eligible)
     if not pool:
         return replace(placement, notes=("a pool is chosen when the job becomes ready",) * has_room)

@@ -76,7 +76,10 @@ class Policy:
     def breach(self, shape: Shape) -> Breach | None:
         if self.bar:
             return self.bar
-        for limit, value, holder in self._bounds_for(shape.nodes):
+        bounds = list(self._bounds_for(shape.nodes))
+        for limit, value, holder in bounds:
+            if limit not in _LOWER and any(other.limit is limit and other.value < value for other in bounds):
+                continue  # a tighter one is the one to tell
             key, measure, spell = _MEASURES[limit]
             asked = measure(shape)
             if limit in _LOWER and asked < value:

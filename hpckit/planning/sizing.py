@@ -162,7 +162,8 @@ class Sizer:
             raise UnfitError(key, f"that takes {nodes:,} nodes{each}, and it can give {most:,}")
         time, why_time = self.time()
         shape = Shape(partition.name, nodes, gpus, needs.processes or 1, cpus, memory, time, self.launch)
-        shape = replace(shape, preemptible=partition.preemptible, held=self.held(kinds))
+        threads = max(map(self.threads_per_cpu, kinds))
+        shape = replace(shape, preemptible=partition.preemptible, held=self.held(kinds), threads=threads)
         reasons = {"cpus": why_cpus, "memory": why_memory, "time": why_time} | self.explain(shape)
         usable = [name for name in partition.nodes if (node := self.site.nodes.get(name)) and node.hardware in kinds]
         avoid = self.boost.avoid if self.boost.avoid and len(set(usable) - set(self.boost.avoid)) >= nodes else ()

@@ -55,6 +55,8 @@ class Shape:
     preemptible: bool = False
     #: What a job with whole nodes is given, and is billed for, whatever it asks for.
     held: Held | None = None
+    #: The hardware threads that each of `cpus` takes, where it is a whole core. Slurm bills each as a CPU.
+    threads: int = 1
 
     @property
     def gpus_held(self) -> int:
@@ -62,7 +64,9 @@ class Shape:
 
     @property
     def cpus_held(self) -> int:
-        return self.nodes * (self.held.cpus if self.held else self.cpus * self.processes_per_node * self.slots)
+        if self.held:
+            return self.nodes * self.held.cpus
+        return self.nodes * self.cpus * self.threads * self.processes_per_node * self.slots
 
     @property
     def processes_per_node(self) -> int:

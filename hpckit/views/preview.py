@@ -79,6 +79,9 @@ def describe_plan(plan: Proposal) -> str:
     now, later = count_jobs(plan)
     jobs = plural(now, "job")
     cost = f", at most {plan.gpu_hours:,.2f} GPU-hours" if plan.gpu_hours and data["backend"] != "local" else ""
+    steps = plan.state.plan.steps.values()
+    if cost and any(step.checkpoint or any(variant.retries for variant in step.variants) for step in steps):
+        cost += " without retries or further slices"
     if later:
         jobs += f" now and up to {later:,} later"
     total = f"{jobs}{cost}" if plan.jobs or plan.later else "nothing to submit"

@@ -382,6 +382,7 @@ def test_an_attempt_that_slurm_gave_up_cannot_touch_its_retry(mini, checkpoint):
     }
     (node,) = submit_and_start(mini, json.dumps({"steps": steps}))["nodes"]
     mini.root(node, "pkill -STOP -x 'slurmd(-wlm)?'", "pkill -CONT -x 'slurmd(-wlm)?'")
+    mini.drain(node)  # or a reply that was already on its way would return it to service
     mini.root("controller", f"scontrol update node={node} state=down reason=test")
     other = until(lambda: mini.lines("ran")[1:], "the retry")[0]
     mini.sh("touch go")

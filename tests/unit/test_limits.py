@@ -118,7 +118,7 @@ def test_where_a_filter_may_change_the_qos_it_is_slurm_s_terms_that_decide(qos, 
         return Estimate(0, (), Terms(("gpu",), "lab", qos, None) if request.asks_terms else None)
 
     if is_refused:
-        with pytest.raises(RefusedError, match="allows 1d, not 2d"):
+        with pytest.raises(RefusedError, match="allows 2h, not 2d"):
             try_request(JobRequest("a", ()), doubted, site, estimate)
     else:
         assert try_request(JobRequest("a", ()), doubted, site, estimate).terms.qos == "long"
@@ -209,3 +209,28 @@ def test_perlmutter_s_helper_takes_no_gpu_node_and_its_large_gpus_are_found_by_t
     assert (helper.needs.qos, helper.needs.constraint) == ("shared", "cpu")
     assert flags(site, gpus=1, gpu_memory="80G")["constraint"] == "gpu&hbm80g"
     assert flags(site, gpus=1, gpu_memory="30G")["constraint"] == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("resources", "words"),
+    [({"gpus": 1, "time": "2d"}, r"(?s)QOS small allows 2h, not 2d.*ask for `qos: long`"),
+     ({"gpus": 1, "time": "9d"}, r"(?s)allows 2h, not 9d.*`hpckit site show`"),
+     ({"gpus": 1, "account": "trainee"}, "Your accounts are lab, trainee. `hpckit doctor --save`")],
+)  # fmt: skip
+def test_a_refusal_names_the_tightest_limit_and_the_way_out(resources, words):
+    with pytest.raises(InputError, match=words):
+        sized(LIMITED, **resources)
+
+
+def test_where_nodes_are_hidden_gpu_memory_needs_a_model_that_has_it():
+    hidden = replace(BARE, hides_nodes=True)
+    for model in ({}, {"gpu_type": "v100"}):
+        with pytest.raises(InputError, match="hides its GPUs' models; name one that has 80 GiB"):
+            sized(hidden, gpus=1, gpu_memory="80G", **model)
+    assert sized(hidden, gpus=1, gpu_memory="80G", gpu_type="h100").offer.model == "h100"
+
+
+def test_a_core_is_counted_as_the_threads_that_slurm_bills():
+    nodes = {name: replace(node, hardware=replace(node.hardware, threads=2)) for name, node in BARE.nodes.items()}
+    shapes = [sized(replace(BARE, nodes=nodes), gpus=1, **cpus).shape for cpus in ({}, {"cpus": 8})]
+    assert [(shape.cpus, shape.cpus_held) for shape in shapes] == [(8, 16), (8, 8)]

@@ -30,7 +30,7 @@ def amount(number: float) -> str:
 
 
 def totals(report: Figures) -> list[tuple[str, str]]:
-    lost = f" ({amount(report['lost_gpu_hours'])} in failed attempts)" * bool(report["lost_gpu_hours"])
+    lost = f" ({amount(report['lost_gpu_hours'])} in failed or cancelled attempts)" * bool(report["lost_gpu_hours"])
     return [
         ("wall time", shown(report["seconds"], human_time)),
         ("GPU-hours", amount(report["gpu_hours"]) + lost),
