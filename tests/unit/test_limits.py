@@ -215,7 +215,7 @@ def test_perlmutter_s_helper_takes_no_gpu_node_and_its_large_gpus_are_found_by_t
     ("resources", "words"),
     [({"gpus": 1, "time": "2d"}, r"(?s)QOS small allows 2h, not 2d.*ask for `qos: long`"),
      ({"gpus": 1, "time": "9d"}, r"(?s)allows 2h, not 9d.*`hpckit site show`"),
-     ({"gpus": 1, "account": "trainee"}, "Your accounts are lab, trainee. `hpckit doctor --save`")],
+     ({"partition": "cpu", "account": "trainee"}, "Your accounts are lab, trainee. `hpckit doctor --save`")],
 )  # fmt: skip
 def test_a_refusal_names_the_tightest_limit_and_the_way_out(resources, words):
     with pytest.raises(InputError, match=words):
@@ -223,7 +223,7 @@ def test_a_refusal_names_the_tightest_limit_and_the_way_out(resources, words):
 
 
 def test_where_nodes_are_hidden_gpu_memory_needs_a_model_that_has_it():
-    hidden = replace(BARE, hides_nodes=True)
+    hidden = replace(make_site(gpu=([(4, 64, 512, "gpu:4")], {"default": True})), hides_nodes=True)
     for model in ({}, {"gpu_type": "v100"}):
         with pytest.raises(InputError, match="hides its GPUs' models; name one that has 80 GiB"):
             sized(hidden, gpus=1, gpu_memory="80G", **model)
