@@ -22,7 +22,7 @@ class Choice:
     why: str
 
 
-def choose_device(wanted: str, ctx: hpckit.Context, kernels: str) -> Choice:
+def choose_device(wanted: str, ctx: hpckit.Context, kernels: str = "") -> Choice:
     """Each worker opens its own GPU now, so that a bad one is found before the long work.
 
     `kernels` names the module whose `SOURCE` it then loads.
@@ -111,5 +111,6 @@ def _open_gpu(kernels: str) -> str:
     from hpckit.apps.gpu.streams import load
 
     device = own_device()
-    load(import_module(kernels).SOURCE)
+    if kernels:
+        load(import_module(kernels).SOURCE)
     return device.name

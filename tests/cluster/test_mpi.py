@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cuda import emulator
-from tests.harness import REPOSITORY, MiniProject, only
+from tests.harness import MiniProject, only
 
 pytestmark = pytest.mark.skipif(
     MiniProject.release == "26.05", reason="Debian builds it without PMIx, which Open MPI needs"
@@ -123,6 +123,8 @@ def test_a_rank_that_fails_ends_the_step_and_is_the_one_named(mini, function, wo
 def test_ranks_that_mpi_does_not_join_are_told_what_to_do(project):
     project.write("program.py", PROGRAM)
     if project.flags == ():
+        if project.release == "22.05":
+            pytest.skip("its Open MPI 4 ends the rank itself, with its own advice")
         project.profile(mpi="none")
     status = project.finish(
         "steps: {a: {call: program:crash, launch: ranks, resources: {nodes: 1, processes: 2, cpus: 1, time: 5m}}}",
@@ -161,7 +163,7 @@ def main(model, ctx):
 def test_the_wave_solver_gives_the_same_bits_with_the_host_s_buffers_and_with_the_gpu_s(mini):
     """The emulator's device memory is the host's, so any MPI can stand for a CUDA-aware one."""
     mini.write("shots.py", SHOTS)
-    env = {"LD_LIBRARY_PATH": f"{mini.checkout}/{emulator.build().relative_to(REPOSITORY.resolve())}"}
+    env = {"LD_LIBRARY_PATH": emulator.build_seen_from(mini.checkout)}
     model = {
         "call": "hpckit.apps.wave:prepare_model",
         "args": {"out": "{{ outputs.store }}"},

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.cuda import emulator
 from tests.harness import CLUSTER, MiniProject, only, run, until
 
 WAVE = "/opt/hpckit/workflows/wave.yaml"
@@ -181,15 +182,18 @@ def test_a_detected_profile_can_be_saved_and_used(mini):
     shown = json.loads(mini.sh("hpckit site show --json --site found.yaml").stdout)
     assert (shown["name"], shown["slurm"][:5], shown["profile"]["simulated_gpus"]) == ("mini", mini.release, True)
     assert shown["partitions"][0]["nodes"] == [
-        {"count": 4, "cpus": 8, "memory": 8 * 2**30, "gpus": {"sim": 2}, "features": ["gpu"]}
+        {"count": 4, "cpus": 8, "cores": 8, "memory": 8 * 2**30, "gpus": {"sim": 2}, "features": ["gpu"]}
     ]
 
 
 def test_a_retry_avoids_the_node_whose_gpu_cannot_be_opened(mini):
     mini.profile(simulated_gpus=False)
     mini.write(
-        "lib.py", "from hpckit.apps.device import choose_device\n\ndef main(ctx):\n    choose_device('auto', ctx)\n"
+        "lib.py",
+        "from hpckit.apps.device import choose_device\n\ndef main(ctx):\n    choose_device('auto', ctx)\n",
     )
-    task = only(mini.finish('steps: {a: {call: "lib:main", retries: 1, resources: {gpus: 1}}}', check=1), "a")
-    assert {failure["reason"] for failure in task["failures"]} == {"gpu"} and "cannot be opened" in task["message"]
+    env = {"LD_LIBRARY_PATH": emulator.build_seen_from(mini.checkout), "MOCK_DEVICES": "0"}
+    step = {"call": "lib:main", "retries": 1, "env": env, "resources": {"gpus": 1}}
+    task = only(mini.finish(json.dumps({"steps": {"a": step}}), check=1), "a")
+    assert {failure["reason"] for failure in task["failures"]} == {"gpu"} and "does not work" in task["message"]
     assert len({failure["node"] for failure in task["failures"]}) == len(task["failures"]) > 1

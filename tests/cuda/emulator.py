@@ -59,6 +59,11 @@ def build(text: str | None = None) -> Path:
     return folder
 
 
+def build_seen_from(checkout: str) -> str:
+    """That folder on a host that mounts the checkout there."""
+    return f"{checkout}/{build().relative_to(HERE.parent.parent)}"
+
+
 def environment(folder: Path, **settings: object) -> dict[str, str]:
     """The variables with which a new process finds the emulator. Compiled kernels are kept in `folder`."""
     path = os.pathsep.join(filter(None, [str(build()), os.environ.get("LD_LIBRARY_PATH")]))

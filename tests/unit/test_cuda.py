@@ -310,7 +310,7 @@ def test_the_choice_of_device_is_always_explained(monkeypatch, tmp_path, wanted,
     for name in files:
         (tmp_path / name).touch()
     try:
-        choice = device.choose_device(wanted, hpckit.Context(**context), "hpckit.apps.wave.launches")
+        choice = device.choose_device(wanted, hpckit.Context(**context))
         said = "the GPU" if choice.cuda else choice.why
     except hpckit.InputError as error:
         said = f"error: {error}"

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import cuda.bindings
 import numpy as np
 from cuda.bindings import nvrtc
 
@@ -38,7 +42,9 @@ def read_source(file: Path, constants: Mapping[str, int | np.float32]) -> Source
     return Source(file.name, "\n".join([*lines, f'#line 1 "{file.name}"', file.read_text()]))
 
 
+@cache
 def version() -> tuple[int, int]:
+    _prefer_own_release()
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError:
@@ -76,6 +82,15 @@ def compile_for(source: Source, target: str, *more_options: str) -> tuple[bytes,
         return _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _prefer_own_release() -> None:
+    """CUDA 12's bindings take NVRTC 13 if both are installed, unless 12 is loaded. A driver for 12 refuses its code."""
+    if cuda.bindings.__version__.startswith("12."):
+        with suppress(metadata.PackageNotFoundError):
+            for file in metadata.files("nvidia-cuda-nvrtc-cu12") or ():
+                if file.name == "libnvrtc.so.12" or file.name.startswith("libnvrtc-builtins.so"):
+                    ctypes.CDLL(str(file.locate()))
 
 
 def _target(architecture: int) -> str:
