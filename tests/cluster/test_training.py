@@ -120,7 +120,7 @@ def test_the_example_meets_every_fault_and_ends_with_the_weights_of_an_undisturb
     flow = mini.read("train.yaml").replace("resources: {", "resources: {nodes: 4, cpus: 1, memory: 1G, ")
     mini.write("train.yaml", flow.replace("checkpoint: true", "checkpoint: {lead: 15s}"))
     # While the file `slow` is there, the training outlasts its job on a machine of any speed.
-    pace = '        time.sleep(0.5 * os.path.exists("slow"))\n        report(step'
+    pace = f'        time.sleep(0.5 * os.path.exists("{mini.dir}/slow"))\n        report(step'
     mini.write("train_model.py", mini.read("train_model.py").replace("        report(step", pace))
     params = ("-p", f"conda={ENVIRONMENT}", "-p", f"sharded={sharded}", "-p", "iterations=450")
     calm = only(mini.json("submit", "train.yaml", *params, "--label", "calm", "--wait"), "train")
