@@ -85,8 +85,9 @@ $(OLDEST)/installed: setup.cfg | install
 # Then the oldest zarr opens the stores that the tests write with the newest libraries.
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -n 2 -m 'not cluster' -W default $(OLDEST_TESTS)
-	$(PYTEST) -m 'not cluster' --basetemp $(OLDEST)/stores $(OLDEST_TESTS)
-	$(OLDEST)/bin/python -m tests.open_stores $(OLDEST)/stores
+	mkdir -p build
+	$(PYTEST) -m 'not cluster' --basetemp build/stores $(OLDEST_TESTS)
+	$(OLDEST)/bin/python -m tests.open_stores build/stores
 
 # With wheels in .wheels it needs no network, and adds them to the packages that $(PYTHON) has.
 ifeq ($(wildcard .wheels/*.whl),)
