@@ -42,7 +42,7 @@ def supervise(slot: Slot) -> bool:
     all_succeeded, counter = True, health.oom_counter()
     while True:
         kills = slot.count_kills(counter)
-        ended = _watch(slot, fork(partial(_become_worker, slot), own_group=True))
+        ended = _run_worker(slot)
         book = slot.open_journal()
         try:
             task = book.interrupted
@@ -143,11 +143,13 @@ def _reopen_streams() -> None:
             setattr(sys, name, stream)
 
 
-def _watch(slot: Slot, pid: int) -> Exit:
-    """Wait for the worker. Stop it if its task overruns or is given up, and warn the task near the job's end."""
+def _run_worker(slot: Slot) -> Exit:
+    """Start a worker and wait. Stop it if its task overruns or is given up, and warn the task near the job's end."""
     template, signals = slot.template, slot.signals
-    child, journal = Children([pid], signals, spared=[pid]), Journal(folded=True)
+    # The log is measured before the fork, since a worker that cannot start says why at once.
     ended, kill_at = Exit(log=_size(template)), None
+    pid = fork(partial(_become_worker, slot), own_group=True)
+    child, journal = Children([pid], signals, spared=[pid]), Journal(folded=True)
     warn_at = warning_time(template, slot.deadline)
     task_time = template.batch.shape.task_time if slot.deadline else None
     given_up = GivenUpWatch(template.dir)
