@@ -15,7 +15,7 @@ from hpckit.apps.render.canvas import Canvas, Ground
 from hpckit.apps.render.on_cpu import CpuCanvas
 from hpckit.apps.render.transfer import colour_map, make_table, opacity_curve
 from hpckit.apps.wave.exchange import longest_interval
-from hpckit.apps.wave.patch import Patch, Setting
+from hpckit.apps.wave.patch import Patch, Setting, lie_within
 from hpckit.apps.wave.solver import make_stepper
 from hpckit.domain.cutting import cut
 from hpckit.domain.sockets import SocketHalo
@@ -46,8 +46,8 @@ def stepped(
         patch = Patch(hpckit.Subdomain(grid, halo.block, halo), min(interval, longest_interval(blocks)))
         corner, fired, heard = (
             [part.start for part in patch.region],
-            _within(sources, patch.region),
-            _within(receivers, own),
+            lie_within(sources, patch.region),
+            lie_within(receivers, own),
         )
         factors = tuple(along[part] for along, part in zip(damping, patch.region, strict=True))
         setting = Setting(factors, sources[fired] - corner, receivers[heard] - corner, surface=not own[0].start)
@@ -115,7 +115,3 @@ def differences(large: bool) -> dict[str, int]:
             np.count_nonzero(marched(cells, pixels, True, shaded, room) != marched(cells, pixels, False, shaded))
         )
     return found
-
-
-def _within(points: Any, region: tuple[slice, ...]) -> Any:
-    return ((points >= [part.start for part in region]) & (points < [part.stop for part in region])).all(axis=1)

@@ -15,7 +15,7 @@ from hpckit.apps.gpu.compiler import read_source
 from hpckit.apps.gpu.context import own_device
 from hpckit.apps.gpu.streams import DeviceMemory, Launch, Stream, blocks_for
 from hpckit.apps.wave import stencil
-from hpckit.apps.wave.patch import Floats, Indices, Layout, Patch, Region, Setting, has_cells
+from hpckit.apps.wave.patch import Floats, Indices, Layout, Patch, Region, Setting, has_cells, lie_within
 from hpckit.apps.wave.stencil import REACH
 
 THREADS = 256
@@ -83,8 +83,7 @@ class DevicePatch:
         return launches
 
     def points_in(self, box: Region) -> Any:
-        starts, stops = [part.start for part in box], [part.stop for part in box]
-        return ((self._cells >= starts) & (self._cells < stops)).all(axis=1)
+        return lie_within(self._cells, box)
 
     def copy_strips(self, strips: Sequence[tuple[int, Region, int]], packing: bool) -> Launch:
         """Each strip is the number of its level's step, its planes and rows, and the address of its buffer."""

@@ -26,6 +26,12 @@ def has_cells(box: Region) -> bool:
     return all(part.start < part.stop for part in box)
 
 
+def lie_within(cells: Indices, box: Region) -> NDArray[np.bool_]:
+    """For each row of z, y and x."""
+    starts, stops = [part.start for part in box], [part.stop for part in box]
+    return np.asarray(((cells >= starts) & (cells < stops)).all(axis=1))
+
+
 @dataclass(frozen=True)
 class Layout:
     """x is never cut, so its halo is always zero. A `flat` model has one row and no halo along y."""

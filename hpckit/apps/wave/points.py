@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import hpckit
-from hpckit.apps.wave.patch import Floats, Indices, Region
+from hpckit.apps.wave.patch import Floats, Indices, Region, lie_within
 
 Doubles = NDArray[np.float64]
 
@@ -44,7 +44,7 @@ class Footprint:
     weights: Doubles
 
     def within(self, region: Region) -> NDArray[np.bool_]:
-        return np.asarray(((self.cells >= [r.start for r in region]) & (self.cells < [r.stop for r in region])).all(1))
+        return lie_within(self.cells, region)
 
     def read(self, values: Floats) -> Doubles:
         """From (step, cell) to (step, point)."""
