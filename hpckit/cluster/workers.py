@@ -32,6 +32,7 @@ from hpckit.node.children import Children, shell_code, supervise
 from hpckit.node.signals import Signals, fork
 from hpckit.records.batch import Shape
 from hpckit.records.contact import CLOSED
+from hpckit.system import durable
 
 #: The part of a node's memory that its workers' limits add up to. The rest is for the scheduler and the driver.
 WORKER_MEMORY = 0.85
@@ -163,9 +164,8 @@ def _work(crew: Crew, index: int, scratch: str, excuse: _Excuse) -> int:
     try:
         return _bind_and_work(crew, index, scratch, excuse)
     except HpckitError as error:
-        draft = Path(scratch, f"{os.getpid()}.obstacle")
-        draft.write_text(json.dumps([isinstance(error, GpuError), error.cause, error.remedy, error.place]))
-        draft.replace(_obstacle_file(scratch))
+        obstacle = [isinstance(error, GpuError), error.cause, error.remedy, error.place]
+        durable.write(_obstacle_file(scratch), json.dumps(obstacle).encode(), sync=False)
         return 1
 
 
