@@ -20,7 +20,11 @@ FLOW = """
       square:
         <<: *sturdy
         sweep: {i: {range: "{{ n }}"}}
-        run: echo torn > {{ outputs.x }}; sleep 1; echo $(( {{ i }} * {{ i }} + OFFSET )) $RANDOM$RANDOM > {{ outputs.x }}
+        run: |
+          echo torn > {{ outputs.x }}
+          sleep 1
+          until [ -e go ]; do sleep 1; done
+          echo $(( {{ i }} * {{ i }} + OFFSET )) $RANDOM$RANDOM > {{ outputs.x }}
         outputs: {x: x}
       double:
         <<: *sturdy
@@ -104,16 +108,17 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
             mini.sh(f"rm -f '{output}'")
         submit_until_taken()
 
-    def finished():
-        return int(
-            mini.sh(
-                "grep -rF --include='*.end.json' --include='*.journal' succeeded .hpckit | wc -l", check=None
-            ).stdout
-        )
+    def count_ends(outcome):
+        search = f"""grep -rF --include='*.end.json' --include='*.journal' '"{outcome}"' .hpckit"""
+        return int(mini.sh(f"{search} | wc -l", check=None).stdout)
+
+    def kill_tasks_and_count_failures():
+        kill_tasks()
+        return count_ends("failed")
 
     def await_progress():
         """With nobody advancing the run from outside."""
-        before, nudged = finished(), time.monotonic()
+        before, nudged = count_ends("succeeded"), time.monotonic()
 
         def moved():
             nonlocal nudged
@@ -123,12 +128,15 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
                     root(f"gpu0{number}", "pkill -HUP -x 'slurmd(-wlm)?'")
                 mini.resume_nodes()
                 nudged = time.monotonic()
-            return finished() > before or not mini.queue()
+            return count_ends("succeeded") > before or not mini.queue()
 
         until(moved, "progress", 200)
 
     kill_submitters()
     mini.hpckit("submit", "flow.yaml", "-p", f"n={tasks}")
+    # Any fault may strike a node that is idle. No task ends before `go`, so that at least one is killed halfway.
+    until(kill_tasks_and_count_failures, "a killed task")
+    mini.sh("touch go")
     faults = [
         kill_submitters,
         kill_tasks,
@@ -152,4 +160,3 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     assert mini.lines(only(status, "total")["outputs"]["all"]) == expected
     successes = Counter(mini.python(SUCCESSES))
     assert len(successes) >= 2 * tasks + 1 and set(successes.values()) == {1}
-    assert mini.sh("grep -rlF --include='*.end.json' --include='*.journal' '\"failed\"' .hpckit").stdout
