@@ -28,6 +28,8 @@ _BLOCK = 4 << 20
 #: For a reader that goes through the journals of all workers side by side.
 _SMALL_BLOCK = 32 << 10
 _SUCCESS_LINE = re.compile(rb'^\["o",.*\]$', re.MULTILINE)
+#: A success whose line is sound as far as its value. A crash leaves zero bytes where it lost a part of a file.
+_SOUND_SUCCESS = re.compile(rb'\n\["o",\d+,[\d.]+,[\d.]+,\d+,\d+,[^\0\n]*\](?=\n)')
 _EVERY_LINE = re.compile(rb'^\["[hroek]",.*\]$', re.MULTILINE)
 _RARE_LINE = re.compile(rb'\n(\["[hrek]",.*\])(?=\n)')
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -61,12 +63,17 @@ class Journal:
     reached: int = 0
     time: float = 0.0
     last_ended: int = -1
+    #: If it is folded, the passed positions that have no end: those given up or back, and those of damaged lines.
+    unrecorded: spans.Spans = ()
 
     @property
     def passed(self) -> spans.Spans:
         """The positions of its ranges that it is done with."""
+        return self._passed_from(0)
+
+    def _passed_from(self, first_range: int) -> spans.Spans:
         last = [(first, min(stop, self.reached)) for first, stop in self.ranges[-1:]]
-        return spans.merge([*self.ranges[:-1], *last])
+        return spans.merge([*self.ranges[first_range:-1], *last])
 
     def read(self, path: Path) -> None:
         """What was appended since the last time."""
@@ -79,17 +86,35 @@ class Journal:
             while block := file.read(_BLOCK):
                 block += file.readline()
                 whole = block[: block.rfind(b"\n") + 1]
-                self._take(whole)
+                if self.folded:
+                    self._fold(whole)
+                else:
+                    self._take(_parse(_EVERY_LINE.findall(whole)), whole)
                 self.length += len(whole)
                 if len(whole) < len(block):
                     return
 
-    def _take(self, block: bytes) -> None:
-        lines = _RARE_LINE.findall(b"\n" + block) if self.folded else _EVERY_LINE.findall(block)
-        for position in self.focus if self.folded else ():
-            lines += re.findall(rb'\n(\["o",%d,.*\])(?=\n)' % position, b"\n" + block)
+    def _fold(self, block: bytes) -> None:
+        """Successes are only counted, unless there are too few for the positions that the worker has passed."""
+        text = b"\n" + block
+        lines = _parse(_RARE_LINE.findall(text))
+        ended = [line[1] for line in lines if line[0] == "e"]
+        for position in self.focus:
+            lines += _parse(re.findall(rb'\n(\["o",%d,.*\])(?=\n)' % position, text))
+
+        open_range = max(len(self.ranges) - 1, 0)
+        passed_before = self._passed_from(open_range)
+        self._take(lines, block)
+        passed = spans.subtract(self._passed_from(open_range), passed_before)
+
+        successes = _SOUND_SUCCESS.findall(text)
+        if len(ended) + len(successes) != spans.size(passed):
+            ended += [line[1] for line in _parse(successes)]
+            self.unrecorded = spans.merge([*self.unrecorded, *spans.subtract(passed, spans.of(ended))])
+
+    def _take(self, lines: list[Any], block: bytes) -> None:
         ranges, returned = list(self.ranges), list(self.returned)
-        for line in _parse(lines):
+        for line in lines:
             if line[0] in ("o", "e"):
                 self.ends.append(line)
             elif line[0] == "r":

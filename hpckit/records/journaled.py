@@ -117,10 +117,11 @@ def apply(entry: Entry, cuts: Iterable[int] = ()) -> None:
     latest = max((journal.time for journal in entry.journals.values()), default=0.0)
     if entry.is_folded:
         alike.append((without_line, End(Outcome.SUCCEEDED, latest, workspace=Workspace("", "")), True))
-    else:
-        # Nobody can give up what a worker has passed, so this is the only end that it will have.
-        message = f"its line is missing from a journal: {entry.dir.path}"
-        alike.append((without_line, End(Outcome.FAILED, latest, Reason.DAMAGED, message), False))
+        unrecorded = spans.merge(span for journal in entry.journals.values() for span in journal.unrecorded)
+        without_line = spans.subtract(unrecorded, spans.of(entry.lines))
+    # Nobody can give up what a worker has passed, so this is the only end that it will have.
+    message = f"its line is missing from a journal: {entry.dir.path}"
+    alike.append((without_line, End(Outcome.FAILED, latest, Reason.DAMAGED, message), False))
     for first, stop, when in (line for journal in entry.journals.values() for line in journal.returned):
         alike.append((((int(first), int(stop)),), End(Outcome.RELEASED, when), False))
     alike += [(part.positions, part.end, part.has_started) for own in reversed(entry.given_up) for part in own.parts]

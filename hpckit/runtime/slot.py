@@ -99,9 +99,11 @@ class Slot:
         if self.signals.stopped or self.preemption.has_begun or self._out_of_time():
             return False
         if self._streak.failures and self.template.worker and self._streak.must_retire(self.template, self.signals):
-            own = f"slot {self.index}" + (f", on GPU {os.environ['HPCKIT_GPU']}," if "HPCKIT_GPU" in os.environ else "")
-            note = f"{own} of {self.start.nodes[0]} was retired: {self._streak.failures} tasks in a row failed there"
-            note += ", because of its hardware or of those tasks' inputs"
+            place = self.start.nodes[0]
+            if "HPCKIT_GPU" in os.environ:
+                place = f"GPU {os.environ['HPCKIT_GPU']} of {place}"
+            note = f"worker {self.template.worker} on {place} was retired: {self._streak.failures} tasks in a row"
+            note += " failed there, because of its hardware or of those tasks' inputs"
             self.template.dir.worker_file(self.template.worker, RETIRED).write_text(note)
             return False
         return not self.signals.stopped

@@ -133,7 +133,7 @@ def test_a_slot_that_keeps_failing_is_retired(local):
         check=1,
     )
     assert status["steps"]["a"]["counts"]["failed"] in (3, 6)  # 6 if the other slot was slow to start
-    assert "slot 1 of" in status["steps"]["a"]["warnings"][0]
+    assert "worker 0.1 on" in status["steps"]["a"]["warnings"][0]
 
 
 def test_a_worker_that_is_killed_costs_one_attempt(local):
@@ -316,3 +316,17 @@ def test_a_damaged_line_amid_a_journal_fails_its_task_alone_and_a_submit_runs_th
     tasks = local.json("status", check=None)["steps"]["a"]["tasks"]
     assert [task.get("reason") for task in tasks] == [None, "damaged", None, None, None]
     assert local.finish()["state"] == "succeeded" and local.lines("ran") == ["0", "1", "2", "3", "4", "1"]
+
+
+def test_a_failure_whose_line_is_damaged_is_no_success_in_a_folded_sweep(local):
+    local.write("work.py", "import os\ndef work(i): assert i != 7 or os.path.exists('mended'); return i")
+    step = "sweep: {i: {range: 2100}}, call: 'work:work', args: {i: '{{ i }}'}, warm: true, max_running: 1"
+    local.write("flow.yaml", f"steps: {{a: {{{step}}}}}")
+    local.hpckit("submit", "flow.yaml", "--wait", check=1)
+    local.sh(
+        """rm .hpckit/*/batches/a/1/summary.json; sed -i 's/^\\["e",7,/\\x00\\x00/' .hpckit/*/batches/a/1/*.journal"""
+    )
+    assert "missing from a journal" in local.hpckit("status", check=None).stdout
+    local.sh("touch mended")
+    local.hpckit("submit", "flow.yaml", "--wait")
+    assert [row["value"] for row in local.json("results")] == list(range(2100))
