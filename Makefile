@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: gpu-check gpu-wheels install gromacs pytorch dask-cuda demo test test-full test-oldest lint docs bench
+.PHONY: gpu-check gpu-wheels install gromacs pytorch dask-cuda demo test test-full test-slow test-oldest lint docs bench
 
 install: .venv/installed
 
@@ -60,11 +60,15 @@ test: install .cpython-tests
 
 EACH_RELEASE := cluster and (each_release or not slow)
 
+# It takes hours, so a part that fails does not stop the others. They share the one mini cluster.
 test-full: install gromacs pytorch dask-cuda .cpython-tests
+	$(MAKE) --keep-going --jobs=1 test-slow test-oldest test-slurm-22.05 test-slurm-26.05
+
+test-slow: install gromacs pytorch dask-cuda .cpython-tests
 	$(PYTEST) -m ''
-	$(MAKE) test-oldest
-	HPCKIT_SLURM=22.05 $(BIN)/python -m pytest -m '$(EACH_RELEASE)'
-	HPCKIT_SLURM=26.05 $(BIN)/python -m pytest -m '$(EACH_RELEASE)'
+
+test-slurm-%: install
+	HPCKIT_SLURM=$* $(BIN)/python -m pytest -m '$(EACH_RELEASE)'
 
 # The oldest releases that setup.cfg allows, and the newest test tools that go with them. They need Python 3.11.
 # The oldest xarray cannot write the strings of pandas 3.
