@@ -6,7 +6,7 @@ import click
 
 from hpckit.cli.common import json_option, print_json, say, site_option
 from hpckit.interactive import views
-from hpckit.placement.drawing import draw_topology
+from hpckit.views.topology import draw_topology
 
 
 @click.command()

@@ -15,10 +15,10 @@ from hpckit.model.errors import InputError, require, suggest
 from hpckit.model.site import Node, Topology
 from hpckit.model.textfile import read_text
 from hpckit.model.units import MIB, human_size, plural
-from hpckit.placement.drawing import draw_topology
 from hpckit.placement.topology import parse_topologies
 from hpckit.views import markup
 from hpckit.views.pages import network_page
+from hpckit.views.topology import draw_topology
 
 
 @dataclass(frozen=True)

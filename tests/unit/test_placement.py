@@ -19,10 +19,10 @@ from hpckit.model.site import Hardware, Node, Partition, Site
 from hpckit.model.where import Where
 from hpckit.placement import hostlist
 from hpckit.placement.choose import choose, fewest_leaves, rank_order, route_of, routes, spans
-from hpckit.placement.drawing import draw_topology
 from hpckit.placement.topology import from_features, parse_topologies
 from hpckit.planning.fit import fit
 from hpckit.planning.place import place, settle
+from hpckit.views.topology import draw_topology
 
 
 def topology(text):
