@@ -9,7 +9,8 @@ quiet: at the captured occupancy and at seeded ones, with no queue, each job com
 busy: the first machine gets a seeded stream of jobs, once for each way of submitting the measured ones among them.
 It needs a C compiler, on Linux.
 
-Targets for `compact` on the busy machine, as sbatch's figure over its own: 1.3 in top-level groups, and 0.9 in waits.
+Targets for `compact` on the busy machine, as sbatch's figure over its own: 1.3 in groups, and 0.9 in waits.
+A group is a switch just under the top one, with its nodes.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def quiet(image: str, machines: Sequence[machine.Machine], plot: Path) -> tuple[
     results: list[dict[str, Any]] = [result for own in machines for result in trials.with_no_queue(image, own)]
     figures.plot_quiet(results, plot)
     misses = {
-        "more top-level groups than the minimum": sum(r["hpckit"][0] != r["fewest"] for r in results),
+        "more groups than the minimum": sum(r["hpckit"][0] != r["fewest"] for r in results),
         "worse than plain sbatch": sum(r["hpckit"] > r["sbatch"] for r in results),
         "needless changes of leaf between ranks": sum(r["leaf_changes"] != r["hpckit"][-1] - 1 for r in results),
     }

@@ -28,7 +28,7 @@ def plot_quiet(results: Sequence[Mapping[str, Any]], file: Path) -> None:
     figure = _figure(4.6 * len(machines), 6)
     grid = figure.subplots(2, len(machines), squeeze=False, sharex=True)
     for (row, level, label), (column, machine) in itertools.product(
-        ((0, 0, "top-level groups"), (1, -1, "leaves")), enumerate(machines)
+        ((0, 0, "switches under the top one"), (1, -1, "leaves")), enumerate(machines)
     ):
         axes, own = grid[row][column], [result for result in results if result["machine"] == machine]
         sizes = sorted({result["size"] for result in own})
@@ -36,7 +36,7 @@ def plot_quiet(results: Sequence[Mapping[str, Any]], file: Path) -> None:
             spans = [[result[who][level] for result in own if result["size"] == size] for size in sizes]
             axes.fill_between(sizes, [*map(min, spans)], [*map(max, spans)], color=colour, alpha=0.15, linewidth=0)
             axes.plot(sizes, [*map(statistics.mean, spans)], "o-", color=colour, label=who)
-        axes.set(xscale="log", xticks=sizes, xticklabels=sizes, ylabel=f"{label} spanned", ylim=(0, None))
+        axes.set(xscale="log", xticks=sizes, xticklabels=sizes, ylabel=label, ylim=(0, None))
         axes.set(**{"xlabel": "nodes in the job"} if row else {"title": machine})
         axes.minorticks_off()
     grid[0][0].legend(title="mean and range over occupancies")
@@ -57,7 +57,8 @@ def plot_busy(outcomes: Mapping[str, Outcome], file: Path) -> None:
             if way != "any":
                 by_size.annotate(size, point, xytext=(5, 3), textcoords="offset points", color=colour, fontsize=8)
     for axes, title in ((overall, "all jobs"), (by_size, "by nodes in the job")):
-        axes.set(title=title, xlabel="minutes waited (geometric mean)", ylabel="top-level groups (geometric mean)")
+        axes.set(title=title, xlabel="minutes waited (geometric mean)")
+        axes.set(ylabel="switches under the top one (geometric mean)")
         axes.set_xscale("log")
         axes.margins(x=0.1)
         axes.set(ylim=(0, 1.05 * axes.get_ylim()[1]))

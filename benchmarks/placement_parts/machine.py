@@ -78,7 +78,7 @@ def network(text: str) -> Topology:
 
 
 def switches_of_nodes(topology: Topology) -> list[dict[str, str]]:
-    """Each node's switch at each level below the root: the top-level groups first, and the leaves last."""
+    """Each node's switch at each level below the root: those just under it first, and the leaves last."""
     top = max(domain.level for domain in topology.domains)
     return [
         {node: domain.name for domain in topology.domains if domain.level == level for node in domain.nodes}
