@@ -108,6 +108,8 @@ class Estimate:
     start: float
     nodes: tuple[str, ...]
     terms: Terms | None = None
+    #: A submit filter may have chosen another than the job asks for.
+    partition: str = ""
 
 
 class Backend(Protocol):

@@ -163,6 +163,8 @@ def _explanation(plan: Proposal, job: Draft) -> list[str]:
         lines += (f"--{hint.name}={hint.value}: {hint.reason}" for hint in placement.directives)
     lines += (*placement.notes, *fit.notes)
     estimate = plan.estimates.get((job.step, job.number))
+    if estimate and estimate.partition and fit.partitions and estimate.partition not in fit.partitions.split(","):
+        lines.append(f"the site's submit filter moves it to the partition {estimate.partition}")
     if placement.aim and not job.waits and (plain := job.plain or (None if placement.exclude else estimate)):
         spanned = describe_spans(spans_of(plain.nodes, fit, plan.site), kind)
         lines.append(f"plain sbatch would get {hostlist.abridge(plain.nodes)}, on {spanned}")

@@ -50,6 +50,17 @@ def test_jobs_that_squeue_does_not_show_as_submitted_are_submitted_once_and_canc
     assert mini.unattended(30)["state"] == "cancelled" and len(mini.lines("ran")) == 1
 
 
+def test_the_plan_names_the_partition_to_which_a_filter_moves_a_job(mini):
+    mini.follow_rules("renaming")
+    mini.write(
+        "flow.yaml", "steps: {a: {run: hostname, resources: {time: 5m}}, b: {run: hostname, resources: {time: 40m}}}"
+    )
+    steps = mini.json("plan", "flow.yaml")["steps"]
+    moved = "the site's submit filter moves it to the partition short"
+    assert moved in steps["a"]["jobs"][0]["explanation"]
+    assert not any("filter" in line for line in steps["b"]["jobs"][0]["explanation"])
+
+
 @pytest.mark.slow
 def test_a_hidden_partition_that_is_down_is_used_only_by_name_and_queues_with_the_site_s_mpi(mini):
     create = "scontrol create PartitionName=lab Nodes=gpu01 Hidden=YES State=DOWN"

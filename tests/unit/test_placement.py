@@ -194,7 +194,8 @@ def test_a_trial_does_not_wait_for_switches(monkeypatch, switches):
 
     def sbatch(command, timeout, env, stdin, *rest, **options):
         scripts.append(stdin)
-        return CompletedProcess(command, 0, "", "Job 1 to start at 2030-01-01T00:00:00 using 2 processors on nodes n1")
+        said = "Job 1 to start at 2030-01-01T00:00:00 using 2 processors on nodes n1 in partition gpu"
+        return CompletedProcess(command, 0, "", said)
 
     monkeypatch.setattr(commands, "run", sbatch)
     request = JobRequest("a", ("true",), (Directive("nodes", "2"), Directive("switches", switches)))

@@ -216,8 +216,8 @@ def parse_job_id(text: str) -> str | None:
 
 
 def parse_estimate(text: str) -> Estimate | None:
-    if match := re.search(r"to start at (\d{4}-\d\d-\d\dT[\d:]{8}).* on nodes (\S+)", text):
-        return Estimate(_moment(match[1]), tuple(hostlist.expand(match[2])))
+    if match := re.search(r"to start at (\d{4}-\d\d-\d\dT[\d:]{8}).* on nodes (\S+) in partition (\S+)", text):
+        return Estimate(_moment(match[1]), tuple(hostlist.expand(match[2])), partition=match[3])
     return None
 
 
