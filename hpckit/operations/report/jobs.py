@@ -126,8 +126,8 @@ def _jobs(run: RunDir, entry: Entry, tried: set[tuple[str, int]]) -> Iterator[Jo
     )
     for worker, journal in entry.journals.items() if entry.is_folded and plain else ():
         given_up = merge(span for own in entry.given_up for part in own.parts for span in part.positions)
-        ended = subtract(journal.passed, merge([*given_up, *journal.unrecorded]))
-        count, job = size(ended) - len(journal.ends), job_of_worker(worker)
+        recorded = subtract(journal.passed, merge([*given_up, *journal.unrecorded]))
+        count, job = size(recorded) - len(journal.ends), job_of_worker(worker)
         if plain and count > 0:
             counts[job] += count - 1
             walls[job] = max(walls.get(job, 0.0), (journal.time - journal.began) / count)
