@@ -3,30 +3,47 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hpckit.model.errors import StoreError
 from hpckit.model.params import locate
-from hpckit.records import ledger, revisions
+from hpckit.model.units import plural
+from hpckit.records import files, ledger, revisions
 from hpckit.records.entry import Attempt
+from hpckit.records.recipe import digest
 from hpckit.runtime.task import Task
 from hpckit.store import durable
 from hpckit.store.append.snapshots import snapshot
+from hpckit.store.append.stored import exists, files_kept_only_in
 from hpckit.store.append.writing import Appended
 from hpckit.store.manifest import MANIFEST, WORK
+from hpckit.store.sources import list_source
 from hpckit.store.verify import require_whole
 from hpckit.store.writer import destination_path, draft_of
 
 
-def append_step(task: Task, destination: str | None, append_to: Callable[[Path], Appended | None]) -> None:
+@dataclass(frozen=True)
+class LatestSnapshot:
+    """Where the result of the last append to a destination lies. It is noted beside the runs, for all of them."""
+
+    path: str
+
+
+def append_step(task: Task, source: str, destination: str | None, append_to: Callable[[Path], Appended | None]) -> None:
     """The store that grows is `destination`, or else the task's own latest result."""
     output = Path(task.scope.output("store"))
     if destination:
         store = destination_path(locate(str(destination), task.scope.home))
+        note = task.run.path.parent / ".appended" / f"{digest(str(store))}.json"
+        if not exists(store):
+            _refuse_to_start_anew(store, source, files.read_intact(note, LatestSnapshot))
         appended = append_to(store)
         _show(store, output)
+        note.parent.mkdir(exist_ok=True)
+        files.publish(note, LatestSnapshot(str(output)))
     else:
         # It grows in the draft's place, from where the attempt after a pause or a kill takes it over.
         store = draft_of(output) / WORK / "growing"
@@ -41,6 +58,19 @@ def append_step(task: Task, destination: str | None, append_to: Callable[[Path],
     assert appended
     print(f"hpckit: {'added ' * bool(appended.added)}{appended}")
     task.report_value(vars(appended))
+
+
+def _refuse_to_start_anew(store: Path, source: str, latest: LatestSnapshot | None) -> None:
+    """The results of a new, shorter store would soon replace the one that is the last copy of the old."""
+    if latest is None or not _is_whole(Path(latest.path)):
+        return
+    gone = files_kept_only_in(Path(latest.path), list_source(source).members)
+    if gone:
+        cause = f"{store} is gone, and so is the source of a part of it: {plural(len(gone), 'file')}, such as {gone[0]}"
+        restore = shlex.join(["cp", "-aT", latest.path, str(store)])
+        remedy = f"Restore it from its last result, with `{restore}`, and retry."
+        remedy += " To start anew, make it with `hpckit stage --append`."
+        raise StoreError(cause, remedy)
 
 
 def _show(store: Path, output: Path) -> None:

@@ -52,7 +52,7 @@ def transfer(task: Task, context: Context, arguments: Mapping[str, Any]) -> None
     if options.append:
         from hpckit.runtime.appends import append_step
 
-        append_step(task, destination, write)
+        append_step(task, resolve(source), destination, write)
     else:
         from hpckit.store.writer import destination_path
 

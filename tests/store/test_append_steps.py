@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -68,6 +69,20 @@ def test_workers_append_and_other_runs_go_on_with_the_destination(local):
     shutil.rmtree("a.zarr")
     local.finish(None, "--label", "after-a-loss")
     assert hours_in() == list(range(8))
+
+
+def test_a_lost_destination_is_not_begun_anew_while_a_result_is_the_last_copy_of_its_files(local):
+    os.chdir(local.dir)
+    night(0)
+    local.finish(FLOW % ", destination: a.zarr", "--label", "monday")
+    os.remove("in/0000.nc")
+    shutil.rmtree("a.zarr")
+    night(2)
+    failed = only(local.finish(None, "--label", "tuesday", check=1), "grow")
+    assert "a.zarr is gone" in failed["message"] and not os.path.exists("a.zarr")
+    local.sh(re.search(r"`(cp .*?)`", failed["log_tail"])[1])
+    local.hpckit("retry", "tuesday")
+    assert hours_in() == list(range(4)) and hpckit.verify("a.zarr") == []
 
 
 @pytest.mark.slow

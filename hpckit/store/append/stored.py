@@ -116,12 +116,22 @@ def check_can_grow(specs: list[ArraySpec], dim: str, place: str) -> None:
 
 def refuse_to_lose_files(path: Path, members: Sequence[str]) -> None:
     """Before a store is overwritten from `members`. One that has grown may be the only copy of its files."""
+    gone = files_kept_only_in(path, members)
+    if gone:
+        cause = f"this store would lose what it has from {plural(len(gone), 'file')} not among these, such as {gone[0]}"
+        raise InputError(
+            cause, "Give those too, or choose another destination. To lose them, delete the store.", str(path)
+        )
+
+
+def files_kept_only_in(path: Path, members: Sequence[str]) -> list[str]:
+    """Those that a store has taken, and that are neither among `members` nor still in their places. Oldest first."""
     try:
         manifest = read_manifest(path)
     except StoreError:
-        return  # the remedy for a damaged manifest is to write the store again
+        return []  # the remedy for a damaged manifest is to write the store again
     if not manifest or not manifest.growth:
-        return
+        return []
     given = Counter(base_name(name) for name in redact_each(members))
     gone, seen = [], set()
     for file in reversed(manifest.growth.files):
@@ -131,10 +141,4 @@ def refuse_to_lose_files(path: Path, members: Sequence[str]) -> None:
         if given[name] < 0 and (file.location in seen or not os.path.exists(file.location)):
             gone.append(file.location)
         seen.add(file.location)
-    if gone:
-        cause = (
-            f"this store would lose what it has from {plural(len(gone), 'file')} not among these, such as {gone[-1]}"
-        )
-        raise InputError(
-            cause, "Give those too, or choose another destination. To lose them, delete the store.", str(path)
-        )
+    return gone[::-1]
