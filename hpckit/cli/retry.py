@@ -32,7 +32,7 @@ def retry(
 ) -> int:
     """Run failed and cancelled tasks again, optionally with other resources.
 
-    The code stays as it was submitted; after an edit, use submit.
+    The code stays as it was submitted; after an edit of code or inputs, use submit.
 
     Example: hpckit retry --step simulate --memory 16G
     """

@@ -271,7 +271,7 @@ class _Explainer:
         if not task.history:
             return "new"
         tried = [attempt for attempt in task.history if attempt.started or attempt.succeeded] or task.history
-        last = tried[-1]
+        last = max(tried, key=lambda attempt: attempt.last_current)
         if last.provenance == task.provenance or last in task.rounds:
             return "it has not finished"
         if last.number not in self._common:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hpckit.engine.state import Publication, RunState
+from hpckit.engine.task import TaskState
 from hpckit.planning.scope import Scope
 from hpckit.records.entry import Attempt
-from hpckit.records.plan import RunPlan
+from hpckit.records.plan import RunPlan, StepPlan
 from hpckit.records.published import REFUSED
 from hpckit.records.recipe import digest, portable
 
@@ -23,14 +24,18 @@ def publications(state: RunState) -> Iterator[Publication]:
     """Of every current result."""
     for step in state.plan.steps.values():
         for task in state.tasks[step.name] if step.publish else ():
-            result = task.result
-            if result is None or result.workspace is None:
-                continue
-            scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(result.workspace.folder))
-            for output in step.publish:
-                target = scope.published(output)
-                name = f"{path_digest(state.plan, target)}.{content_digest(result, output)}"
-                yield Publication(step.name, scope.output(output), target, name)
+            yield from publications_of(state, step, task)
+
+
+def publications_of(state: RunState, step: StepPlan, task: TaskState) -> Iterator[Publication]:
+    result = task.result
+    if result is None or result.workspace is None:
+        return
+    scope = Scope(state.run, state.plan, step, task.index, state.run.absolute(result.workspace.folder))
+    for output in step.publish:
+        target = scope.published(output)
+        name = f"{path_digest(state.plan, target)}.{content_digest(result, output)}"
+        yield Publication(step.name, scope.output(output), target, name)
 
 
 def path_digest(plan: RunPlan, target: str) -> str:

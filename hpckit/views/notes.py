@@ -23,6 +23,8 @@ from hpckit.planning.scope import Scope
 
 #: From so many short steps in a row, a group is suggested.
 LONG_CHAIN = 3
+#: A retry looks at the inputs of so many of a step's failed tasks.
+MAX_RESTAMPED = 20
 
 
 def plan_notes(plan: Proposal) -> list[str]:
@@ -80,7 +82,7 @@ def _on_results(plan: Proposal) -> Iterator[str]:
         if any(_lacks_its_link(plan.state, name, task) for task in tasks if name not in plan.changes.hits):
             yield f"steps/{name} lacks a link, which is put back; to rerun a task, delete its output"
     for paths, what in (
-        (plan.changes.overwritten, "published by another run, and is replaced"),
+        (plan.changes.overwritten, "published by another run, and will be replaced"),
         (plan.changes.kept_edits, "edited since it was published, and is left as it is"),
     ):
         if paths:
@@ -93,14 +95,22 @@ def _on_results(plan: Proposal) -> Iterator[str]:
 
 
 def edits_since_submit(state: RunState) -> Iterator[str]:
-    """Of the code of the steps that have failed, which a retry runs as it was."""
+    """Of the code and the inputs of the tasks that have failed. A retry keeps their recipes as they were."""
+    from hpckit.runtime.inputs import is_input_edited
     from hpckit.runtime.live_code import code_files
 
     for name, step in state.plan.steps.items():
-        if any(task.state is State.FAILED for task in state.tasks[name]):
-            edited = [file.name for file in code_files(state.run, state.plan, step) if file.is_edited]
-            if edited:
-                yield f"{edited[0]} was edited, but a retry runs {name} as it was submitted; `submit` takes the edit"
+        failed = [task for task in state.tasks[name] if task.state is State.FAILED]
+        if not failed:
+            continue
+        edited = [file.name for file in code_files(state.run, state.plan, step) if file.is_edited]
+        if edited:
+            yield f"{edited[0]} was edited, but a retry runs {name} as it was submitted; `submit` takes the edit"
+        for task in failed[:MAX_RESTAMPED]:
+            scope = Scope(state.run, state.plan, step, task.index)
+            if task.latest and is_input_edited(scope, task.latest.entry.batch.revision):
+                yield f"an input of {name} was edited, so after this retry the next `submit` runs it once more"
+                break
 
 
 def temporaries_at_risk(state: RunState) -> Iterator[str]:

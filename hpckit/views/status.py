@@ -9,6 +9,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
+from hpckit.engine.publishing import publications_of
 from hpckit.engine.state import Publication, RunState
 from hpckit.engine.task import DEAD_ENDS, Standing, State, TaskState
 from hpckit.engine.verdict import end_record
@@ -175,6 +176,7 @@ def failure(state: RunState) -> HpckitError:
 def alerts_of(state: RunState, step: str, read: MetricsReader = read_recent_metrics) -> list[str]:
     """What could not be published, and what the step's running jobs have flagged."""
     alerts = [_describe_refusal(state, own) for own in state.refused if own.step == step]
+    alerts += _displaced_publications(state, state.plan.steps[step])
     if state.plan.steps[step].checkpoint and any(map(_starts_anew, state.tasks[step])):
         alerts.append("a slice ended with no checkpoint, so the next one starts from the beginning")
     first = next((task.latest for task in state.tasks[step] if task.latest and task.latest.started), None)
@@ -204,6 +206,18 @@ def _starts_anew(task: TaskState) -> bool:
     ended = [attempt for attempt in task.counted if attempt.end]
     is_paused = bool(ended) and ended[-1].outcome is Outcome.PAUSED and ended[-1].started
     return is_paused and not any(attempt.has_checkpoint for attempt in ended)
+
+
+def _displaced_publications(state: RunState, step: StepPlan) -> list[str]:
+    """Of its first result, whose paths `status` prints. It looks at the files, so only once the run has ended."""
+    first = next((task for task in state.tasks[step.name] if task.result), None)
+    if first is None or not step.publish or not state.finished:
+        return []
+    return [
+        f"{own.target} no longer holds this run's result; submitting it again puts that back"
+        for own in publications_of(state, step, first)
+        if own.name in state.records.published and published.is_outdated(state.run, own.name, own.target)
+    ]
 
 
 def _describe_refusal(state: RunState, publication: Publication) -> str:

@@ -221,7 +221,9 @@ def test_the_plan_says_what_a_retry_may_cost_and_whose_file_is_replaced(local):
     """)
     risk = "if b has to run, so do 2 tasks of a, whose temporary output is deleted"
     assert risk in local.json("plan", "flow.yaml", "--retry")["notes"] and risk in local.hpckit("retry").stderr
-    assert "out: published by another run, and is replaced" in local.hpckit("plan", "flow.yaml", "-p", "k=2").stdout
+    assert (
+        "out: published by another run, and will be replaced" in local.hpckit("plan", "flow.yaml", "-p", "k=2").stdout
+    )
     local.write("out", "mine")
     assert "out: edited since it was published" in local.hpckit("plan", "flow.yaml").stdout
 
@@ -249,3 +251,33 @@ def test_a_retry_says_that_it_runs_the_code_as_it_was(local):
     assert "work.py was edited, but a retry runs a as it was submitted" in local.hpckit("retry", check=1).stderr
     local.finish()
     assert local.hpckit("results", "--csv").stdout.encode().count(b"\r") == 0
+
+
+def test_a_retry_says_that_an_edited_input_wants_a_submit(local):
+    local.write("in.txt", "bad")
+    local.finish("steps: {a: {inputs: {i: in.txt}, run: 'grep good {{ inputs.i }}'}}", check=1)
+    assert "was edited" not in local.hpckit("retry", check=1).stderr
+    local.write("in.txt", "good")
+    assert "an input of a was edited, so after this retry the next `submit`" in local.hpckit("retry").stderr
+
+
+def test_status_warns_of_a_published_path_that_another_run_has_taken(local):
+    step = "{run: 'echo {{ k }} > {{ outputs.o }}', outputs: {o: o}, publish: {o: out}}"
+    first = local.finish(f"params: {{k: 1}}\nsteps: {{a: {step}}}")
+    second = local.finish(None, "-p", "k=22")
+    assert first["steps"]["a"]["warnings"] == second["steps"]["a"]["warnings"] == []
+    (warning,) = local.json("status", first["run"])["steps"]["a"]["warnings"]
+    assert "out no longer holds this run's result" in warning
+    assert local.finish()["steps"]["a"]["warnings"] == [] and local.lines("out") == ["1"]
+
+
+def test_the_reason_for_a_rerun_is_found_against_the_result_that_an_undo_brought_back(local):
+    flow = """
+        steps:
+          a: {run: "echo %s > {{ task.value }}"}
+          b: {run: "echo {{ steps.a.value }} > {{ task.value }}", version: %s}
+    """
+    for number in (1, 2, 1):
+        local.finish(flow % (number, "one"))
+    local.write("flow.yaml", flow % (1, "two"))
+    assert local.json("plan", "flow.yaml")["steps"]["b"]["reasons"] == {"its version changed": 1}
