@@ -149,7 +149,7 @@ def _int(value: object) -> float:
         return spelled(int(text), text)
     plain = str(value).strip()
     if not re.fullmatch(r"[-+]?\d{1,30}\.0*", plain):
-        raise ValueError("a whole number")
+        raise ValueError("a whole number, or declare the param with `type: float`")
     return int(plain.partition(".")[0])
 
 

@@ -74,8 +74,11 @@ class Step:
         pack: how many tasks share a job: `auto`, a number, or False.
         checkpoint: warn the task before its time limit, and go on in a new job. A mapping may have `signal`, `lead`,
             `slices` and `keep`.
-        env: its variables.
-        modules, conda, python, container: its software.
+        env: environment variables for its tasks.
+        modules: environment modules to load, after the site profile's.
+        conda: an existing conda environment, by name or path.
+        python: another interpreter, in place of `conda`.
+        container: an Apptainer image to run in.
         code: files and folders that count as code, besides those that hpckit finds.
         version: any text. Editing it runs the step again.
         reuse: overrides the workflow's.
@@ -83,8 +86,9 @@ class Step:
         tolerate: how many of the tasks that it gathers may fail: a count, a share such as "10%", or True.
         when: a placeholder. Where it is false, the task is skipped.
         repeat: a number of rounds, or `{"until": FIELD, "max": N}`.
-        max_tasks, max_running, max_failures: the most tasks that it may have; that run at once; that fail before the
-            rest are stopped.
+        max_tasks: the most tasks that a late sweep may have.
+        max_running: the most tasks that run at once.
+        max_failures: how many tasks may fail before the rest are stopped.
         group: steps with the same name share one job.
         workdir: where a task starts: `workflow`, or `task` for its own folder.
         warm: keep a function's process from task to task.

@@ -265,7 +265,7 @@ def _attempt(attempt: AttemptAccount) -> str:
     if attempt.started and attempt.ended:
         parts.append(human_time(max(attempt.ended - attempt.started, 0)))
     if not attempt.is_up_to_date:
-        parts.append("outdated")
+        parts.append("no longer current")
     ending = attempt.outcome
     if attempt.message or attempt.reason:
         ending += f": {attempt.message or attempt.reason.replace('_', ' ')}"

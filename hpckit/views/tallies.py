@@ -35,5 +35,7 @@ def describe_effects(step: Mapping[str, Any]) -> Iterator[str]:
     if step["restored"]:
         yield f"brings back {plural(step['restored'], 'earlier result')}, with no job"
     if step["replaced"]:
-        deleted = plural(step["deleted"], "result") if step["deleted"] else "none"
-        yield f"replaces {plural(step['replaced'], 'result')}, only after a success; `keep` then deletes {deleted}"
+        replaces = f"replaces {plural(step['replaced'], 'result')}, only after a success"
+        if step["deleted"]:
+            replaces += f"; `keep` then deletes {plural(step['deleted'], 'result')}"
+        yield replaces
