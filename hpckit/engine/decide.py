@@ -142,9 +142,10 @@ def _needless_jobs(state: RunState, wanted: Set[Attempt]) -> list[Job]:
     # The tasks of a batch that cannot be read are submitted anew.
     unreadable = {job for step in state.records.steps.values() for job in step.unreadable.values()}
     needless += [job for job in state.live_jobs() if job.id in unreadable]
-    if state.finished:
-        for token in (state.run.helper_token, state.run.backlog_token):
-            needless += [job for job in state.queue.jobs.get(token, ()) if job.state is JobState.PENDING]
+    for token in (state.run.helper_token, state.run.backlog_token):
+        waiting = (job for job in state.queue.jobs.get(token, ()) if job.state is JobState.PENDING)
+        # One that failed to launch was due, so this advance does its work.
+        needless += [job for job in waiting if state.finished or job.failed_to_launch]
     return needless
 
 

@@ -246,7 +246,8 @@ class Submitter:
 
 
 def _awaits_room(state: RunState) -> bool:
-    return any(job.state is JobState.PENDING for job in state.queue.jobs.get(state.run.backlog_token, ()))
+    helpers = state.queue.jobs.get(state.run.backlog_token, ())
+    return any(job.state is JobState.PENDING and not job.failed_to_launch for job in helpers)
 
 
 def _any_needs(state: RunState) -> Needs:

@@ -57,6 +57,11 @@ class Job:
     def may_run(self) -> bool:
         return self.alive and not self.is_stuck
 
+    @property
+    def failed_to_launch(self) -> bool:
+        """Slurm puts such a job back in the queue and holds it for good, unless it has `--no-requeue`."""
+        return self.state is JobState.PENDING and self.reason.endswith("requeued held")
+
 
 @dataclass(frozen=True)
 class SharedAnswer:

@@ -50,7 +50,9 @@ SUCCESSES = """
     """
 
 
-@pytest.mark.parametrize(("tasks", "rounds"), [(24, 2), pytest.param(150, 12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("tasks", "rounds"), [(24, 2), pytest.param(150, 12, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])]
+)
 def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     draw = random.Random(int(os.environ.get("HPCKIT_CHAOS_SEED", 1)))
     submit = f"hpckit submit flow.yaml -p n={tasks}"
@@ -116,6 +118,10 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
         kill_tasks()
         return count_ends("failed")
 
+    def has_jobs():
+        """A restarted controller may launch a helper twice. It then holds that, until an advance cancels it."""
+        return any(not reason.endswith("requeued held") for reason in mini.queue("%r"))
+
     def await_progress():
         """With nobody advancing the run from outside."""
         before, nudged = count_ends("succeeded"), time.monotonic()
@@ -128,7 +134,7 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
                     root(f"gpu0{number}", "pkill -HUP -x 'slurmd(-wlm)?'")
                 mini.resume_nodes()
                 nudged = time.monotonic()
-            return count_ends("succeeded") > before or not mini.queue()
+            return count_ends("succeeded") > before or not has_jobs()
 
         until(moved, "progress", 200)
 
@@ -150,10 +156,11 @@ def test_every_result_is_right_and_no_task_succeeds_twice(mini, tasks, rounds):
     for fault in (fault for _ in range(rounds) for fault in draw.sample(faults, len(faults))):
         await_progress()
         fault()
-    while mini.queue():
+    while has_jobs():
         await_progress()
 
     status = mini.json("wait", "--timeout", "3m")
+    until(lambda: not mini.queue(), "the queue to empty")
     squares = mini.sh(shlex.join(["cat", *(task["outputs"]["x"] for task in status["steps"]["square"]["tasks"])]))
     marks = [line.split()[1] for line in squares.stdout.splitlines()]
     expected = [f"{values['FACTOR'] * (i * i + values['OFFSET'])} {marks[i]}" for i in range(tasks)]

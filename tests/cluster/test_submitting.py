@@ -284,6 +284,23 @@ def test_a_job_for_which_too_few_nodes_are_up_just_now_is_queued_and_explained(m
     assert mini.json("wait")["state"] == "succeeded"
 
 
+def test_a_helper_that_slurm_holds_after_a_failed_launch_is_cancelled_by_the_next_advance(mini):
+    command = "until [ -e kill ]; do sleep 0.2; done; rm kill; kill -9 $PPID"
+    mini.write("flow.yaml", f"steps: {{a: {{run: '{command}', retries: 1}}}}")
+    mini.hpckit("submit", "flow.yaml")
+    (helper,) = (line.split()[0] for line in mini.queue("%i %j") if ".helper." in line)
+    # slurmd cannot write the job's script where a file stands in place of its folder.
+    folder = f"/var/lib/slurm/slurmd/job{int(helper):05d}"
+    for number in range(1, 5):
+        mini.root(f"gpu0{number}", f"touch {folder}")
+        mini.undo.append((f"gpu0{number}", f"rm -f {folder}"))
+    mini.sh("touch kill")
+    until(lambda: f"{helper} launch failed requeued held" in mini.queue("%i %r"), "the helper to be held")
+    mini.hpckit("submit", "flow.yaml")
+    until(lambda: helper not in mini.queue("%i"), "the helper to be cancelled", timeout=15)
+    until(lambda: only(mini.json("status"), "a")["attempts"] == 2, "the retry")
+
+
 def test_a_helper_borrows_what_the_site_demands_or_plan_says_that_it_is_refused(mini):
     demand = """script=$([ $1 = --test-only ] && cat || cat "${@: -2:1}")
         grep -q -e RULE <<<"$script" || { echo needs RULE >&2; exit 1; }; real "$@" <<<"$script" """
