@@ -106,7 +106,7 @@ class SimulatedBackend:
             if (code := own.process.poll()) is not None:
                 self.end(own, JobState.FAILED if code else JobState.COMPLETED)
         for own in self.all:
-            if own.job.state is JobState.PENDING:
+            if own.job.state is JobState.PENDING and not own.job.reason.endswith("held"):
                 met = {self._is_met(kind, parent, own.job.index) for kind, parent in own.submission.waits}
                 if False in met:
                     self.end(own, JobState.CANCELLED, NEVER_SATISFIED)

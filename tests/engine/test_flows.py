@@ -398,6 +398,22 @@ def test_a_submit_replaces_an_older_result_that_was_published_over_the_current_o
     assert world.finish() == {} and published_version(world) == 1
 
 
+def test_under_a_cap_a_helper_that_failed_to_launch_is_replaced_and_the_run_ends_unattended(make):
+    world = make([Node("make", sweep={"i": list(range(9))})])
+    world.backend.max_jobs = 4
+    world.submit().run(FOREVER)
+
+    def helpers():
+        return [own for own in world.backend.all if own.submission.token == world.run.backlog_token]
+
+    (held,) = helpers()
+    held.job = replace(held.job, reason="launch failed requeued held")
+    world.advance().run(FOREVER)
+    assert [own.job.state for own in helpers()] == [JobState.CANCELLED, JobState.PENDING]
+    world.drain()
+    assert states(world, "make") == ["succeeded"] * 9
+
+
 def test_two_processes_can_publish_the_same_folder_at_once(tmp_path, monkeypatch):
     run, source, target = RunDir(tmp_path / "flow.x"), tmp_path / "made", str(tmp_path / "results" / "plots")
     source.mkdir()
