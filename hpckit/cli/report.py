@@ -53,7 +53,7 @@ def _describe(figures: words.Figures) -> str:
         count = len({job["id"] for job in jobs})  # a group's tasks share one
         lines[-1] += f", {plural(count, 'job')} on {nodes}, queued for up to {human_time(words.queued(step))}"
         rows = [
-            (f"  {what}", f"{used} of {asked}", "" if share is None or what == "GPUs" else f"{share:.0%}")
+            (f"  {what}", words.use_and_request(used, asked), "" if share is None or what == "GPUs" else f"{share:.0%}")
             for what, used, asked, share in words.use_against_request(step)
         ]
         lines += [table(rows), f"  {words.storage(step)}", *(f"  warning: {text}" for text in step["warnings"])]

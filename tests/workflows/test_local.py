@@ -230,3 +230,10 @@ def test_a_report_suggests_enough_for_the_largest_task_and_keeps_the_other_resou
         f"steps:\n  a:\n    sweep: {{mb: [1, 400]}}\n    resources: {{gpu_share: 0.25, qos: a b}}\n    run: |\n      {hold}"
     )
     assert 'resources: {gpu_share: 0.25, qos: "a b", cpus: 1, memory: 640M, time: 2m}' in local.hpckit("report").stdout
+
+
+def test_a_report_gives_use_as_a_part_of_the_request_only_where_there_are_both(local):
+    local.finish("steps: {a: {run: 'true', resources: {time: 5m}}}")
+    rows = dict(line.split(None, 1) for line in local.hpckit("report").stdout.splitlines() if line.startswith("  "))
+    assert " of 5m" in rows["time"]
+    assert rows["memory"].strip().endswith(" (no limit)") and " of " not in rows["memory"]

@@ -10,6 +10,7 @@ from typing import Any
 from hpckit.model.units import human_size, human_time, plural
 
 MISSING = "not measured"
+UNLIMITED = "no limit"
 Figures = Mapping[str, Any]
 
 
@@ -46,7 +47,7 @@ def use_against_request(step: Figures) -> list[tuple[str, str, str, float | None
 
     def row(name: str, key: str, spell: Callable[[Any], str]) -> tuple[str, str, str, float | None]:
         share = used[key] / asked[key] if used[key] is not None and asked[key] else None
-        return name, shown(used[key], spell), spell(asked[key]) if asked[key] else "no limit", share
+        return name, shown(used[key], spell), spell(asked[key]) if asked[key] else UNLIMITED, share
 
     gpus = [("GPUs", shown(used["gpu_use"], "{:.0%} busy".format), str(asked["gpus"]), used["gpu_use"])]
     return [
@@ -55,6 +56,13 @@ def use_against_request(step: Figures) -> list[tuple[str, str, str, float | None
         row("memory", "memory", human_size),
         row("time", "time", human_time),
     ]
+
+
+def use_and_request(used: str, asked: str) -> str:
+    """Two cells of `use_against_request` as one phrase."""
+    if asked == UNLIMITED:
+        return f"{used} ({UNLIMITED})"
+    return f"{used} ({asked} requested)" if used == MISSING else f"{used} of {asked}"
 
 
 def storage(step: Figures) -> str:
